@@ -1,0 +1,78 @@
+"""What has to happen around the import of fairseq and of hydra."""
+
+import dataclasses
+import importlib
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+
+@contextmanager
+def _hashable_dataclasses() -> Iterator[None]:
+    """Python 3.11 rejects unhashable field defaults, and both packages nest config instances."""
+    stock: Callable[..., Any] = dataclasses.dataclass
+
+    def dataclass(cls: Any = None, /, **options: Any) -> Any:
+        if cls is None:
+            return lambda cls: dataclass(cls, **options)
+        cls = stock(cls, **options)
+        if cls.__hash__ is None and cls.__module__.partition(".")[0] in ("fairseq", "hydra"):
+            cls.__hash__ = object.__hash__
+        return cls
+
+    dataclasses.dataclass = dataclass
+    try:
+        yield
+    finally:
+        dataclasses.dataclass = stock
+
+
+@contextmanager
+def _without_torch_xla() -> Iterator[None]:
+    """fairseq imports torch_xla if it can, which takes over logging and may load libtpu."""
+    if "torch_xla" in sys.modules:
+        yield
+        return
+    sys.modules["torch_xla"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["torch_xla"]
+
+
+def _mend_plugin_scan() -> None:
+    """hydra 1.0 loads its plugins with `find_module`, which Python 3.12 removed."""
+    loader = SimpleNamespace(load_module=importlib.import_module)
+    finder = SimpleNamespace(find_module=lambda name: loader)
+
+    def walk_packages(**options: Any) -> Iterator[tuple[Any, str, bool]]:
+        for found in pkgutil.walk_packages(**options):
+            yield finder, found.name, found.ispkg
+
+    plugins: Any = importlib.import_module("hydra.core.plugins")
+    plugins.pkgutil = SimpleNamespace(walk_packages=walk_packages)
+
+
+class _MendingLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        if self.name == "hydra":
+            with _hashable_dataclasses():
+                super().exec_module(module)
+            if sys.version_info >= (3, 12):
+                _mend_plugin_scan()
+            return
+        from fairseq_tpu import patches
+
+        with _hashable_dataclasses(), _without_torch_xla():
+            super().exec_module(module)
+        patches.apply(patches.MENDS)
+
+
+def mend_on_import(spec: ModuleSpec) -> ModuleSpec:
+    if isinstance(spec.loader, SourceFileLoader):
+        spec.loader = _MendingLoader(spec.loader.name, spec.loader.path)
+    return spec

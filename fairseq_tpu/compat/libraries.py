@@ -1,0 +1,41 @@
+"""Stand-ins for what NumPy and torch have changed since fairseq 0.12.2."""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+
+def old_numpy(numpy: Any) -> ModuleType:
+    """A private view of NumPy with the removed names, so that other code sees no change."""
+
+    def percentile(*args: Any, interpolation: str = "linear", **options: Any) -> Any:
+        return numpy.percentile(*args, **{"method": interpolation, **options})
+
+    view = ModuleType(numpy.__name__)
+    vars(view).update(
+        vars(numpy), int=int, float=float, compat=SimpleNamespace(long=int), percentile=percentile
+    )
+    return view
+
+
+class _LazyXlaModel:
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        from fairseq_tpu.xla.loader import load_torch_xla
+
+        return getattr(load_torch_xla().core.xla_model, name)
+
+
+def lazy_xla(xla_model: ModuleType | None) -> Any:
+    return xla_model or _LazyXlaModel()
+
+
+def without_fast_path(init: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(init)
+    def mended(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        self.can_use_fastpath = False
+
+    return mended

@@ -1,0 +1,77 @@
+"""Load checkpoints with torch's safe loader, allowing the plain data that fairseq stores."""
+
+import argparse
+import collections
+import functools
+import os
+import pickle
+import re
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from fairseq.data import Dictionary
+from fairseq.logging import meters
+
+from fairseq_tpu.errors import UsageError
+
+OPT_IN = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
+
+
+def _allow_list() -> list[Any]:
+    array_builders: list[Any] = [np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]]
+    number_codes = "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]
+    return [
+        argparse.Namespace,
+        collections.defaultdict,
+        Dictionary,
+        meters.AverageMeter,
+        meters.StopwatchMeter,
+        meters.TimeMeter,
+        np.ndarray,
+        np.dtype,
+        *{type(np.dtype(code)) for code in number_codes},
+        *array_builders,
+        # The same functions, as NumPy 1 named them.
+        *((builder, f"numpy.core.multiarray.{builder.__name__}") for builder in array_builders),
+    ]
+
+
+def _refusal(path: str, error: Exception) -> UsageError:
+    try:
+        names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    except (ValueError, RuntimeError, pickle.UnpicklingError):
+        # That scan reads only the zip format; torch's message names the first class of any.
+        names = re.findall(r"GLOBAL ([\w.]+)", str(error))[:1]
+    problem = f"needs {', '.join(names)}, which" if names else "is damaged, or holds objects that"
+    return UsageError(
+        f"{path} {problem} torch's safe loader does not allow. Loading it could run any code. "
+        f"If you trust the file, set {OPT_IN}=1 and run the command again."
+    )
+
+
+def with_allow_list(load: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(load)
+    def mended(*args: Any, **kwargs: Any) -> Any:
+        already = torch.serialization.get_safe_globals()
+        with torch.serialization.safe_globals([x for x in _allow_list() if x not in already]):
+            try:
+                return load(*args, **kwargs)
+            except pickle.UnpicklingError as error:
+                path = args[0] if args else kwargs.get("path", kwargs.get("fpath"))
+                raise _refusal(str(path), error) from None
+
+    return mended
+
+
+def trusting_peers(broadcast: Callable[..., Any]) -> Callable[..., Any]:
+    """What one rank of a job sends another has been through the allow-list already."""
+
+    @functools.wraps(broadcast)
+    def mended(*args: Any, **kwargs: Any) -> Any:
+        with mock.patch.dict(os.environ, {OPT_IN: "1"}):
+            return broadcast(*args, **kwargs)
+
+    return mended

@@ -1,0 +1,74 @@
+"""Every flag of ours. A field `some_flag` is `--some-flag`, and `fairseq_tpu.some_flag` in Hydra."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Optional
+
+from fairseq_tpu.errors import UsageError
+
+GROUP = "fairseq_tpu"
+DEFAULT_BUCKETS = 4
+WORLD_SIZE_UNSET = 0
+"""Stands for a missing --distributed-world-size, since fairseq's default looks like a choice."""
+
+
+def flag(default: Any, text: str, *aliases: str, **argparse_options: Any) -> Any:
+    metadata = {"aliases": aliases, "argparse": {"help": text, **argparse_options}}
+    return field(default=default, metadata=metadata)
+
+
+@dataclass
+class PluginConfig:
+    # omegaconf 2.0 cannot read `int | None`.
+    num_batch_buckets: Optional[int] = flag(  # noqa: UP045
+        None,
+        f"use at most K batch shapes, chosen from the data's lengths (default: {DEFAULT_BUCKETS})",
+        "--num-buckets",
+        type=int,
+        metavar="K",
+    )
+    input_shapes: Any = flag(
+        None,
+        "name the batch shapes of one replica, as in 256x64 512x32",
+        "--input_shapes",
+        nargs="+",
+        metavar="ROWSxLENGTH",
+    )
+    emulate_replicas: int = flag(
+        0,
+        "make the updates of N replicas on fewer devices, which work through their batches in turn",
+        type=int,
+        metavar="N",
+    )
+    rawloss_interval: int = flag(
+        1, "print the RAWLOSS of every Nth update; 0 prints none", type=int, metavar="N"
+    )
+    rawloss_per_replica: bool = flag(
+        False, "print a RAWLOSS line for each replica", action="store_true"
+    )
+    parity: bool = flag(
+        False,
+        "make devices comparable: no dropout, no layer drop, full fp32 matmuls",
+        action="store_true",
+    )
+    no_replay: bool = flag(
+        False, "trace the model at every update, not once per shape", action="store_true"
+    )
+    metrics_debug: bool = flag(
+        False,
+        "print torch_xla's metrics report after each epoch",
+        "--metrics_debug",
+        action="store_true",
+    )
+
+    def check(self) -> None:
+        for name in ("num_batch_buckets", "emulate_replicas", "rawloss_interval"):
+            value = getattr(self, name)
+            if value is not None and value < 0:
+                raise UsageError(f"{flag_name(name)} is {value}; it cannot be negative")
+
+
+def flag_name(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")
+
+
+FIELDS = fields(PluginConfig)
