@@ -33,6 +33,7 @@ class PluginConfig:
         nargs="+",
         metavar="ROWSxLENGTH",
     )
+    pack: bool = flag(False, "let several examples share a row, in one shape", action="store_true")
     emulate_replicas: int = flag(
         0,
         "make the updates of N replicas on fewer devices, which work through their batches in turn",
@@ -53,6 +54,12 @@ class PluginConfig:
     no_replay: bool = flag(
         False, "trace the model at every update, not once per shape", action="store_true"
     )
+    max_skipped_updates: int = flag(
+        10,
+        "stop once N updates in a row were skipped for a non-finite gradient; 0 never stops",
+        type=int,
+        metavar="N",
+    )
     metrics_debug: bool = flag(
         False,
         "print torch_xla's metrics report after each epoch",
@@ -61,10 +68,11 @@ class PluginConfig:
     )
 
     def check(self) -> None:
-        for name in ("num_batch_buckets", "emulate_replicas", "rawloss_interval"):
-            value = getattr(self, name)
-            if value is not None and value < 0:
+        for name, value in vars(self).items():
+            if isinstance(value, int) and value < 0:
                 raise UsageError(f"{flag_name(name)} is {value}; it cannot be negative")
+        if self.num_batch_buckets == 0:
+            raise UsageError("--num-batch-buckets is 0; it takes at least 1 shape to hold a batch")
 
 
 def flag_name(field_name: str) -> str:

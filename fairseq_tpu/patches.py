@@ -7,7 +7,8 @@ place before fairseq or hydra can be imported at all are in `compat/importing.py
 
 import importlib
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -136,7 +137,9 @@ def _checked_target(patch: Patch) -> tuple[Any, str, Any]:
     if patch.parameters is not None:
         found = " ".join(inspect.signature(original).parameters)
         if found != patch.parameters:
-            raise RuntimeError(f"{patch.target} takes ({found}), not ({patch.parameters}); {advice}")
+            raise RuntimeError(
+                f"{patch.target} takes ({found}), not ({patch.parameters}); {advice}"
+            )
     return owner, name, original
 
 
@@ -148,3 +151,18 @@ def apply(patches: Iterable[Patch]) -> None:
             wrapper = getattr(*_locate(f"fairseq_tpu.{patch.wrapper}"))
             setattr(owner, name, wrapper(original))
             _applied.add(patch)
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Shadow an attribute of a module or an object for a moment."""
+    missing = object()
+    original = vars(owner).get(name, missing)
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        if original is missing:
+            del vars(owner)[name]
+        else:
+            vars(owner)[name] = original

@@ -1,0 +1,30 @@
+"""Parse `fairseq-tpu COMMAND`. Each command imports its heavy parts only when it runs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from fairseq_tpu.cli import prepare
+from fairseq_tpu.errors import UsageError
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fairseq-tpu", description="Tools around `fairseq-train --user-dir fairseq_tpu --tpu`."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    prepare.add_parser(commands)
+    return parser
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(words)
+    try:
+        return args.run(args) or 0
+    except (UsageError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

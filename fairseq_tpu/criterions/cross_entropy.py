@@ -1,0 +1,57 @@
+"""`cross_entropy` and `label_smoothed_cross_entropy`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fairseq_tpu.criterions.objective import Objective
+from fairseq_tpu.criterions.token_loss import token_loss
+from fairseq_tpu.modules.static_model import StaticModel
+from fairseq_tpu.modules.transformer import Projection
+
+_NET_INPUT = ("src_tokens", "src_lengths", "prev_output_tokens")
+
+
+def net_input(batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: batch[name] for name in _NET_INPUT if name in batch}
+
+
+def word_scores(model: StaticModel, batch: dict[str, Tensor]) -> Tensor | Projection:
+    output = model.root(**net_input(batch))
+    if isinstance(output[0], Projection):
+        return output[0]
+    return model.root.get_normalized_probs(output, log_probs=True)
+
+
+class CrossEntropy(Objective):
+    smoothing = 0.0
+    ignored_prefix = 0
+
+    def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        target = batch["target"]
+        counted = target != self.criterion.padding_idx
+        if self.ignored_prefix:
+            columns = torch.arange(1, target.size(1) + 1, device=target.device)
+            counted = counted & (batch.get("target_positions", columns) > self.ignored_prefix)
+        scores = word_scores(model, batch)
+        result = token_loss(scores, target, counted, self.smoothing, model.settings.dtype)
+        return {
+            "loss": result.loss,
+            "nll_loss": result.nll.sum(),
+            "n_correct": result.correct,
+            "total": counted.sum(),
+            "ntokens": batch["ntokens"],
+            "nsentences": batch["nsentences"],
+            "sample_size": batch["nsentences" if self.criterion.sentence_avg else "ntokens"],
+        }
+
+
+class LabelSmoothedCrossEntropy(CrossEntropy):
+    def __init__(self, criterion: Any) -> None:
+        super().__init__(criterion)
+        self.smoothing = criterion.eps
+        self.ignored_prefix = criterion.ignore_prefix_size
+        self.statistics += ("nll_loss", "n_correct", "total")[
+            : 3 if criterion.report_accuracy else 1
+        ]

@@ -1,0 +1,26 @@
+"""What the trainer needs of a criterion."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fairseq_tpu.modules.static_model import StaticModel
+
+
+class Objective:
+    statistics: tuple[str, ...] = ("loss", "sample_size", "ntokens", "nsentences")
+    """The keys of the stock criterion's logging output. Each is summed over batches."""
+    details: tuple[str, ...] = ()
+    """Further outputs that validation reads, for `host_statistics`."""
+
+    def __init__(self, criterion: Any) -> None:
+        self.criterion = criterion
+
+    def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """One replica's statistics and details. `loss` is differentiated."""
+        raise NotImplementedError
+
+    def host_statistics(self, sample: Any, details: Sequence[Tensor]) -> dict[str, Any]:
+        """What only the host can count in a validation batch, such as edit distances."""
+        return {}

@@ -1,0 +1,24 @@
+"""Which objective stands for which criterion."""
+
+from typing import Any
+
+from fairseq.criterions import CRITERION_REGISTRY
+
+from fairseq_tpu.criterions.cross_entropy import CrossEntropy, LabelSmoothedCrossEntropy
+from fairseq_tpu.criterions.objective import Objective
+from fairseq_tpu.errors import UnsupportedError
+
+OBJECTIVES: dict[str, type[Objective]] = {
+    "cross_entropy": CrossEntropy,
+    "label_smoothed_cross_entropy": LabelSmoothedCrossEntropy,
+}
+
+
+def objective_for(criterion: Any) -> Objective:
+    for name, objective in OBJECTIVES.items():
+        if type(criterion) is CRITERION_REGISTRY[name]:
+            return objective(criterion)
+    raise UnsupportedError(
+        f"--tpu does not support the criterion {type(criterion).__name__}, since it would count "
+        f"padding rows or read the device. It supports --criterion {', '.join(OBJECTIVES)}."
+    )

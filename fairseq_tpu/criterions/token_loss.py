@@ -1,0 +1,107 @@
+"""Cross-entropy over a vocabulary, without a gather and without all the logits at once."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fairseq_tpu.modules.transformer import Projection
+from fairseq_tpu.xla.tracing import barrier
+
+LOGITS_AT_ONCE = 2**27
+"""512 MiB in fp32. Up to this a batch's logits are one piece."""
+_MOST_PIECES = 8
+"""Each piece adds to the whole gradient of the projection, and to the compile time."""
+
+
+@dataclass
+class TokenLoss:
+    loss: Tensor
+    nll: Tensor
+    """Per token; 0 where it does not count."""
+    correct: Tensor
+
+
+def _score(logits: Tensor, target: Tensor, counted: Tensor, smoothing: float) -> tuple[Tensor, ...]:
+    """The loss, each token's NLL, the hits, and the loss's gradient for the logits."""
+    words = logits.size(-1)
+    each_other = smoothing / (words - 1)
+    on_target = 1 - smoothing - each_other
+    # A comparison, since the backward of a gather is a tokens-by-vocabulary scatter on a TPU.
+    hit = target[:, None] == torch.arange(words, dtype=target.dtype, device=target.device)
+    shifted = logits - logits.detach().amax(dim=-1, keepdim=True)
+    powers = shifted.exp()
+    total = powers.sum(dim=-1)
+    nll = (total.log() - torch.where(hit, shifted, 0.0).sum(dim=-1)) * counted
+    loss = nll.sum()
+    wanted = hit.float()
+    if smoothing:
+        spread = (words * total.log() - shifted.sum(dim=-1)) * counted
+        loss = on_target * loss + each_other * spread.sum()
+        wanted = wanted * on_target + each_other
+    correct = ((logits.argmax(dim=-1) == target) * counted).sum()
+    return loss, nll, correct, (powers / total[:, None] - wanted) * counted[:, None]
+
+
+class _ProjectedLoss(torch.autograd.Function):
+    """Computes the gradients in the forward pass, so that no piece of the logits outlives its turn."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        features: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        target: Tensor,
+        counted: Tensor,
+        smoothing: float,
+        dtype: torch.dtype,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        pieces = min(_MOST_PIECES, -(-len(features) * len(weight) // LOGITS_AT_ONCE))
+        size = -(-len(features) // pieces)
+        matrix = weight.to(dtype)
+        sums: list[Tensor] = []
+        nlls, feature_grads = [], []
+        for start in range(0, len(features), size):
+            span = slice(start, start + size)
+            x = features[span].to(dtype)
+            if sums:
+                # Without this XLA is free to compute every piece's logits first.
+                x, nlls[-1], feature_grads[-1], *sums = barrier(
+                    [x, nlls[-1], feature_grads[-1], *sums]
+                )
+            logits = (x @ matrix.t()).float()
+            if bias is not None:
+                logits = logits + bias
+            loss, nll, correct, grad = _score(logits, target[span], counted[span], smoothing)
+            parts = [loss, correct, (grad.to(dtype).t() @ x).float(), grad.sum(dim=0)]
+            sums = [a + b for a, b in zip(sums, parts, strict=True)] if sums else parts
+            nlls.append(nll)
+            feature_grads.append((grad.to(dtype) @ matrix).to(features.dtype))
+        loss, correct, weight_grad, bias_grad = sums
+        ctx.grads = (torch.cat(feature_grads), weight_grad, None if bias is None else bias_grad)
+        nll = torch.cat(nlls)
+        ctx.mark_non_differentiable(nll, correct)
+        return loss, nll, correct
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        grads = (None if g is None else (g * upstream[0]).to(g.dtype) for g in ctx.grads)
+        return (*grads, None, None, None, None)
+
+
+def token_loss(
+    scores: Tensor | Projection,
+    target: Tensor,
+    counted: Tensor,
+    smoothing: float,
+    dtype: torch.dtype,
+) -> TokenLoss:
+    """`scores` are logits or log-probabilities; `counted` says which targets count."""
+    target, counted = target.flatten().int(), counted.flatten().float()
+    if isinstance(scores, Projection):
+        features = scores.features.flatten(end_dim=-2)
+        arguments = (features, scores.weight, scores.bias, target, counted, smoothing, dtype)
+        return TokenLoss(*_ProjectedLoss.apply(*arguments))
+    return TokenLoss(*_score(scores.flatten(end_dim=-2).float(), target, counted, smoothing)[:3])

@@ -1,0 +1,49 @@
+"""Layer drop in one graph: every layer runs, and a tensor chooses its output or its input."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from fairseq.modules import LayerDropModuleList
+from torch import Tensor, nn
+
+from fairseq_tpu.modules.static_model import Gate, StaticModel, override
+
+
+def gate_stack(static: StaticModel, name: str, layers: nn.ModuleList, probability: float) -> None:
+    for layer in layers if probability > 0 else ():
+        _gate_layer(static, layer, len(static.gates))
+        static.gates.append(Gate(name, probability, {id(p) for p in layer.parameters()}))
+
+
+def _gate_layer(static: StaticModel, layer: nn.Module, index: int) -> None:
+    forward = layer.forward
+
+    def gated(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        output = forward(x, *args, **kwargs)
+        if not self.training:
+            return output
+        kept = static.inputs["gates"][index] > 0
+        if isinstance(output, tuple):
+            return (torch.where(kept, output[0], x), *output[1:])
+        return torch.where(kept, output, x)
+
+    override(layer, "forward", gated)
+
+
+def gate_layers(static: StaticModel) -> None:
+    for name, layers in static.named(LayerDropModuleList):
+        layers.__class__ = nn.ModuleList
+        gate_stack(static, name, layers, layers.p)
+
+
+def draw_gates(gates: Sequence[Gate], generator: torch.Generator) -> np.ndarray:
+    """Which layers run in one batch. From fairseq's seed, these are the draws of a GPU run."""
+    kept: list[bool] = []
+    for _, stack in itertools.groupby(gates, key=lambda gate: gate.stack):
+        chances = [gate.probability for gate in stack]
+        draws = torch.empty(len(chances)).uniform_(generator=generator)
+        kept += (draws > torch.tensor(chances)).tolist()
+    return np.array(kept, bool)

@@ -1,0 +1,35 @@
+"""The passes, in order. A new model family adds its own here, and its classes to `known.py`."""
+
+from torch import nn
+
+from fairseq_tpu.modules import (
+    attention,
+    convolution,
+    known,
+    layer_drop,
+    positions,
+    precision,
+    transformer,
+)
+from fairseq_tpu.modules.static_model import Settings, StaticModel
+
+PASSES = (
+    known.refuse_unsupported,
+    known.list_unknown,
+    transformer.drop_fast_path_weights,
+    transformer.mask_without_reading,
+    transformer.defer_output_projection,
+    attention.make_attention_static,
+    positions.make_positions_static,
+    precision.keep_sums_in_fp32,
+    convolution.move_weight_norm_to_device,
+    convolution.move_conv_tbc_to_device,
+    layer_drop.gate_layers,
+)
+
+
+def make_static(model: nn.Module, settings: Settings) -> StaticModel:
+    static = StaticModel(model, settings)
+    for rewrite in PASSES:
+        rewrite(static)
+    return static

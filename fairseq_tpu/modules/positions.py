@@ -1,0 +1,39 @@
+"""Position embeddings from a table on the device. In a packed row they restart with each example."""
+
+import functools
+from typing import Any
+
+import torch.nn.functional as F
+from fairseq.modules import LearnedPositionalEmbedding, SinusoidalPositionalEmbedding
+from torch import Tensor
+
+from fairseq_tpu.modules.attention import side_of
+from fairseq_tpu.modules.static_model import StaticModel, override
+
+
+def _embed(
+    static: StaticModel,
+    side: str,
+    self: Any,
+    input: Tensor,
+    incremental_state: None = None,
+    positions: None = None,
+) -> Tensor:
+    if static.settings.packed:
+        counted = static.inputs[f"{side}_positions"]
+    else:
+        real = (input != self.padding_idx).int()
+        counted = real.cumsum(dim=1, dtype=real.dtype) * real
+    return F.embedding(counted + self.padding_idx, self.weight, self.padding_idx)
+
+
+def make_positions_static(static: StaticModel) -> None:
+    sinusoidal = static.named(SinusoidalPositionalEmbedding)
+    for _, module in sinusoidal:
+        rows = module.padding_idx + 1 + static.settings.longest
+        table = module.get_embedding(rows, module.embedding_dim, module.padding_idx)
+        del module._float_tensor
+        module.register_buffer("weight", table)
+    for name, module in sinusoidal + static.named(LearnedPositionalEmbedding):
+        if module.padding_idx is not None:
+            override(module, "forward", functools.partial(_embed, static, side_of(static, name)))

@@ -1,0 +1,112 @@
+"""A copy of a model's module tree that passes may rewrite. It shares the model's weights."""
+
+import copy
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import MethodType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class Settings:
+    dtype: torch.dtype = torch.float32
+    """What matmuls and convolutions compute in."""
+    longest: int = 0
+    packed: bool = False
+
+
+@dataclass
+class Gate:
+    """A layer that layer drop may skip."""
+
+    stack: str
+    probability: float
+    parameters: set[int] = field(default_factory=set)
+
+
+def _copy_tree(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:
+    if id(module) not in copies:
+        # Not copy.copy: weight norm and some models' __getattr__ get in its way.
+        clone = copies[id(module)] = object.__new__(type(module))
+        for name, value in vars(module).items():
+            vars(clone)[name] = copy.copy(value) if type(value) in _CONTAINERS else value
+        for name, child in module._modules.items():
+            clone._modules[name] = child if child is None else _copy_tree(child, copies)
+    return copies[id(module)]
+
+
+_CONTAINERS = {dict, set, type(nn.Module()._forward_hooks)}
+
+
+def override(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
+    vars(module)[name] = MethodType(function, module)
+
+
+class StaticModel:
+    def __init__(self, model: nn.Module, settings: Settings) -> None:
+        self.root: Any = _copy_tree(model, {})
+        self.settings = settings
+        self.inputs: dict[str, Tensor] = {}
+        """The batch being traced, and the update's knobs, for rewritten forwards to read."""
+        self.gates: list[Gate] = []
+        self.knobs: dict[str, Callable[[int], float]] = {}
+        """Numbers that change with the update count, and so must enter as tensors."""
+        self.phases: list[Callable[[int], Hashable]] = []
+        """What changes the operations themselves with the update count."""
+        self.unknown: set[str] = set()
+        """Module classes that no pass vouches for."""
+
+    def named(self, kind: type[ModuleT], exact: bool = True) -> list[tuple[str, Any]]:
+        """A subclass may compute something else, so by default it does not count."""
+        return [
+            (name, module)
+            for name, module in self.root.named_modules()
+            if (type(module) is kind if exact else isinstance(module, kind))
+        ]
+
+    def each(self, kind: type[ModuleT], exact: bool = True) -> list[Any]:
+        return [module for _, module in self.named(kind, exact)]
+
+    def phase(self, num_updates: int) -> Hashable:
+        return tuple(phase(num_updates) for phase in self.phases)
+
+    def trained(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.root.parameters() if parameter.requires_grad]
+
+    def fixed(self) -> list[Tensor]:
+        frozen = (parameter for parameter in self.root.parameters() if not parameter.requires_grad)
+        return [*frozen, *self.root.buffers()]
+
+    @contextmanager
+    def given(
+        self, originals: Sequence[Tensor], values: Sequence[Tensor], inputs: dict[str, Tensor]
+    ) -> Iterator[None]:
+        """Let `values` stand wherever the tree holds `originals`, so tied weights stay tied."""
+        self.inputs = inputs
+        with substituted(self.root, originals, values):
+            try:
+                yield
+            finally:
+                self.inputs = {}
+
+
+@contextmanager
+def substituted(
+    root: nn.Module, originals: Sequence[Tensor], values: Sequence[Tensor]
+) -> Iterator[None]:
+    value_of = {id(original): value for original, value in zip(originals, values, strict=True)}
+    tables: list[Any] = [t for m in root.modules() for t in (m._parameters, m._buffers)]
+    places = [(t, name, old) for t in tables for name, old in t.items() if id(old) in value_of]
+    for table, name, old in places:
+        table[name] = value_of[id(old)]
+    try:
+        yield
+    finally:
+        for table, name, old in places:
+            table[name] = old

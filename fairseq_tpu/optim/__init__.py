@@ -1,0 +1,1 @@
+"""fairseq's optimizers as functions of tensors, and their state in fairseq's own format."""

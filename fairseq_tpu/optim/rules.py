@@ -1,0 +1,176 @@
+"""One update of each optimizer, with fairseq's arithmetic. Nothing here changes in place."""
+
+import logging
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fairseq_tpu.errors import UnsupportedError
+
+logger = logging.getLogger(__name__)
+
+Slots = dict[str, Tensor]
+"""One weight's optimizer state, under fairseq's keys."""
+
+
+class Rule:
+    counts_steps = False
+    """Whether fairseq stores `step` with each weight."""
+
+    def __init__(self, group: dict[str, Any]) -> None:
+        self.group = group
+        """The stock optimizer's parameter group, in which the scheduler sets the learning rate."""
+
+    def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        raise NotImplementedError
+
+    def rates(self) -> list[float]:
+        """The numbers that change from one update to the next."""
+        return [float(self.group["lr"])]
+
+    def finish_update(self) -> None:
+        """The host's share of an update."""
+
+    def begin(self, rates: Tensor, steps: Tensor, active: Tensor) -> None:
+        """Work out what all weights share. `steps` has each weight's count, this update included."""
+        self.lr = rates[0]
+
+    def update(
+        self, index: int, weight: Tensor, grad: Tensor, slots: Slots
+    ) -> tuple[Tensor, Slots]:
+        raise NotImplementedError
+
+    def _decayed(self, weight: Tensor) -> Tensor:
+        decay = self.group["weight_decay"]
+        return weight - weight * (decay * self.lr) if decay else weight
+
+
+def _one_minus_power(base: float, exponents: Tensor) -> Tensor:
+    # In fp32, 1 - 0.999**1 would lose half of its digits.
+    return -torch.expm1(exponents * math.log(base)) if base else torch.ones_like(exponents)
+
+
+class Adam(Rule):
+    counts_steps = True
+
+    def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        return {"exp_avg": shape, "exp_avg_sq": shape}
+
+    def begin(self, rates: Tensor, steps: Tensor, active: Tensor) -> None:
+        super().begin(rates, steps, active)
+        first, second = (_one_minus_power(beta, steps) for beta in self.group["betas"])
+        self._step_sizes = self.lr * second.sqrt() / first
+
+    def update(
+        self, index: int, weight: Tensor, grad: Tensor, slots: Slots
+    ) -> tuple[Tensor, Slots]:
+        beta1, beta2 = self.group["betas"]
+        mean = slots["exp_avg"] * beta1 + grad * (1 - beta1)
+        square = slots["exp_avg_sq"] * beta2 + grad * grad * (1 - beta2)
+        change = self._step_sizes[index] * (mean / (square.sqrt() + self.group["eps"]))
+        return self._decayed(weight) - change, {"exp_avg": mean, "exp_avg_sq": square}
+
+
+class Sgd(Rule):
+    def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        return {"momentum_buffer": shape} if self.group["momentum"] else {}
+
+    def update(
+        self, index: int, weight: Tensor, grad: Tensor, slots: Slots
+    ) -> tuple[Tensor, Slots]:
+        if self.group["weight_decay"]:
+            grad = grad + weight * self.group["weight_decay"]
+        if slots:
+            grad = slots["momentum_buffer"] * self.group["momentum"] + grad
+        return weight - self.lr * grad, dict.fromkeys(slots, grad)
+
+
+class Nag(Rule):
+    def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        return {"momentum_buffer": shape}
+
+    def rates(self) -> list[float]:
+        lr = float(self.group["lr"])
+        previous = self.group.get("lr_old", lr)
+        return [lr, lr / previous if previous > 0 else lr]
+
+    def finish_update(self) -> None:
+        self.group["lr_old"] = self.group["lr"]
+
+    def begin(self, rates: Tensor, steps: Tensor, active: Tensor) -> None:
+        super().begin(rates, steps, active)
+        self._carried = rates[1] * self.group["momentum"]
+
+    def update(
+        self, index: int, weight: Tensor, grad: Tensor, slots: Slots
+    ) -> tuple[Tensor, Slots]:
+        descent = self.lr * grad
+        velocity = slots["momentum_buffer"] * self._carried - descent
+        change = velocity * self.group["momentum"] - descent
+        return self._decayed(weight) + change, {"momentum_buffer": velocity}
+
+
+def _rms(x: Tensor) -> Tensor:
+    return (x * x).mean().sqrt()
+
+
+class Adafactor(Rule):
+    counts_steps = True
+
+    def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        shapes = {} if self.group["beta1"] is None else {"exp_avg": shape}
+        if len(shape) < 2:
+            return {**shapes, "exp_avg_sq": shape}
+        return {**shapes, "exp_avg_sq_row": shape[:-1], "exp_avg_sq_col": shape[:-2] + shape[-1:]}
+
+    def begin(self, rates: Tensor, steps: Tensor, active: Tensor) -> None:
+        super().begin(rates, steps, active)
+        self._news = torch.exp(steps.log() * self.group["decay_rate"])
+        self._active = active
+
+    def update(
+        self, index: int, weight: Tensor, grad: Tensor, slots: Slots
+    ) -> tuple[Tensor, Slots]:
+        floor, least_scale = self.group["eps"]
+        if self.group["scale_parameter"]:
+            # fairseq writes the scaled rate back, so each weight scales the one before it.
+            scaled = self.lr * _rms(weight).clamp(min=least_scale)
+            self.lr = torch.where(self._active[index], scaled, self.lr)
+        news = self._news[index]
+        square = grad * grad + floor
+        if grad.dim() < 2:
+            seen = {"exp_avg_sq": square}
+        else:
+            seen = {"exp_avg_sq_row": square.mean(dim=-1), "exp_avg_sq_col": square.mean(dim=-2)}
+        new = {name: slots[name] * (1 - news) + value * news for name, value in seen.items()}
+        if grad.dim() < 2:
+            change = grad * new["exp_avg_sq"].rsqrt()
+        else:
+            rows, columns = new.values()
+            rows = rows / rows.mean(dim=-1, keepdim=True)
+            change = grad * (rows.rsqrt().unsqueeze(-1) * columns.rsqrt().unsqueeze(-2))
+        change = change / (_rms(change) / self.group["clip_threshold"]).clamp(min=1.0) * self.lr
+        if (beta1 := self.group["beta1"]) is not None:
+            change = new["exp_avg"] = slots["exp_avg"] * beta1 + change * (1 - beta1)
+        return self._decayed(weight) - change, new
+
+
+_RULES = {"FairseqAdam": Adam, "FairseqAdafactor": Adafactor, "SGD": Sgd, "FairseqNAG": Nag}
+
+
+def rule_for(optimizer: Any) -> Rule:
+    kind = type(optimizer)
+    if kind.__name__ not in _RULES or not kind.__module__.startswith("fairseq.optim."):
+        raise UnsupportedError(
+            f"--tpu does not support the optimizer {kind.__name__}; "
+            "use --optimizer adam, adafactor, sgd or nag"
+        )
+    (group,) = optimizer.param_groups
+    if group.get("scale_parameter"):
+        logger.warning(
+            "fairseq's --scale-parameter multiplies the learning rate by each weight's scale in "
+            "turn, so that it is near 0 for most weights. This run does the same, as a GPU would."
+        )
+    return _RULES[kind.__name__](group)

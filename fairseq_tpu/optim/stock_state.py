@@ -1,0 +1,77 @@
+"""Move optimizer state between our lists of tensors and a stock optimizer or checkpoint."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fairseq_tpu.errors import UsageError
+from fairseq_tpu.optim.rules import Rule, Slots
+
+logger = logging.getLogger(__name__)
+
+_MIXED_PRECISION = ("FP16Optimizer", "MemoryEfficientFP16Optimizer", "AMPOptimizer")
+
+
+def read_state(optimizer: Any, rule: Rule, weight: Tensor) -> tuple[int, Slots]:
+    """A weight's step count and slots. fairseq makes them at the weight's first update."""
+    stored = optimizer.optimizer.state.get(weight, {})
+    slots = {
+        name: torch.zeros(shape, device=weight.device)
+        if stored.get(name) is None
+        else stored[name].float()
+        for name, shape in rule.slot_shapes(tuple(weight.shape)).items()
+    }
+    return int(stored.get("step", bool(stored))), slots
+
+
+def write_state(optimizer: Any, rule: Rule, weight: Tensor, step: int, slots: Slots) -> None:
+    if step and slots:
+        counter = {"step": step} if rule.counts_steps else {}
+        optimizer.optimizer.state[weight] = {**counter, **slots}
+
+
+def _split_flat_state(flat: dict[str, Any], weights: Sequence[Tensor]) -> dict[int, Any]:
+    sizes = [weight.numel() for weight in weights]
+    state: dict[int, Any] = {index: dict(flat) for index in range(len(weights))}
+    for name, value in flat.items():
+        if not torch.is_tensor(value) or value.dim() == 0:
+            continue
+        if value.numel() != sum(sizes):
+            raise UsageError(
+                f"the checkpoint's optimizer holds {value.numel()} values, but the model trains "
+                f"{sum(sizes)}; use the same architecture, or add --reset-optimizer"
+            )
+        for index, part in enumerate(value.split(sizes)):
+            state[index][name] = part.view(weights[index].shape).clone()
+    return state
+
+
+def adopt_mixed_precision(checkpoint: dict[str, Any], optimizer: Any, name: str) -> None:
+    """Rewrite a checkpoint of an --fp16, --bf16 or --amp run for the plain optimizer `name`."""
+    last, saved = checkpoint["optimizer_history"][-1], checkpoint.get("last_optimizer_state")
+    if saved is None or last["optimizer_name"] not in _MIXED_PRECISION:
+        return
+    stored_as = (
+        (checkpoint["cfg"]["optimizer"] or {"_name": name}) if checkpoint.get("cfg") else None
+    )
+    stored_name = getattr(stored_as, "_name", name)
+    if stored_name != name:
+        raise UsageError(
+            f"the checkpoint was trained with --optimizer {stored_name}, not {name}; "
+            "use that one, or add --reset-optimizer"
+        )
+    logger.info("taking the optimizer's state over from %s", last["optimizer_name"])
+    weights = list(optimizer.params)
+    (group,) = saved["param_groups"]
+    if len(group["params"]) == 1 and len(weights) > 1:
+        saved["state"] = _split_flat_state(next(iter(saved["state"].values()), {}), weights)
+        group["params"] = list(range(len(weights)))
+    if "step" in group:  # Where apex's fused Adam keeps it.
+        step = group.pop("step")
+        for slots in filter(None, saved["state"].values()):
+            slots["step"] = step
+    saved.pop("loss_scale", None)
+    last["optimizer_name"] = type(optimizer).__name__

@@ -1,0 +1,1 @@
+"""From raw files to the folders that tasks read."""

@@ -1,0 +1,67 @@
+"""What the loader needs of a data set."""
+
+from typing import Any
+
+import numpy as np
+
+from fairseq_tpu.batching.plan import Batch
+from fairseq_tpu.batching.shapes import Census, Shape, parse_shapes
+
+Sample = dict[str, Any]
+"""A batch as fairseq collates it, which is what a GPU trains on."""
+Arrays = dict[str, np.ndarray]
+"""A batch in its shape."""
+
+COUNTS = ("ntokens", "nsentences", "real_slots", "used_slots", "truncated", "batches")
+"""What the host knows about a batch. It travels with the batch, to be summed over all hosts."""
+
+
+class Source:
+    fields = 1
+    """How many lengths an example has."""
+    alike = False
+    """Whether a batch should hold examples of similar length."""
+    packable = False
+    probed = False
+    """Whether to compare the padded model with the stock one at the start."""
+    length_flags = "--max-source-positions and --max-target-positions"
+    """What limits an example's length."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def lengths(self) -> np.ndarray:
+        """[example, field] in the current epoch."""
+        raise NotImplementedError
+
+    def ceilings(self, max_positions: Any) -> tuple[int, ...] | None:
+        """Per field, the most that a shape may hold."""
+        if isinstance(max_positions, int | float):
+            max_positions = (max_positions,)
+        if not isinstance(max_positions, tuple) or None in max_positions:
+            return None
+        if len(max_positions) != self.fields:
+            max_positions = (min(max_positions),) * self.fields
+        return tuple(map(int, max_positions))
+
+    def census(self, lengths: np.ndarray, max_positions: Any) -> Census:
+        """What shapes must hold in any epoch, given this epoch's usable `lengths`."""
+        return Census.of(lengths)
+
+    def named_shapes(self, words: Any) -> tuple[Shape, ...]:
+        return parse_shapes(words, self.fields)
+
+    def describe(self, example: int) -> str:
+        return f"example {example} (counted from 0)"
+
+    def collate(self, batch: Batch, shape: Shape, seed: tuple[int, ...]) -> Sample:
+        """The stock batch. Whatever it leaves to chance comes from `seed`."""
+        raise NotImplementedError
+
+    def pad(self, sample: Sample | None, batch: Batch, shape: Shape) -> list[Arrays]:
+        """The batch in its shape, or filler for None. Rarely, a batch needs several turns."""
+        raise NotImplementedError
+
+    def count(self, sample: Sample, batch: Batch, shape: Shape) -> dict[str, int]:
+        """Values for `COUNTS`; those left out are 0."""
+        raise NotImplementedError

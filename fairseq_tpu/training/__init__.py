@@ -1,0 +1,1 @@
+"""The trainer patch: data loading, the update, meters, RAWLOSS and checkpoints."""

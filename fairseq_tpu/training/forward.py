@@ -1,0 +1,111 @@
+"""One replica's forward pass, and the graph that validates with it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fairseq_tpu.criterions.objective import Objective
+from fairseq_tpu.modules.static_model import StaticModel
+from fairseq_tpu.tasks.source import COUNTS
+from fairseq_tpu.training.device_state import Weights
+from fairseq_tpu.training.groups import Group, Turn, unpack_counts
+from fairseq_tpu.xla.program import Policy, Program
+
+KNOB = "knob."
+"""Before the name of an input that is the same on every device."""
+
+
+class Forward:
+    def __init__(
+        self,
+        static: StaticModel,
+        objective: Objective,
+        weights: Weights,
+        replicas: int,
+        policy: Policy,
+    ) -> None:
+        self.static, self.objective, self.weights = static, objective, weights
+        self.devices, self.replicas, self.policy = weights.devices, replicas, policy
+        self.columns = tuple(dict.fromkeys((*objective.statistics, *COUNTS)))
+        """What a tally holds for each replica."""
+        self.num_updates = 0
+        self._evaluate = Program("validation", self._trace_validation, self.devices, policy)
+
+    def upload(self, group: Group) -> Group:
+        group.turns = [
+            dict(zip(turn, self.devices.upload_rows(list(turn.values())), strict=True))
+            for turn in group.turns
+        ]
+        return group
+
+    def knobs(self, **others: np.ndarray) -> dict[str, Tensor]:
+        values = {
+            name: np.array([knob(self.num_updates)]) for name, knob in self.static.knobs.items()
+        }
+        values.update(others)
+        tensors = [torch.from_numpy(value.astype(np.float32)) for value in values.values()]
+        uploaded = self.devices.upload(tensors) if tensors else []
+        return {KNOB + name: tensor for name, tensor in zip(values, uploaded, strict=True)}
+
+    @contextlib.contextmanager
+    def on_one_replica(
+        self, state: list[Tensor], inputs: Turn, training: bool
+    ) -> Iterator[tuple[list[Tensor], dict[str, Tensor]]]:
+        """In a trace: give the model one replica's weights and batch, and yield them."""
+        static, weights = self.static, self.weights
+        tensors = weights.whole_on_each_device(state)
+        trained = [weight.requires_grad_(training) for weight in tensors[: len(weights.trained)]]
+        batch = unpack_counts(
+            {
+                name.removeprefix(KNOB): self.devices.enter(tensor)
+                if name.startswith(KNOB)
+                else self.devices.enter(tensor, 0)[0]
+                for name, tensor in inputs.items()
+            }
+        )
+        static.root.train(training)
+        static.root.set_num_updates(self.num_updates)
+        with (
+            static.given(weights.host_trained + weights.host_fixed, tensors, batch),
+            torch.set_grad_enabled(training),
+        ):
+            yield trained, batch
+
+    def score(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        # Our passes cast for themselves; autocast reaches the modules that they leave alone.
+        bf16 = self.static.settings.dtype == torch.bfloat16
+        with torch.autocast("xla", torch.bfloat16, enabled=bf16, cache_enabled=False):
+            return {**batch, **self.objective(self.static, batch)}
+
+    def tally(self, scores: dict[str, Tensor]) -> Tensor:
+        """In a trace: [1, replica, column], zero but for this device's replica."""
+        row = torch.stack([scores[name].detach().float().reshape(()) for name in self.columns])
+        replica = scores["replica"]
+        own = torch.arange(self.replicas, dtype=replica.dtype, device=replica.device) == replica
+        return torch.where(own[None, :, None], row, 0.0)
+
+    def _trace_validation(self, state: list[Tensor], inputs: Turn) -> list[Tensor]:
+        with self.on_one_replica(state, inputs, training=False) as (_, batch):
+            scores = self.score(batch)
+        devices = self.devices
+        details = [devices.leave(scores[name][None]) for name in self.objective.details]
+        return [devices.lay_out(devices.leave(self.tally(scores)).sum(dim=0)), *details]
+
+    def evaluate(self, turn: Turn) -> tuple[np.ndarray, list[Tensor]]:
+        """The tally, and the objective's details with a first axis of devices."""
+        state = self.weights.trained + self.weights.fixed
+        tally, *details = self._evaluate(state, {**turn, **self.knobs()})
+        (values,) = self.devices.download([tally])
+        return values.double().numpy(), [self.devices.download_split(part) for part in details]
+
+    def totals(self, tally: np.ndarray) -> dict[str, float]:
+        return dict(zip(self.columns, tally.sum(axis=0).tolist(), strict=True))
+
+    def logging_outputs(self, totals: dict[str, float]) -> list[dict[str, Any]]:
+        """As from a stock criterion, with one entry per batch: some divide by their number."""
+        sums = {name: totals[name] for name in self.objective.statistics}
+        return [sums, *[{}] * (int(totals["batches"]) - 1)]

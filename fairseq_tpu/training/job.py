@@ -1,0 +1,139 @@
+"""Split a config into what stock fairseq sees and what we do with `--tpu`.
+
+Stock code takes its own broken paths wherever it finds `tpu` set. So it gets the config of a
+one-process fp32 job on the host, and that is also the config in our checkpoints.
+"""
+
+import logging
+from argparse import Namespace
+from dataclasses import dataclass
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from fairseq_tpu.batching.shapes import parse_shapes
+from fairseq_tpu.errors import UnsupportedError, UsageError
+from fairseq_tpu.options import GROUP, PluginConfig, flag_name
+
+logger = logging.getLogger(__name__)
+
+_REFUSED = {
+    "common.fp16": "a TPU has no fp16; replace --fp16 with --bf16 (common.bf16=true)",
+    "common.memory_efficient_fp16": "a TPU has no fp16; replace --memory-efficient-fp16 with --bf16",
+    "common.amp": "replace --amp with --bf16",
+    "common.cpu": "drop --cpu; without a TPU, --tpu runs on XLA:CPU by itself",
+    "common.quantization_config_path": "drop --quantization-config-path",
+    "distributed_training.cpu_offload": "drop --cpu-offload",
+    "distributed_training.pipeline_model_parallel": "drop --pipeline-model-parallel",
+    "distributed_training.use_sharded_state": "drop --use-sharded-state; a checkpoint is one file",
+    "ema.store_ema": "drop --store-ema; fairseq's scripts/average_checkpoints.py averages weights",
+    "optimization.use_bmuf": "drop --use-bmuf",
+    "optimizer.fp16_adam_stats": "drop --fp16-adam-stats",
+    "model.quant_noise_pq": "drop --quant-noise-pq",
+    "model.quant_noise_scalar": "drop --quant-noise-scalar",
+    "model.quant_noise.pq": "drop --quant-noise-pq",
+    "model.quant_noise.scalar": "drop --quant-noise-scalar",
+}
+
+_ANNOUNCED = {
+    "common.memory_efficient_bf16": "--memory-efficient-bf16 is --bf16 here: weights stay in fp32",
+    "distributed_training.distributed_init_method": "--distributed-init-method has no effect: "
+    "torch_xla finds the other hosts itself",
+    "model.offload_activations": "--offload-activations only recomputes activations here",
+    "model.checkpoint_activations": "--checkpoint-activations has no effect yet",
+}
+
+_ONLY_ON_XLA = ("no_replay", "metrics_debug")
+
+
+@dataclass(frozen=True)
+class XlaSettings:
+    bf16: bool = False
+    shard_optimizer: bool = False
+    shard_weights: bool = False
+
+
+def lookup(cfg: Any, path: str) -> Any:
+    for key in path.split("."):
+        if isinstance(cfg, DictConfig):
+            cfg = cfg[key] if key in cfg else None  # noqa: SIM401 (`get` refuses unknown keys)
+        else:
+            cfg = getattr(cfg, key, None)
+    return cfg
+
+
+def set_everywhere(node: Any, **values: Any) -> None:
+    """fairseq copies a flag into each config that refers to it."""
+    if isinstance(node, Namespace):
+        vars(node).update({key: value for key, value in values.items() if key in vars(node)})
+    elif isinstance(node, DictConfig):
+        for key in node:
+            if key in values:
+                node[key] = values[key]
+            elif not OmegaConf.is_missing(node, key):
+                set_everywhere(node[key], **values)
+
+
+def options_of(cfg: DictConfig) -> PluginConfig:
+    return PluginConfig(**OmegaConf.to_container(cfg[GROUP])) if GROUP in cfg else PluginConfig()
+
+
+def settle_options(cfg: DictConfig) -> PluginConfig:
+    """Check our flags, and let them imply the stock flags that they stand in for."""
+    options = options_of(cfg)
+    if buckets := lookup(cfg, "task.num_batch_buckets"):
+        options.num_batch_buckets = options.num_batch_buckets or buckets
+        cfg.task.num_batch_buckets = 0
+    options.check()
+    if options.input_shapes:
+        if options.num_batch_buckets:
+            raise UsageError("--input-shapes names the shapes itself; drop --num-batch-buckets")
+        shapes = parse_shapes(options.input_shapes, fields=2)
+        if cfg.dataset.max_tokens is None:
+            cfg.dataset.max_tokens = max(shape.rows * max(shape.lengths) for shape in shapes)
+            cfg.dataset.max_tokens_valid = cfg.dataset.max_tokens_valid or cfg.dataset.max_tokens
+    if options.pack and (options.num_batch_buckets or 1) > 1:
+        logger.warning("--pack needs one shape, so --num-batch-buckets has no effect")
+    if not cfg.common.tpu:
+        for name in _ONLY_ON_XLA:
+            if getattr(options, name):
+                logger.warning("%s has no effect without --tpu", flag_name(name))
+    with open_dict(cfg):
+        cfg[GROUP] = vars(options)
+    return options
+
+
+def take_xla_settings(cfg: DictConfig) -> XlaSettings:
+    for path, fix in _REFUSED.items():
+        if lookup(cfg, path):
+            raise UnsupportedError(f"--tpu does not support {path}: {fix}")
+    if cfg.common.model_parallel_size > 1:
+        raise UnsupportedError(
+            "--tpu does not support --model-parallel-size; "
+            "--ddp-backend fully_sharded spreads the weights over the devices"
+        )
+    distributed = cfg.distributed_training
+    if distributed.ddp_backend == "slowmo":
+        raise UnsupportedError("--tpu does not support --ddp-backend slowmo; drop the flag")
+    for path, notice in _ANNOUNCED.items():
+        if lookup(cfg, path):
+            logger.warning(notice)
+    fully_sharded = distributed.ddp_backend == "fully_sharded"
+    settings = XlaSettings(
+        bf16=cfg.common.bf16 or cfg.common.memory_efficient_bf16,
+        shard_optimizer=fully_sharded or distributed.zero_sharding == "os",
+        shard_weights=fully_sharded,
+    )
+    set_everywhere(cfg, tpu=False, bf16=False, memory_efficient_bf16=False, zero_sharding="none")
+    if fully_sharded:
+        set_everywhere(cfg, ddp_backend="pytorch_ddp")
+    return settings
+
+
+def count_replicas(options: PluginConfig, devices: int) -> int:
+    if options.emulate_replicas % devices:
+        raise UsageError(
+            f"--emulate-replicas {options.emulate_replicas} must be a multiple of the "
+            f"{devices} devices"
+        )
+    return options.emulate_replicas or devices

@@ -1,0 +1,132 @@
+"""Without `--tpu`: fairseq's own modules, criterion, optimizer and update, on our plan's batches."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from fairseq.distributed import utils as distributed_utils
+from fairseq.trainer import Trainer
+
+from fairseq_tpu.batching.plan import Batch, replicas_of_host
+from fairseq_tpu.errors import UnsupportedError
+from fairseq_tpu.patches import replaced
+from fairseq_tpu.training import rawloss
+from fairseq_tpu.training.groups import Dealer, Group
+from fairseq_tpu.training.planned_trainer import PlannedTrainer
+
+logger = logging.getLogger(__name__)
+
+
+class ReferenceTrainer(PlannedTrainer):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._planned = True
+        self._pending: list[tuple[int, list[tuple[int, Any, Any]]]] = []
+        """Per update, each batch's replica, loss and sample size."""
+        if self.options.parity:
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+
+    def device_count(self) -> int:
+        return self.data_parallel_world_size
+
+    def dealer(self, training: bool) -> Dealer:
+        ranks = self.data_parallel_world_size
+        replicas = replicas_of_host(self.replicas, ranks, self.data_parallel_rank, ranks)
+        return Dealer(replicas, padded=False, keep_samples=True)
+
+    def get_train_iterator(self, epoch: int, *args: Any, **kwargs: Any) -> Any:
+        if self._planned:
+            try:
+                iterator = super().get_train_iterator(epoch, *args, **kwargs)
+            except UnsupportedError as error:
+                options = self.options
+                if options.emulate_replicas or options.pack or options.input_shapes:
+                    raise
+                logger.warning("%s. This run uses fairseq's own batches.", error)
+                self._planned = False
+            else:
+                if self.data_parallel_world_size > 1:
+                    self._keep_dummy_batch(iterator)
+                return iterator
+        return Trainer.get_train_iterator(self, epoch, *args, **kwargs)
+
+    def _keep_dummy_batch(self, iterator: Any) -> None:
+        """A rank without examples in a step still has to take part in it."""
+        batch = Batch(iterator.survey.examples[:1], None)
+        self.reset_dummy_batch(
+            iterator.survey.source.collate(batch, iterator.layout.shapes[-1], (0,))
+        )
+
+    def get_valid_iterator(self, subset: str, disable_iterator_cache: bool = False) -> Any:
+        owner = PlannedTrainer if self._planned else Trainer
+        return owner.get_valid_iterator(self, subset, disable_iterator_cache)
+
+    def _by_replica(self, groups: list[Any]) -> list[tuple[int, Any]]:
+        if not self._planned:
+            return [(self.data_parallel_rank, sample) for sample in groups]
+        work = [pair for group in groups for pair in group.samples.items()]
+        if self.data_parallel_world_size == 1:
+            work = [pair for pair in work if pair[1] is not None]
+        # fairseq discards a rank's statistics if its last batch is empty.
+        return sorted(work, key=lambda pair: (pair[1] is not None, pair[0]))
+
+    def train_step(self, samples: list[Any], raise_oom: bool = False) -> Any:
+        if "train_step" in vars(self.task):  # --amp repeats an update by calling us again.
+            return super().train_step(samples, raise_oom)
+        work = self._by_replica(samples)
+        records: dict[int, tuple[int, Any, Any]] = {}
+        before = self.get_num_updates()
+        step = self._recording(self.task.train_step, [replica for replica, _ in work], records)
+        with replaced(self.task, "train_step", step):
+            output = super().train_step([sample for _, sample in work], raise_oom)
+        if self.get_num_updates() > before and rawloss.is_due(self.options, before + 1):
+            self._pending.append((before + 1, list(records.values())))
+        return output
+
+    def _recording(
+        self, train_step: Callable[..., Any], replicas: list[int], records: dict[int, Any]
+    ) -> Callable[..., Any]:
+        calls = 0
+
+        def step(*args: Any, ignore_grad: bool = False, **kwargs: Any) -> Any:
+            nonlocal calls
+            place, calls = calls % len(replicas), calls + 1
+            if place and replicas[place] != replicas[place - 1]:
+                self._set_seed()  # Each GPU begins an update from the same seed.
+            loss, size, logged = train_step(*args, ignore_grad=ignore_grad, **kwargs)
+            if ignore_grad:
+                return loss, 0, {key: value * 0 for key, value in logged.items()}
+            records[place] = (
+                replicas[place],
+                loss.detach() if torch.is_tensor(loss) else loss,
+                size,
+            )
+            return loss, size, logged
+
+        return step
+
+    def valid_step(self, sample: Any, raise_oom: bool = False) -> Any:
+        if not isinstance(sample, Group):
+            return super().valid_step(sample, raise_oom)
+        for own in sample.samples.values():
+            if own is not None or self.data_parallel_world_size > 1:
+                super().valid_step(own, raise_oom)
+        return None
+
+    def flush(self) -> None:
+        if not self._pending:
+            return
+        sums = torch.zeros(len(self._pending), 2, self.replicas, dtype=torch.float64)
+        for row, (_, records) in zip(sums, self._pending, strict=True):
+            for replica, loss, size in records:
+                row[:, replica] += torch.tensor([float(loss), float(size)], dtype=row.dtype)
+        if self.data_parallel_world_size > 1:
+            sums = distributed_utils.all_reduce(
+                sums.to(self.device), self.data_parallel_process_group
+            )
+        device = f"cuda:{torch.cuda.current_device()}" if self.cuda else "cpu"
+        if self.is_data_parallel_master:
+            for (losses, sizes), (update, _) in zip(sums.tolist(), self._pending, strict=True):
+                rawloss.print_update(self.options, update, losses, sizes, device)
+        self._pending.clear()

@@ -1,0 +1,153 @@
+"""An update: one graph per shape adds up gradients, and one more applies their sum.
+
+Gradients stay on their replica, in fp32, until the second graph sums them. So `--update-freq`
+needs no graph for any mix of shapes, and there is one all-reduce per update.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fairseq_tpu.modules.layer_drop import draw_gates
+from fairseq_tpu.optim.rules import Rule
+from fairseq_tpu.training.device_state import OptimizerState
+from fairseq_tpu.training.forward import KNOB, Forward
+from fairseq_tpu.training.groups import Group, Turn
+from fairseq_tpu.training.job import XlaSettings
+from fairseq_tpu.xla.program import Program
+
+Report = tuple[Tensor, Tensor]
+"""An update's tally and gradient norm, still on the device."""
+
+
+class Updater:
+    def __init__(
+        self,
+        forward: Forward,
+        optimizer: Any,
+        rule: Rule,
+        settings: XlaSettings,
+        clip_norm: float,
+        seed: int,
+    ) -> None:
+        self.forward, self.weights, self.devices = forward, forward.weights, forward.devices
+        self._clip_norm, self._seed = clip_norm, seed
+        self._rule = rule
+        self.state = OptimizerState(self.weights, optimizer, self._rule, settings)
+        weights, devices = self.weights, self.devices
+        # A sharded weight's gradient is summed at once, or each device would hold all of it.
+        self._sums = [
+            devices.zeros(w.shape, split) if split is not None else devices.zeros_on_each(w.shape)
+            for w, split in zip(weights.host_trained, weights.splits, strict=True)
+        ]
+        self._tally = devices.zeros_on_each((forward.replicas, len(forward.columns)))
+        self._first = dict(
+            zip((False, True), devices.upload([torch.zeros(1), torch.ones(1)]), strict=True)
+        )
+        self._reached: dict[Hashable, np.ndarray] = {}
+        """Per phase of the model, which weights get a gradient at all."""
+        self._gated = np.array(
+            [
+                [id(w) in gate.parameters for w in weights.host_trained]
+                for gate in forward.static.gates
+            ],
+            bool,
+        ).reshape(-1, len(weights.trained))
+        self.accumulation = Program("the gradient", self._trace_gradient, devices, forward.policy)
+        self.application = Program("the optimizer", self._trace_optimizer, devices, forward.policy)
+
+    def update(self, groups: Sequence[Group], rehearsal: bool = False) -> Report:
+        """A rehearsal runs the same graphs and changes no weight."""
+        static, number = self.forward.static, self.forward.num_updates
+        generator = torch.Generator().manual_seed(self._seed + number)
+        active = np.zeros(len(self.weights.trained), bool)
+        first = True
+        for step, group in enumerate(groups):
+            gates = draw_gates(static.gates, generator)
+            knobs = self.forward.knobs(**({"gates": gates} if len(gates) else {}))
+            entropy = np.random.SeedSequence([self._seed % 2**63, number, step])
+            seed = int(entropy.generate_state(1, np.uint64)[0]) >> 2
+            for turn in group.turns:
+                self._accumulate({**turn, **knobs, KNOB + "first": self._first[first]}, seed)
+                first = False
+            # Like fairseq, leave a weight alone if it got no gradient.
+            active |= self._reached[static.phase(number)] & ~self._gated[~gates].any(axis=0)
+        report = self._apply(active & (not rehearsal))
+        if not rehearsal:
+            self._rule.finish_update()
+        return report
+
+    def _accumulate(self, inputs: Turn, seed: int) -> None:
+        *self._sums, self._tally = self.accumulation(
+            self.weights.trained + self.weights.fixed,
+            inputs,
+            used_up=[*self._sums, self._tally],
+            seed=seed,
+            variant=self.forward.static.phase(self.forward.num_updates),
+        )
+
+    def _trace_gradient(self, state: list[Tensor], inputs: Turn) -> list[Tensor]:
+        forward, devices = self.forward, self.devices
+        count = len(self.weights.trained) + len(self.weights.fixed)
+        *sums, tally = state[count:]
+        with forward.on_one_replica(state[:count], inputs, training=True) as (trained, batch):
+            scores = forward.score(batch)
+            grads = torch.autograd.grad(scores["loss"], trained, allow_unused=True)
+        phase = forward.static.phase(forward.num_updates)
+        self._reached[phase] = np.array([grad is not None for grad in grads])
+
+        def add(total: Tensor, part: Tensor | None, split: Any = None) -> Tensor:
+            if split is not None:
+                total = torch.where(inputs[KNOB + "first"] > 0, 0.0, total)
+                if part is not None:
+                    total = total + devices.lay_out(devices.leave(part[None]).sum(dim=0), split)
+                return devices.lay_out(total, split)
+            total = torch.where(restart, 0.0, devices.enter(total, 0))
+            return devices.leave(total if part is None else total + part)
+
+        restart = batch["first"] > 0
+        parts = zip(sums, grads, self.weights.splits, strict=True)
+        return [*(add(*part) for part in parts), add(tally, forward.tally(scores))]
+
+    def _apply(self, active: np.ndarray) -> Report:
+        weights, state = self.weights, self.state
+        rates, chosen = self.devices.upload(
+            [torch.tensor(self._rule.rates()), torch.from_numpy(active)]
+        )
+        outputs = self.application(
+            [*self._sums, self._tally],
+            {"rates": rates, "active": chosen},
+            used_up=[*weights.trained, *state.slots, state.steps],
+        )
+        count = len(weights.trained)
+        weights.trained, (*state.slots, state.steps, tally, norm) = outputs[:count], outputs[count:]
+        return tally, norm
+
+    def _trace_optimizer(self, tensors: list[Tensor], inputs: dict[str, Tensor]) -> list[Tensor]:
+        devices, count, splits = self.devices, len(self._sums), self.weights.splits
+        tally = tensors[count].sum(dim=0)
+        weights, (*slots, steps) = tensors[count + 1 : 2 * count + 1], tensors[2 * count + 1 :]
+        grads = [
+            total.sum(dim=0) if split is None else total
+            for total, split in zip(tensors, splits, strict=False)
+        ]
+        sample_size = tally[:, self.forward.columns.index("sample_size")].sum()
+        scale = 1 / torch.where(sample_size > 0, sample_size, 1.0)
+        norm = torch.stack([(grad * scale).square().sum() for grad in grads]).sum().sqrt()
+        if self._clip_norm > 0:
+            scale = scale * (self._clip_norm / (norm + 1e-6)).clamp(max=1)
+
+        active = inputs["active"] & (norm < float("inf"))
+        self._rule.begin(inputs["rates"], (steps + 1).float(), active)
+        new_weights, new_slots = [], []
+        for index, old in enumerate(self.state.by_weight(slots)):
+            weight, new = self._rule.update(index, weights[index], grads[index] * scale, old)
+            chosen = active[index]
+            new_weights.append(torch.where(chosen, weight, weights[index]))
+            new_slots += [torch.where(chosen, new[name], old[name]) for name in old]
+        outputs = [*new_weights, *new_slots, steps + active.int(), tally, norm[None]]
+        places = [*splits, *self.state.splits, None, None, None]
+        return [devices.lay_out(*pair) for pair in zip(outputs, places, strict=True)]

@@ -1,0 +1,31 @@
+"""Validate one group on the devices, and add what only the host can count."""
+
+from typing import Any
+
+from fairseq_tpu.training.forward import Forward
+from fairseq_tpu.training.groups import Group
+
+
+def validate_group(
+    forward: Forward, group: Group, task: Any, host_model: Any
+) -> list[dict[str, Any]]:
+    """Logging outputs as from the stock criterion; the first has the sums of all batches."""
+    tally: Any = 0
+    on_host = []
+    for turn, replicas in zip(group.turns, group.replicas, strict=True):
+        part, details = forward.evaluate(turn)
+        tally = tally + part
+        for device, replica in enumerate(replicas if details else ()):
+            if (sample := group.samples[replica]) is not None:
+                own = [detail[device] for detail in details]
+                on_host.append(forward.objective.host_statistics(sample, own))
+    if getattr(task.cfg, "eval_bleu", False):
+        for sample in filter(None, group.samples.values()):
+            logged = task.valid_step(sample, host_model, forward.objective.criterion)[2]
+            on_host.append({key: value for key, value in logged.items() if key.startswith("_bleu")})
+    outputs = forward.logging_outputs(forward.totals(tally))
+    for statistics in on_host:
+        outputs[0].update(
+            {key: outputs[0].get(key, 0) + value for key, value in statistics.items()}
+        )
+    return outputs

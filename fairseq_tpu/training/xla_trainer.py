@@ -1,0 +1,234 @@
+"""With `--tpu`: fairseq's training loop over our compiled update."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from fairseq.logging import metrics
+
+from fairseq_tpu.batching.plan import Layout, replicas_of_host
+from fairseq_tpu.criterions.registry import objective_for
+from fairseq_tpu.errors import UsageError
+from fairseq_tpu.modules.passes import make_static
+from fairseq_tpu.modules.static_model import Settings, StaticModel
+from fairseq_tpu.optim.rules import rule_for
+from fairseq_tpu.patches import replaced
+from fairseq_tpu.tasks.lookup import check_hooks
+from fairseq_tpu.training import rawloss
+from fairseq_tpu.training.device_state import Weights
+from fairseq_tpu.training.forward import Forward
+from fairseq_tpu.training.groups import Dealer, Group
+from fairseq_tpu.training.job import XlaSettings, lookup
+from fairseq_tpu.training.loader import Loader
+from fairseq_tpu.training.planned_trainer import PlannedTrainer
+from fairseq_tpu.training.planner import Survey
+from fairseq_tpu.training.probe import check_padding
+from fairseq_tpu.training.summary import Summary
+from fairseq_tpu.training.update import Report, Updater
+from fairseq_tpu.training.validation import validate_group
+from fairseq_tpu.xla import diagnostics
+from fairseq_tpu.xla.devices import Devices
+from fairseq_tpu.xla.program import Policy
+
+logger = logging.getLogger(__name__)
+
+
+def replay_policy(static: StaticModel, no_replay: bool) -> Policy:
+    if static.unknown and not no_replay:
+        logger.warning(
+            "every update is traced anew, which is slower: %s may depend on Python values that a "
+            "replayed graph would freeze",
+            ", ".join(sorted(static.unknown)),
+        )
+    return Policy(replay=not (no_replay or static.unknown))
+
+
+class XlaTrainer(PlannedTrainer):
+    launched: ClassVar[tuple[Devices, XlaSettings] | None] = None
+    forward: Forward
+    updater: Updater
+
+    def __init__(
+        self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
+    ) -> None:
+        assert self.launched is not None
+        self.devices, self.settings = self.launched
+        self.objective = objective_for(criterion)
+        check_hooks(task)
+        with replaced(torch.cuda, "is_available", lambda: False):
+            super().__init__(cfg, task, model, criterion, quantizer)
+        self.summary = Summary()
+        self._started = False
+        self._pending: list[tuple[int, Report]] = []
+        self._skipped_in_a_row = 0
+        self._host_weights_at = self._host_optimizer_at = -1
+
+    @property
+    def data_parallel_world_size(self) -> int:
+        return 1  # To stock code this is one process; the devices are ours.
+
+    @property
+    def data_parallel_rank(self) -> int:
+        return 0
+
+    def device_count(self) -> int:
+        return self.devices.count
+
+    def dealer(self, training: bool) -> Dealer:
+        devices = self.devices
+        replicas = replicas_of_host(self.replicas, devices.count, devices.host, devices.hosts)
+        return Dealer(replicas, padded=True, keep_samples=not training, alone=devices.hosts == 1)
+
+    def open_loader(self, training: bool, make: Callable[[int], Group], steps: range) -> Loader:
+        waited = self.summary.add_wait if training else None
+        workers = self.cfg.dataset.num_workers
+        return Loader(make, steps, workers, lambda group: self.forward.upload(group), waited)
+
+    def begin_epoch(self, epoch: int) -> None:
+        super().begin_epoch(epoch)
+        if not self._started:
+            self.move_to_devices()
+            self.compile_all()
+            self._started = True
+        # A speed meter drops its first value, and ours come a log interval at a time.
+        with metrics.aggregate("train_inner"):
+            for name, priority, digits in (("wps", 90, 1), ("ups", 100, 2)):
+                metrics.log_speed(name, 0, priority=priority, round=digits)
+        for name in ("wps", "ups") if not self.summary.updates else ():
+            metrics.reset_meter("train", name)
+            metrics.reset_meter("train_inner", name)
+
+    def work(self) -> list[tuple[bool, Survey, Layout]]:
+        """Whether it trains, its data and its layout, for training and then for validation."""
+        assert self.train_iterator is not None
+        work = [(True, self.train_iterator.survey, self.train_iterator.layout)]
+        return work + [(False, s, self.validation_layout) for s in self.validation_surveys()[:1]]
+
+    def move_to_devices(self, probe: bool = True) -> None:
+        work, model = self.work(), self.get_model()
+        longest = max(max(shape.lengths) for *_, layout in work for shape in layout.shapes)
+        dtype = torch.bfloat16 if self.settings.bf16 else torch.float32
+        static = make_static(model, Settings(dtype, longest, self.options.pack))
+        rule = rule_for(self.optimizer)
+        survey = work[0][1]
+        if probe and survey.source.probed:
+            check_padding(model, self.objective, survey, self.options.pack)
+        if lookup(self.cfg, "task.eval_bleu"):
+            logger.warning("--eval-bleu decodes on the host, while the devices wait")
+        weights = Weights(static, self.devices, self.settings.shard_weights)
+        policy = replay_policy(static, self.options.no_replay)
+        self.forward = Forward(static, self.objective, weights, self.replicas, policy)
+        self.forward.num_updates = self._host_weights_at = self.get_num_updates()
+        clip_norm, seed = self.cfg.optimization.clip_norm, self.cfg.common.seed
+        self.updater = Updater(self.forward, self.optimizer, rule, self.settings, clip_norm, seed)
+
+    def compile_all(self) -> None:
+        """Run each graph once on filler, largest first, so that a lack of memory shows now."""
+        for training, survey, layout in self.work():
+            for shape in sorted(layout.shapes, key=lambda s: (s.slots, s.lengths), reverse=True):
+                logger.info("compiling %s for %s", "training" if training else "validation", shape)
+                group = self.forward.upload(
+                    self.dealer(training).filler(survey.source, layout, shape)
+                )
+                if training:
+                    self.devices.download(self.updater.update([group], rehearsal=True))
+                else:
+                    self.forward.evaluate(group.turns[0])
+        self.forward.policy.planning = False
+        self.summary.planned_graphs, seconds = diagnostics.compiles()
+        logger.info("compiled %d graphs in %.1f s", self.summary.planned_graphs, seconds)
+
+    @metrics.aggregate("train")
+    def train_step(self, samples: list[Group], raise_oom: bool = False) -> dict[str, Any]:
+        began = time.perf_counter()
+        metrics.log_start_time("train_wall", priority=800, round=0)
+        self.forward.num_updates = self.get_num_updates()
+        report = self.updater.update(samples)
+        self.set_num_updates(self.get_num_updates() + 1)
+        self._pending.append((self.get_num_updates(), report))
+        metrics.log_stop_time("train_wall")
+        self.summary.updates += 1
+        self.summary.working += time.perf_counter() - began
+        return {}
+
+    def flush(self) -> None:
+        if not self._pending:
+            return
+        began = time.perf_counter()
+        pending, self._pending = self._pending, []
+        skipped = []
+        with metrics.aggregate("train"), metrics.aggregate("train_inner"):
+            metrics.log_start_time("train_wall", priority=800, round=0)
+            values = self.devices.download([part for _, report in pending for part in report])
+            metrics.log_stop_time("train_wall")
+            for (update, _), tally, norm in zip(pending, values[::2], values[1::2], strict=True):
+                if not self._log_update(update, tally.double().numpy(), norm[0]):
+                    skipped.append(update)
+        self.summary.working += time.perf_counter() - began
+        self._note_skipped(skipped, [update for update, _ in pending])
+
+    def _log_update(self, update: int, tally: Any, norm: torch.Tensor) -> bool:
+        losses, sizes = (tally[:, self.forward.columns.index(c)] for c in ("loss", "sample_size"))
+        rawloss.print_update(self.options, update, losses.tolist(), sizes.tolist(), "xla:0")
+        totals = self.forward.totals(tally)
+        self.summary.totals.update(totals)
+        if math.isfinite(norm) and totals["sample_size"]:
+            outputs = self.forward.logging_outputs(totals)
+            self._reduce_and_log_stats(outputs, totals["sample_size"], norm)
+        return math.isfinite(norm)
+
+    def _note_skipped(self, skipped: list[int], updates: list[int]) -> None:
+        if skipped:
+            self.summary.skipped += len(skipped)
+            logger.warning(
+                "skipped update %s: the gradient was not finite (%d so far)",
+                ", ".join(map(str, skipped)),
+                self.summary.skipped,
+            )
+        for update in updates:
+            self._skipped_in_a_row = (self._skipped_in_a_row + 1) * (update in skipped)
+            if 0 < self.options.max_skipped_updates <= self._skipped_in_a_row:
+                raise UsageError(
+                    f"the gradient was not finite in {self._skipped_in_a_row} updates in a row, up "
+                    f"to update {update}. No checkpoint holds them. Lower --lr, check the data, or "
+                    "raise --max-skipped-updates."
+                )
+
+    def before_reading_meters(self, name: str) -> None:
+        self.flush()
+        if name == "train" and self.options.metrics_debug:
+            print(diagnostics.metrics_report(), flush=True)
+
+    def begin_valid_epoch(self, epoch: int) -> None:
+        super().begin_valid_epoch(epoch)
+        if lookup(self.cfg, "task.eval_bleu"):
+            self._copy_to_host(optimizer=False)
+
+    @metrics.aggregate("valid")
+    def valid_step(self, sample: Group, raise_oom: bool = False) -> None:
+        outputs = validate_group(self.forward, sample, self.task, self.get_model())
+        if outputs[0]["sample_size"]:
+            self._reduce_and_log_stats(outputs, outputs[0]["sample_size"])
+
+    def _copy_to_host(self, optimizer: bool) -> None:
+        now = self.get_num_updates()
+        if self._started and self._host_weights_at != now:
+            self.forward.weights.copy_to_host()
+            self._host_weights_at = now
+        if self._started and optimizer and self._host_optimizer_at != now:
+            self.updater.state.copy_to_host()
+            self._host_optimizer_at = now
+
+    def state_dict(self) -> dict[str, Any]:
+        self.flush()
+        self._copy_to_host(optimizer=not self.cfg.checkpoint.no_save_optimizer_state)
+        self._gathered_optim_state = None
+        return super().state_dict()
+
+    def finish(self) -> None:
+        super().finish()
+        if self._started:
+            self.summary.log()

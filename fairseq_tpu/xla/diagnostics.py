@@ -1,0 +1,33 @@
+"""What torch_xla has counted, and where in the user's code something went wrong."""
+
+import os
+import traceback
+
+import torch
+
+from fairseq_tpu.xla.loader import load_torch_xla
+
+
+def compiles() -> tuple[int, float]:
+    """How many graphs this process has compiled, and the seconds that took."""
+    data = load_torch_xla().debug.metrics.metric_data("CompileTime")
+    return (data[0], data[1] / 1e9) if data else (0, 0.0)
+
+
+def host_operations() -> dict[str, int]:
+    """How often each operation has run on the host, reads of a single value among them."""
+    metrics = load_torch_xla().debug.metrics
+    names = (name for name in metrics.counter_names() if name.startswith("aten::"))
+    return {name: metrics.counter_value(name) for name in names}
+
+
+def metrics_report() -> str:
+    return load_torch_xla().debug.metrics.metrics_report()
+
+
+def blamed_line(error: BaseException) -> str:
+    """The innermost line outside torch that led to `error`."""
+    libraries = tuple(os.path.dirname(m.__file__ or "") + os.sep for m in (torch, load_torch_xla()))
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((f for f in reversed(frames) if not f.filename.startswith(libraries)), frames[-1])
+    return f"{frame.filename}:{frame.lineno} (`{frame.line}`)"

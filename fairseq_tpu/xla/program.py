@@ -1,0 +1,115 @@
+"""A function of tensors that is traced once per shape and then replayed.
+
+Tracing an update takes the host far longer than running it takes a TPU. The danger of replay is a
+Python value frozen into the graph, so a fresh trace checks the graph at growing intervals.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from fairseq_tpu.xla.devices import Devices
+from fairseq_tpu.xla.tracing import Graph, HostReadError, compile_graph, trace
+
+logger = logging.getLogger(__name__)
+
+Function = Callable[[list[Tensor], dict[str, Tensor]], list[Tensor]]
+Signature = tuple[Hashable, tuple[tuple[str, tuple[int, ...]], ...]]
+
+# The first run is the one on filler, before training.
+_CHECKED_RUNS = frozenset(1 + 2 * 8**power for power in range(12))
+
+
+@dataclass
+class Policy:
+    """What the programs of one job share."""
+
+    replay: bool = True
+    planning: bool = True
+    """While this holds, a compile is expected."""
+    allow_reads: bool = False
+    keys: set[bytes] = field(default_factory=set)
+    warned: bool = False
+
+    def note_unplanned(self, name: str, reason: str) -> None:
+        if not self.planning and not self.warned:
+            self.warned = True
+            logger.warning(
+                "unplanned compile of %s: %s. Further ones are counted in the final summary.",
+                name,
+                reason,
+            )
+
+
+class Program:
+    def __init__(self, name: str, function: Function, devices: Devices, policy: Policy) -> None:
+        self.name, self.function = name, function
+        self._devices, self._policy = devices, policy
+        self._graphs: dict[Signature, Graph] = {}
+        self._runs: Counter[Signature] = Counter()
+
+    def __call__(
+        self,
+        kept: list[Tensor],
+        inputs: dict[str, Tensor],
+        used_up: Sequence[Tensor] = (),
+        seed: int = 0,
+        variant: Hashable = None,
+    ) -> list[Tensor]:
+        """Run the function on `[*kept, *used_up]` and `inputs`. Its outputs overwrite `used_up`.
+
+        `variant` names whatever else its operations are meant to depend on.
+        """
+        state = [*kept, *used_up]
+        signature = (variant, tuple((name, tuple(x.shape)) for name, x in inputs.items()))
+        arguments = [*state, *inputs.values()]
+        self._runs[signature] += 1
+        known = self._graphs.get(signature)
+        if known is None or not self._policy.replay or self._runs[signature] in _CHECKED_RUNS:
+            outputs = self._trace(state, inputs)
+            fresh = compile_graph(self._devices, outputs, arguments, used_up)
+            del outputs
+            self._compare(signature, known, fresh)
+            self._graphs[signature] = fresh
+        return self._graphs[signature].run(self._devices, arguments, seed)
+
+    def _trace(self, state: list[Tensor], inputs: dict[str, Tensor]) -> list[Tensor]:
+        try:
+            return trace(lambda: self.function(state, inputs), self._policy.allow_reads)
+        except HostReadError as error:
+            # Several replicas have no one value to read. A single one is slow, but can go on.
+            if self._policy.planning or self._devices.count > 1:
+                raise
+            self._policy.note_unplanned(self.name, f"{error.line} read a value")
+            self._policy.allow_reads, self._policy.replay = True, False
+            return self._trace(state, inputs)
+
+    def _compare(self, signature: Signature, known: Graph | None, fresh: Graph) -> None:
+        difference = known and known.difference(fresh)
+        if difference and self._policy.replay:
+            self._policy.replay = False
+            logger.warning(
+                "a fresh trace of %s differs from the replayed one: %s. The replays since the last "
+                "check used the old one. From now on every update is traced, as with --no-replay.",
+                self.name,
+                difference,
+            )
+        if fresh.key not in self._policy.keys:
+            self._policy.keys.add(fresh.key)
+            reason = "a Python value changed its operations" if known else self._novelty(signature)
+            self._policy.note_unplanned(self.name, reason)
+
+    def _novelty(self, signature: Signature) -> str:
+        shapes = dict(signature[1])
+        changes = [
+            [
+                f"`{name}` has shape {list(shape)}, not {list(dict(others).get(name, ()))}"
+                for name, shape in shapes.items()
+                if dict(others).get(name) != shape
+            ]
+            for _, others in self._graphs
+        ]
+        return ", and ".join(min(changes, key=len, default=[])) or "it has not run before"
