@@ -63,6 +63,12 @@ MENDS = (
         "torch.load refuses the checkpoint that rank 0 passes on",
     ),
     Patch(
+        "fairseq.tasks.translation_from_pretrained_bart:TranslationFromPretrainedBARTTask.__init__",
+        "self args src_dict tgt_dict",
+        "compat.libraries:keeping_args",
+        "the task reads self.args, which its base class no longer sets",
+    ),
+    Patch(
         "fairseq.utils:import_user_module",
         "args",
         "compat.user_dir:finding_plugin",
@@ -112,6 +118,24 @@ PLUGIN = (
         "name",
         "training.launch:after_flush",
         "statistics stay on the device until the meters are read",
+    ),
+    Patch(
+        "fairseq.data.dictionary:Dictionary.add_from_file",
+        "self f",
+        "data_checks:checking_dictionary",
+        "a bad line is named, and a BOM does not become part of the first token",
+    ),
+    Patch(
+        "fairseq.data.indexed_dataset:make_dataset",
+        "path impl fix_lua_indexing dictionary",
+        "data_checks:checking_tokens",
+        "XLA raises no error for a token beyond the dictionary",
+    ),
+    Patch(
+        "fairseq.data.language_pair_dataset:LanguagePairDataset.__init__",
+        None,
+        "data_checks:checking_pairs",
+        "sides of different lengths are named",
     ),
 )
 

@@ -1,24 +1,64 @@
 """Other spellings of fairseq's flags and names, rewritten before the parser sees them."""
 
+import argparse
+import functools
+import itertools
+import logging
 from collections.abc import Sequence
 
 from fairseq.criterions import CRITERION_REGISTRY
+from fairseq.dataclass.utils import gen_parser_from_dataclass
+from fairseq.optim.lr_scheduler import LR_SCHEDULER_REGISTRY
 from fairseq.tasks import TASK_REGISTRY
+
+logger = logging.getLogger(__name__)
+
+_NAMING = ("--task", "--criterion", "--lr-scheduler")
+
+
+@functools.cache
+def _notice(text: str) -> None:
+    logger.warning(text)
 
 
 def stock_name(name: str) -> str:
     """`tpu_translation` is `translation`, which is what a checkpoint has to say."""
+    if name == "masked_lm_loss":
+        _notice("--criterion masked_lm_loss is an old spelling; using masked_lm")
+        return "masked_lm"
     known = {**TASK_REGISTRY, **CRITERION_REGISTRY}
     plain = name.removeprefix("tpu_")
     return plain if name not in known and plain in known else name
+
+
+def _last_value(words: list[str], flag: str, default: str) -> str:
+    return dict(itertools.pairwise(words)).get(flag, default)
+
+
+def _scheduler_has_min_lr(name: str) -> bool:
+    parser, scheduler = argparse.ArgumentParser(), LR_SCHEDULER_REGISTRY.get(name)
+    if hasattr(scheduler, "add_args"):
+        scheduler.add_args(parser)
+    elif (config := getattr(scheduler, "__dataclass", None)) is not None:
+        gen_parser_from_dataclass(parser, config())
+    return "--min-lr" in parser._option_string_actions
 
 
 def respell(words: Sequence[str]) -> list[str]:
     respelt: list[str] = []
     for word in words:
         flag, equals, value = word.partition("=")
-        respelt += [flag, value] if equals and flag in ("--task", "--criterion") else [word]
-    for place, word in enumerate(respelt[:-1]):
-        if word in ("--task", "--criterion"):
-            respelt[place + 1] = stock_name(respelt[place + 1])
+        respelt += [flag, value] if equals and flag in _NAMING else [word]
+    for place, word in enumerate(respelt):
+        flag, equals, value = word.partition("=")
+        if place and respelt[place - 1] in ("--task", "--criterion"):
+            respelt[place] = stock_name(word)
+        elif flag == "--min-lr" and not _scheduler_has_min_lr(
+            _last_value(respelt, "--lr-scheduler", "fixed")
+        ):
+            _notice("--min-lr is an old spelling; taking it as --stop-min-lr")
+            respelt[place] = f"--stop-min-lr{equals}{value}"
+    if "--masked-lm-only" in respelt and _last_value(respelt, "--criterion", "") == "masked_lm":
+        _notice("--masked-lm-only is an old flag, and what --criterion masked_lm does anyway")
+        respelt = [word for word in respelt if word != "--masked-lm-only"]
     return respelt

@@ -18,28 +18,29 @@ def find(path: Path) -> Path:
     raise UsageError(f"there is no file {path} (or {path.name}.gz)")
 
 
-def _open(path: Path) -> IO[str]:
+def _open(path: Path, lone_returns: bool) -> IO[str]:
     raw: io.BufferedIOBase = open(path, "rb")  # noqa: SIM115 (closed with its wrapper)
     if raw.peek(2)[:2] == b"\x1f\x8b":
         raw.close()
         raw = gzip.open(path)  # noqa: SIM115
     utf16 = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     encoding = "utf-16" if utf16 else "utf-8-sig"
-    return io.TextIOWrapper(raw, encoding, errors="surrogateescape", newline="\n")
+    return io.TextIOWrapper(
+        raw, encoding, errors="surrogateescape", newline=None if lone_returns else "\n"
+    )
 
 
-def read_lines(path: Path, strict: bool = True) -> Iterator[str]:
+def read_lines(path: Path, lone_returns: bool = False) -> Iterator[str]:
     """Lines without their endings, and without the blank lines at the file's end.
 
-    Unless `strict`, a lone carriage return and bytes that are not UTF-8 pass.
+    With `lone_returns`, a carriage return alone ends a line too; otherwise it is an error.
     """
     blank = 0
     try:
-        with _open(path) as file:
+        with _open(path, lone_returns) as file:
             for number, line in enumerate(file, 1):
                 line = line.rstrip("\r\n")
-                if strict:
-                    _check(path, number, line)
+                _check(path, number, line)
                 if not line.strip():
                     blank += 1
                     continue

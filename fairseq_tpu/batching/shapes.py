@@ -4,6 +4,7 @@ An example has one length per field (source and target, say), and goes into the 
 holds all of them.
 """
 
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -145,7 +146,7 @@ def choose_shapes(
                 for end in range(cells + 1)]  # fmt: skip
         best = np.minimum(best, extended.min(axis=0))
     edges = [*cuts[cells], cells]
-    return tuple(shape_of[span] for span in zip(edges, edges[1:], strict=False))
+    return tuple(shape_of[span] for span in itertools.pairwise(edges))
 
 
 def parse_shapes(words: Sequence[str] | str, fields: int) -> tuple[Shape, ...]:

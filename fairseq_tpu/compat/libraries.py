@@ -39,3 +39,12 @@ def without_fast_path(init: Callable[..., None]) -> Callable[..., None]:
         self.can_use_fastpath = False
 
     return mended
+
+
+def keeping_args(init: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(init)
+    def mended(self: Any, args: Any, src_dict: Any, tgt_dict: Any) -> None:
+        init(self, args, src_dict, tgt_dict)
+        self.args = args
+
+    return mended

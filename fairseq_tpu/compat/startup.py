@@ -19,13 +19,17 @@ class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        if sys.meta_path[0] is not self and self in sys.meta_path:
+            # pytest puts a finder first that would load hydra itself. We decline all other names.
+            sys.meta_path.remove(self)
+            sys.meta_path.insert(0, self)
         if name not in ("fairseq", "hydra"):
             return None
         for finder in sys.meta_path:
             if isinstance(finder, _Finder) or not hasattr(finder, "find_spec"):
                 continue
             spec = finder.find_spec(name, path, target)
-            if spec is not None:
+            if spec is not None and hasattr(spec.loader, "path"):
                 from fairseq_tpu.compat.importing import mend_on_import
 
                 return mend_on_import(spec)

@@ -41,8 +41,7 @@ class CrossEntropy(Objective):
             "nll_loss": result.nll.sum(),
             "n_correct": result.correct,
             "total": counted.sum(),
-            "ntokens": batch["ntokens"],
-            "nsentences": batch["nsentences"],
+            "token_nll": result.nll.view(target.shape),
             "sample_size": batch["nsentences" if self.criterion.sentence_avg else "ntokens"],
         }
 
@@ -55,3 +54,7 @@ class LabelSmoothedCrossEntropy(CrossEntropy):
         self.statistics += ("nll_loss", "n_correct", "total")[
             : 3 if criterion.report_accuracy else 1
         ]
+
+
+class TokenScores(CrossEntropy):
+    details = ("token_nll",)

@@ -13,12 +13,13 @@ class Objective:
     """The keys of the stock criterion's logging output. Each is summed over batches."""
     details: tuple[str, ...] = ()
     """Further outputs that validation reads, for `host_statistics`."""
+    masked_lm = False
 
     def __init__(self, criterion: Any) -> None:
         self.criterion = criterion
 
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        """One replica's statistics and details. `loss` is differentiated."""
+        """One replica's details, and the statistics that `batch` lacks. `loss` is differentiated."""
         raise NotImplementedError
 
     def host_statistics(self, sample: Any, details: Sequence[Tensor]) -> dict[str, Any]:

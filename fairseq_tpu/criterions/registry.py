@@ -5,12 +5,14 @@ from typing import Any
 from fairseq.criterions import CRITERION_REGISTRY
 
 from fairseq_tpu.criterions.cross_entropy import CrossEntropy, LabelSmoothedCrossEntropy
+from fairseq_tpu.criterions.masked_lm import MaskedLm
 from fairseq_tpu.criterions.objective import Objective
 from fairseq_tpu.errors import UnsupportedError
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "cross_entropy": CrossEntropy,
     "label_smoothed_cross_entropy": LabelSmoothedCrossEntropy,
+    "masked_lm": MaskedLm,
 }
 
 

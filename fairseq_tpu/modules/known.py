@@ -5,7 +5,7 @@ may be replayed.
 """
 
 from fairseq import modules
-from fairseq.models import transformer, transformer_lm
+from fairseq.models import bart, masked_lm, roberta, transformer, transformer_lm
 from fairseq.modules import transformer_layer
 from torch import nn
 
@@ -42,6 +42,14 @@ KNOWN = {
     transformer.TransformerModel,
     transformer.TransformerModelBase,
     transformer_lm.TransformerLanguageModel,
+    modules.TransformerSentenceEncoder,
+    modules.TransformerSentenceEncoderLayer,
+    bart.BARTModel,
+    masked_lm.MaskedLMEncoder,
+    masked_lm.MaskedLMModel,
+    roberta.RobertaEncoder,
+    roberta.RobertaLMHead,
+    roberta.RobertaModel,
 }
 
 _UNSUPPORTED: dict[type[nn.Module], str] = {

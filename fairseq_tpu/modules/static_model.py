@@ -19,6 +19,8 @@ class Settings:
     """What matmuls and convolutions compute in."""
     longest: int = 0
     packed: bool = False
+    masked_lm: bool = False
+    """Whether the loss wants scores for the masked positions alone."""
 
 
 @dataclass

@@ -26,7 +26,7 @@ def source_for(task: Any, dataset: Any, model: Any, training: bool) -> Source:
     return TokenSource(dataset, dictionary)
 
 
-def check_hooks(task: Any) -> None:
+def check_hooks(task: Any, name: str) -> None:
     """Refuse a task whose own code would work on the host's copy of the model, to no effect."""
     for hook in ("train_step", "valid_step", "optimizer_step", "begin_epoch", "begin_valid_epoch"):
         function = getattr(type(task), hook)
@@ -35,6 +35,6 @@ def check_hooks(task: Any) -> None:
         read = (getattr(FairseqTask, hook).__qualname__, "TranslationTask.valid_step")
         if not ours and function.__qualname__ not in read:
             raise UnsupportedError(
-                f"--tpu does not support {type(task).__name__}: it has a {hook} of its own, which "
+                f"--tpu does not support the task {name}: it has a {hook} of its own, which "
                 "cannot be part of a compiled update. Train it without --tpu."
             )

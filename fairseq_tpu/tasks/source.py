@@ -30,7 +30,7 @@ class Source:
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
 
-    def lengths(self) -> np.ndarray:
+    def lengths(self, max_positions: Any) -> np.ndarray:
         """[example, field] in the current epoch."""
         raise NotImplementedError
 

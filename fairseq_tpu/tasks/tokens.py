@@ -46,7 +46,7 @@ class TokenSource(Source):
             return
         raise UnsupportedError(f"the batches of {type(self.dataset).__name__} {problem}")
 
-    def lengths(self) -> np.ndarray:
+    def lengths(self, max_positions: Any) -> np.ndarray:
         data = self.dataset
         if isinstance(data, LanguagePairDataset):
             bos, eos = int(data.append_bos), int(data.append_eos_to_target)
@@ -64,11 +64,13 @@ class TokenSource(Source):
             return sizes
         return sizes.max(axis=1, keepdims=True).repeat(self.fields, axis=1)
 
-    def items(self, batch: Batch, shape: Shape) -> list[dict[str, Any]]:
+    def items(self, batch: Batch) -> list[dict[str, Any]]:
         return [self.dataset[index] for index in batch.examples.tolist()]
 
     def collate(self, batch: Batch, shape: Shape, seed: tuple[int, ...]) -> Sample:
-        items = self.items(batch, shape)
+        return self.join(self.items(batch), batch)
+
+    def join(self, items: list[dict[str, Any]], batch: Batch) -> Sample:
         if batch.rows is None:
             return self.dataset.collater(items)
         # Collaters sort by length, and ids repeat where examples are resampled.
@@ -120,5 +122,6 @@ class TokenSource(Source):
                 np.count_nonzero(tensors[names[0]].numpy() != self.pad_index)
                 for names in self._aligned
             ),
+            "truncated": sample.get("truncated", 0),
             "used_slots": rows * sum(shape.lengths),
         }

@@ -1,6 +1,7 @@
 """One replica's forward pass, and the graph that validates with it."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,12 +9,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fairseq_tpu.batching.plan import Layout, replicas_of_host
 from fairseq_tpu.criterions.objective import Objective
-from fairseq_tpu.modules.static_model import StaticModel
+from fairseq_tpu.modules.passes import make_static
+from fairseq_tpu.modules.static_model import Settings, StaticModel
+from fairseq_tpu.options import PluginConfig
 from fairseq_tpu.tasks.source import COUNTS
 from fairseq_tpu.training.device_state import Weights
-from fairseq_tpu.training.groups import Group, Turn, unpack_counts
+from fairseq_tpu.training.groups import Dealer, Group, Turn, unpack_counts
+from fairseq_tpu.training.job import XlaSettings
+from fairseq_tpu.training.planner import Survey
+from fairseq_tpu.training.probe import check_padding
+from fairseq_tpu.xla.devices import Devices
 from fairseq_tpu.xla.program import Policy, Program
+
+logger = logging.getLogger(__name__)
+
+Work = tuple[bool, Survey, Layout]
+"""Whether it trains, its data, and its shapes."""
 
 KNOB = "knob."
 """Before the name of an input that is the same on every device."""
@@ -109,3 +122,39 @@ class Forward:
         """As from a stock criterion, with one entry per batch: some divide by their number."""
         sums = {name: totals[name] for name in self.objective.statistics}
         return [sums, *[{}] * (int(totals["batches"]) - 1)]
+
+
+def _replay_policy(static: StaticModel, no_replay: bool) -> Policy:
+    if static.unknown and not no_replay:
+        logger.warning(
+            "every update is traced anew, which is slower: %s may depend on Python values that a "
+            "replayed graph would freeze",
+            ", ".join(sorted(static.unknown)),
+        )
+    return Policy(replay=not (no_replay or static.unknown))
+
+
+def build_forward(
+    model: Any,
+    objective: Objective,
+    work: list[Work],
+    devices: Devices,
+    settings: XlaSettings,
+    options: PluginConfig,
+) -> Forward:
+    """Rewrite the model, check the result against the original, and move it to the devices."""
+    longest = max(max(shape.lengths) for *_, layout in work for shape in layout.shapes)
+    dtype = torch.bfloat16 if settings.bf16 else torch.float32
+    static = make_static(model, Settings(dtype, longest, options.pack, objective.masked_lm))
+    training, survey, layout = work[0]
+    if survey.source.probed:
+        check_padding(model, objective, survey, options.pack, training)
+    weights = Weights(static, devices, settings.shard_weights)
+    return Forward(
+        static, objective, weights, layout.replicas, _replay_policy(static, options.no_replay)
+    )
+
+
+def dealer_for(devices: Devices, replicas: int, training: bool) -> Dealer:
+    own = replicas_of_host(replicas, devices.count, devices.host, devices.hosts)
+    return Dealer(own, padded=True, keep_samples=not training, alone=devices.hosts == 1)

@@ -6,10 +6,11 @@ one-process fp32 job on the host, and that is also the config in our checkpoints
 
 import logging
 from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
 
 from fairseq_tpu.batching.shapes import parse_shapes
 from fairseq_tpu.errors import UnsupportedError, UsageError
@@ -42,6 +43,37 @@ _ANNOUNCED = {
     "model.offload_activations": "--offload-activations only recomputes activations here",
     "model.checkpoint_activations": "--checkpoint-activations has no effect yet",
 }
+
+_SHARES = (
+    *(f"model.{name}dropout" for name in ("", "attention_", "activation_")),
+    *(f"model.{name}layerdrop" for name in ("", "encoder_", "decoder_")),
+    *(
+        f"task.{name}"
+        for name in ("mask", "mask_random", "mask_prob", "rotate", "permute_sentences")
+    ),
+    "criterion.label_smoothing",
+)
+_POSITIVE = (
+    *(
+        f"dataset.{size}{split}"
+        for size in ("max_tokens", "batch_size")
+        for split in ("", "_valid")
+    ),
+    "dataset.required_batch_size_multiple",
+    "dataset.required_seq_len_multiple",
+    "common.log_interval",
+    "optimization.update_freq",
+    "task.tokens_per_sample",
+    "task.poisson_lambda",
+)
+_NOT_NEGATIVE = (
+    "dataset.num_workers",
+    "distributed_training.distributed_world_size",
+    "optimization.clip_norm",
+    "optimization.lr",
+    "optimizer.weight_decay",
+    "task.insert",
+)
 
 _ONLY_ON_XLA = ("no_replay", "metrics_debug")
 
@@ -78,6 +110,21 @@ def options_of(cfg: DictConfig) -> PluginConfig:
     return PluginConfig(**OmegaConf.to_container(cfg[GROUP])) if GROUP in cfg else PluginConfig()
 
 
+def _check_ranges(cfg: DictConfig) -> None:
+    ranges: list[tuple[tuple[str, ...], Callable[[float], bool], str]] = [
+        (_SHARES, lambda value: 0 <= value <= 1, "from 0 to 1"),
+        (_POSITIVE, lambda value: value > 0, "above 0"),
+        (_NOT_NEGATIVE, lambda value: value >= 0, "0 or more"),
+    ]
+    for paths, allowed, wanted in ranges:
+        for path in paths:
+            found = lookup(cfg, path)
+            for value in found if isinstance(found, ListConfig) else [found]:
+                if isinstance(value, int | float) and not allowed(value):
+                    flag = flag_name(path.partition(".")[2])
+                    raise UsageError(f"{flag} ({path}) is {value}; it must be {wanted}")
+
+
 def settle_options(cfg: DictConfig) -> PluginConfig:
     """Check our flags, and let them imply the stock flags that they stand in for."""
     options = options_of(cfg)
@@ -85,6 +132,7 @@ def settle_options(cfg: DictConfig) -> PluginConfig:
         options.num_batch_buckets = options.num_batch_buckets or buckets
         cfg.task.num_batch_buckets = 0
     options.check()
+    _check_ranges(cfg)
     if options.input_shapes:
         if options.num_batch_buckets:
             raise UsageError("--input-shapes names the shapes itself; drop --num-batch-buckets")

@@ -10,13 +10,13 @@ from fairseq.trainer import Trainer
 from omegaconf import DictConfig
 
 from fairseq_tpu.errors import UnsupportedError, UsageError
-from fairseq_tpu.training import job, planned_trainer
+from fairseq_tpu.training import evaluation, job, planned_trainer
 from fairseq_tpu.training.reference_trainer import ReferenceTrainer
 from fairseq_tpu.training.xla_trainer import XlaTrainer
-from fairseq_tpu.xla.devices import open_devices, use_full_precision
+from fairseq_tpu.xla.devices import Devices, open_devices, use_full_precision
 
 
-def start_xla(cfg: DictConfig) -> None:
+def start_xla(cfg: DictConfig) -> tuple[Devices, job.XlaSettings]:
     """From here on the config describes the host's side, and each Trainer is an XlaTrainer."""
     settings = job.take_xla_settings(cfg)
     devices = open_devices(cfg.distributed_training.distributed_world_size)
@@ -26,6 +26,7 @@ def start_xla(cfg: DictConfig) -> None:
     if options.parity:
         use_full_precision()
     XlaTrainer.launched = (devices, settings)
+    return devices, settings
 
 
 def in_one_process(call_main: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,11 +37,16 @@ def in_one_process(call_main: Callable[..., Any]) -> Callable[..., Any]:
             if not cfg.common.tpu:
                 return call_main(cfg, main, **kwargs)
             command = Path(main.__code__.co_filename).stem
-            if command != "train":
+            if command not in ("train", "validate", "eval_lm"):
                 raise UnsupportedError(f"--tpu does not support fairseq's {command}; drop the flag")
-            start_xla(cfg)
-            main(cfg, **kwargs)
-        except UsageError as error:
+            devices, settings = start_xla(cfg)
+            if command == "validate":
+                evaluation.validate(cfg, devices, settings, **kwargs)
+            elif command == "eval_lm":
+                evaluation.evaluate_language_model(cfg, devices, settings, main)
+            else:
+                main(cfg, **kwargs)
+        except (UsageError, FileNotFoundError) as error:
             sys.exit(f"error: {error}")
         finally:
             XlaTrainer.launched = None

@@ -58,11 +58,20 @@ class PlannedTrainer(Trainer):
         self.options = options_of(self.cfg)
         if self.options.parity:
             dropout.switch_off(model)
+        self._add_parts_of_subsets()
         self.replicas = count_replicas(self.options, self.device_count())
         self.planner = Planner(self.cfg, self.options, task, model, self.replicas)
         self.train_iterator: PlannedIterator | None = None
         self._valid_iterator: PlannedIterator | None = None
         current = self
+
+    def _add_parts_of_subsets(self) -> None:
+        if hasattr(self.task, "parts_of"):
+            data = self.cfg.dataset
+            names = [
+                n for own in data.valid_subset.split(",") for n in (own, *self.task.parts_of(own))
+            ]
+            data.valid_subset = ",".join(dict.fromkeys(names))
 
     def device_count(self) -> int:
         raise NotImplementedError
@@ -149,6 +158,8 @@ class PlannedTrainer(Trainer):
 
         def load_and_adapt(*args: Any, **kwargs: Any) -> Any:
             state = load(*args, **kwargs)
+            if hasattr(self.task, "adapt_checkpoint"):
+                self.task.adapt_checkpoint(state, filename)
             if not (reset_optimizer or common.fp16 or common.bf16 or common.amp):
                 adopt_mixed_precision(state, self.optimizer, self.cfg.optimizer._name)
             return state

@@ -59,7 +59,7 @@ class Planner:
             known = self._surveys[split, training] = self.survey_of(split, dataset, training)
         return known
 
-    def survey_of(self, split: str, dataset: Any, training: bool, skip: bool = False) -> Survey:
+    def survey_of(self, split: str, dataset: Any, training: bool, filtered: bool = False) -> Survey:
         data = self.cfg.dataset
         if len(dataset) == 0:
             raise UsageError(f"the split {split!r} of {lookup(self.cfg, 'task.data')} is empty")
@@ -71,16 +71,18 @@ class Planner:
         limits = [self.task.max_positions(), self.model.max_positions()]
         max_positions = utils.resolve_max_positions(*limits, data.max_tokens if training else None)
         examples = np.arange(len(dataset))
-        if max_positions is not None:
+        if max_positions is not None and not filtered:
             examples = self.task.filter_indices_by_size(examples, dataset, max_positions, True)
-        survey = Survey(split, source, source.lengths(), np.int64(examples), max_positions)
+        survey = Survey(
+            split, source, source.lengths(max_positions), np.int64(examples), max_positions
+        )
         if not len(examples):
             raise UsageError(
                 f"every example of {split!r} is longer than {max_positions}; raise --max-tokens, "
                 "--max-source-positions or --max-target-positions"
             )
         if not training:
-            self._check_nothing_is_lost(survey, skip or data.skip_invalid_size_inputs_valid_test)
+            self._check_nothing_is_lost(survey, data.skip_invalid_size_inputs_valid_test)
         return survey
 
     def _check_nothing_is_lost(self, survey: Survey, may_skip: bool) -> None:

@@ -38,22 +38,32 @@ def _small_batch(survey: Survey, packed: bool) -> tuple[Batch, Shape]:
 
 
 def _figures(loss: Any, sample_size: Any, weights: list[Any]) -> np.ndarray:
+    if not loss.requires_grad:
+        return np.array([loss.item(), float(sample_size), 0])
     grads = torch.autograd.grad(loss, weights, allow_unused=True)
     norm = torch.stack([grad.square().sum() for grad in grads if grad is not None]).sum().sqrt()
     return np.array([loss.item(), float(sample_size), norm.item()])
 
 
-def check_padding(model: Any, objective: Objective, survey: Survey, packed: bool) -> None:
+def check_padding(
+    model: Any, objective: Objective, survey: Survey, packed: bool, training: bool
+) -> None:
     source = survey.source
     batch, shape = _small_batch(survey, packed)
     sample = source.collate(batch, shape, (0,))
     name = type(model).__name__
     buffers = [buffer.clone() for buffer in model.buffers()]
-    with dropout.switched_off(model), torch.random.fork_rng(devices=[]):
-        static = make_static(model, Settings(longest=max(shape.lengths), packed=packed))
+    with (
+        dropout.switched_off(model),
+        torch.random.fork_rng(devices=[]),
+        torch.set_grad_enabled(training),
+    ):
+        static = make_static(
+            model, Settings(torch.float32, max(shape.lengths), packed, objective.masked_lm)
+        )
         weights = static.trained()
-        model.train()
-        static.root.train()
+        model.train(training)
+        static.root.train(training)
         torch.manual_seed(0)
         stock = _figures(*objective.criterion(model, sample)[:2], weights)
         loss: Any = 0

@@ -9,41 +9,24 @@ from typing import Any, ClassVar
 import torch
 from fairseq.logging import metrics
 
-from fairseq_tpu.batching.plan import Layout, replicas_of_host
 from fairseq_tpu.criterions.registry import objective_for
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.modules.passes import make_static
-from fairseq_tpu.modules.static_model import Settings, StaticModel
 from fairseq_tpu.optim.rules import rule_for
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.tasks.lookup import check_hooks
 from fairseq_tpu.training import rawloss
-from fairseq_tpu.training.device_state import Weights
-from fairseq_tpu.training.forward import Forward
+from fairseq_tpu.training.forward import Forward, Work, build_forward, dealer_for
 from fairseq_tpu.training.groups import Dealer, Group
 from fairseq_tpu.training.job import XlaSettings, lookup
 from fairseq_tpu.training.loader import Loader
 from fairseq_tpu.training.planned_trainer import PlannedTrainer
-from fairseq_tpu.training.planner import Survey
-from fairseq_tpu.training.probe import check_padding
 from fairseq_tpu.training.summary import Summary
 from fairseq_tpu.training.update import Report, Updater
 from fairseq_tpu.training.validation import validate_group
 from fairseq_tpu.xla import diagnostics
 from fairseq_tpu.xla.devices import Devices
-from fairseq_tpu.xla.program import Policy
 
 logger = logging.getLogger(__name__)
-
-
-def replay_policy(static: StaticModel, no_replay: bool) -> Policy:
-    if static.unknown and not no_replay:
-        logger.warning(
-            "every update is traced anew, which is slower: %s may depend on Python values that a "
-            "replayed graph would freeze",
-            ", ".join(sorted(static.unknown)),
-        )
-    return Policy(replay=not (no_replay or static.unknown))
 
 
 class XlaTrainer(PlannedTrainer):
@@ -57,7 +40,7 @@ class XlaTrainer(PlannedTrainer):
         assert self.launched is not None
         self.devices, self.settings = self.launched
         self.objective = objective_for(criterion)
-        check_hooks(task)
+        check_hooks(task, cfg.task._name)
         with replaced(torch.cuda, "is_available", lambda: False):
             super().__init__(cfg, task, model, criterion, quantizer)
         self.summary = Summary()
@@ -78,9 +61,7 @@ class XlaTrainer(PlannedTrainer):
         return self.devices.count
 
     def dealer(self, training: bool) -> Dealer:
-        devices = self.devices
-        replicas = replicas_of_host(self.replicas, devices.count, devices.host, devices.hosts)
-        return Dealer(replicas, padded=True, keep_samples=not training, alone=devices.hosts == 1)
+        return dealer_for(self.devices, self.replicas, training)
 
     def open_loader(self, training: bool, make: Callable[[int], Group], steps: range) -> Loader:
         waited = self.summary.add_wait if training else None
@@ -101,26 +82,18 @@ class XlaTrainer(PlannedTrainer):
             metrics.reset_meter("train", name)
             metrics.reset_meter("train_inner", name)
 
-    def work(self) -> list[tuple[bool, Survey, Layout]]:
-        """Whether it trains, its data and its layout, for training and then for validation."""
+    def work(self) -> list[Work]:
         assert self.train_iterator is not None
         work = [(True, self.train_iterator.survey, self.train_iterator.layout)]
         return work + [(False, s, self.validation_layout) for s in self.validation_surveys()[:1]]
 
-    def move_to_devices(self, probe: bool = True) -> None:
-        work, model = self.work(), self.get_model()
-        longest = max(max(shape.lengths) for *_, layout in work for shape in layout.shapes)
-        dtype = torch.bfloat16 if self.settings.bf16 else torch.float32
-        static = make_static(model, Settings(dtype, longest, self.options.pack))
+    def move_to_devices(self) -> None:
         rule = rule_for(self.optimizer)
-        survey = work[0][1]
-        if probe and survey.source.probed:
-            check_padding(model, self.objective, survey, self.options.pack)
+        self.forward = build_forward(
+            self.get_model(), self.objective, self.work(), self.devices, self.settings, self.options
+        )
         if lookup(self.cfg, "task.eval_bleu"):
             logger.warning("--eval-bleu decodes on the host, while the devices wait")
-        weights = Weights(static, self.devices, self.settings.shard_weights)
-        policy = replay_policy(static, self.options.no_replay)
-        self.forward = Forward(static, self.objective, weights, self.replicas, policy)
         self.forward.num_updates = self._host_weights_at = self.get_num_updates()
         clip_norm, seed = self.cfg.optimization.clip_norm, self.cfg.common.seed
         self.updater = Updater(self.forward, self.optimizer, rule, self.settings, clip_norm, seed)

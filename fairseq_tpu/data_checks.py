@@ -1,0 +1,133 @@
+"""Catch bad binarised data and dictionaries while they load. XLA would train on them in silence."""
+
+import functools
+import io
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from fairseq.data import indexed_dataset
+
+from fairseq_tpu.errors import UsageError
+from fairseq_tpu.text_files import read_lines
+
+_AGAIN = "copy it again, or prepare the data again"
+
+
+def _check_dictionary(path: Path, lines: list[str], reserved: dict[str, int]) -> None:
+    seen = dict.fromkeys(reserved, 0)
+    for number, line in enumerate(lines, 1):
+        entry = line.rstrip().removesuffix(" #fairseq:overwrite")
+        word, space, count = entry.rpartition(" ")
+        if not space or not count.lstrip("+-").isdecimal():
+            raise UsageError(
+                f"{path}, line {number}: {line[:60]!r} is not a token, one space and a count"
+                + ("; replace the tab with a space" if "\t" in line else "")
+            )
+        if word in seen and entry == line.rstrip():
+            where = f"on line {seen[word]}" if seen[word] else "among fairseq's special tokens"
+            raise UsageError(
+                f"{path}, line {number}: {word!r} is already {where}. Remove the line and binarise "
+                "again, or end it with ' #fairseq:overwrite' to keep every token's number."
+            )
+        seen[word] = number
+
+
+def checking_dictionary(add_from_file: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    @functools.wraps(add_from_file)
+    def checked(self: Any, f: Any) -> None:
+        # BERT's dictionary class and others begin their files with lines of their own.
+        if isinstance(f, str) and os.path.isfile(f) and self._load_meta([]) == 0:
+            lines = list(read_lines(Path(f), lone_returns=True))
+            if not lines:
+                raise UsageError(f"{f} is empty; {_AGAIN}")
+            _check_dictionary(Path(f), lines, self.indices)
+            f = io.StringIO("".join(line + "\n" for line in lines), newline="\n")
+        add_from_file(self, f)
+
+    return checked
+
+
+def _check_sizes(path: str) -> None:
+    index_file, data_file = (
+        indexed_dataset.index_file_path(path),
+        indexed_dataset.data_file_path(path),
+    )
+    with open(index_file, "rb") as file:
+        header = file.read(26)
+    if not header.startswith(indexed_dataset.MMapIndexedDataset.Index._HDR_MAGIC[: len(header)]):
+        return  # Another format, which fairseq reports.
+    count = int.from_bytes(header[18:], "little")
+    if os.path.getsize(index_file) < 26 + 12 * count:
+        raise UsageError(f"{index_file} is cut off; {_AGAIN}")
+    if not count:
+        raise UsageError(f"{data_file} is empty: this split has no examples")
+    index = indexed_dataset.MMapIndexedDataset.Index(index_file)
+    ends = index._pointers + index.sizes * np.int64(index._dtype_size)
+    if (size := os.path.getsize(data_file)) < ends[-1]:
+        raise UsageError(
+            f"{data_file} is cut off in example {ends.searchsorted(size, 'right')} (counted from "
+            f"0): it has {size} of {ends[-1]} bytes; {_AGAIN}"
+        )
+
+
+def _check_tokens(path: str, dataset: Any, words: int) -> None:
+    tokens = np.frombuffer(
+        dataset._bin_buffer, dataset._index.dtype, dataset.sizes.sum(dtype=np.int64)
+    )
+    if tokens.max() >= words:
+        place = int(tokens.argmax())
+        example = dataset._index._pointers.searchsorted(place * tokens.itemsize, "right") - 1
+        token = int(tokens[place])
+        del tokens  # The file cannot be closed while an array looks into it.
+        raise UsageError(
+            f"{path}.bin, example {example} (line {example + 1} of its text): token {token} is "
+            f"beyond the dictionary's {words} entries; use the dictionary that it was binarised with"
+        )
+
+
+def checking_tokens(make_dataset: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(make_dataset)
+    def checked(
+        path: str, impl: str, fix_lua_indexing: bool = False, dictionary: Any = None
+    ) -> Any:
+        mapped = indexed_dataset.MMapIndexedDataset.exists(path) and impl != "raw"
+        if mapped:
+            _check_sizes(path)
+        dataset = make_dataset(path, impl, fix_lua_indexing, dictionary)
+        if isinstance(dataset, indexed_dataset.MMapIndexedDataset) and dictionary is not None:
+            _check_tokens(path, dataset, len(dictionary))
+        return dataset
+
+    return checked
+
+
+def _file_of(dataset: Any) -> str:
+    while not hasattr(dataset, "_path") and (
+        hasattr(dataset, "dataset") or hasattr(dataset, "datasets")
+    ):
+        dataset = dataset.dataset if hasattr(dataset, "dataset") else dataset.datasets[0]
+    return f"{dataset._path}.bin" if hasattr(dataset, "_path") else type(dataset).__name__
+
+
+def checking_pairs(init: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(init)
+    def checked(
+        self: Any,
+        src: Any,
+        src_sizes: Any,
+        src_dict: Any,
+        tgt: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if tgt is not None and len(src) != len(tgt):
+            raise UsageError(
+                f"{_file_of(src)} has {len(src)} examples and {_file_of(tgt)} has {len(tgt)}. Line N "
+                "of one text must translate line N of the other; look for a lone carriage return."
+            )
+        init(self, src, src_sizes, src_dict, tgt, *args, **kwargs)
+
+    return checked

@@ -1,0 +1,175 @@
+"""`fairseq-validate --tpu` and `fairseq-eval-lm --tpu`."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from fairseq import checkpoint_utils, utils
+from fairseq.criterions.cross_entropy import CrossEntropyCriterion
+from fairseq.logging import metrics, progress_bar
+from torch import Tensor
+
+from fairseq_tpu.criterions.cross_entropy import TokenScores
+from fairseq_tpu.criterions.objective import Objective
+from fairseq_tpu.criterions.registry import objective_for
+from fairseq_tpu.errors import UnsupportedError, UsageError
+from fairseq_tpu.patches import replaced
+from fairseq_tpu.tasks.context_window import Windows
+from fairseq_tpu.tasks.lookup import check_hooks
+from fairseq_tpu.training.forward import build_forward, dealer_for
+from fairseq_tpu.training.groups import Group
+from fairseq_tpu.training.iterator import PlannedIterator
+from fairseq_tpu.training.job import XlaSettings, count_replicas, options_of, set_everywhere
+from fairseq_tpu.training.loader import Loader
+from fairseq_tpu.training.planner import Planner, Survey
+from fairseq_tpu.training.validation import validate_group
+from fairseq_tpu.xla.devices import Devices
+
+logger = logging.getLogger(__name__)
+
+
+class _Evaluator:
+    def __init__(
+        self, cfg: Any, task: Any, model: Any, devices: Devices, settings: XlaSettings
+    ) -> None:
+        self.cfg, self.model, self.devices, self.settings = cfg, model, devices, settings
+        self.options = options_of(cfg)
+        self.replicas = count_replicas(self.options, devices.count)
+        self.planner = Planner(cfg, self.options, task, model, self.replicas)
+
+    def start(self, objective: Objective, surveys: Sequence[Survey]) -> None:
+        self._layout = self.planner.validation_layout(surveys, named=True)
+        logger.info(
+            "shapes for each of %d replicas: %s",
+            self.replicas,
+            " ".join(map(str, self._layout.shapes)),
+        )
+        work = [(False, surveys[0], self._layout)]
+        self.forward = build_forward(
+            self.model, objective, work, self.devices, self.settings, self.options
+        )
+
+    def groups(self, survey: Survey) -> Any:
+        def open_loader(make: Callable[[int], Group], steps: range) -> Loader:
+            return Loader(make, steps, self.cfg.dataset.num_workers, self.forward.upload)
+
+        dealer = dealer_for(self.devices, self.replicas, training=False)
+        iterator = PlannedIterator(survey, self._layout, dealer, open_loader, self.cfg.common.seed)
+        return iterator.next_epoch_itr(shuffle=False)
+
+
+def validate(cfg: Any, devices: Devices, settings: XlaSettings, override_args: Any) -> None:
+    utils.reset_logging()
+    if cfg.dataset.max_tokens is None and cfg.dataset.batch_size is None:
+        raise UsageError("give a batch's size with --max-tokens or --batch-size")
+    set_everywhere(override_args, tpu=False, bf16=False)
+    overrides = {**vars(override_args), **utils.eval_str_dict(cfg.common_eval.model_overrides)}
+    (model,), saved, task = checkpoint_utils.load_model_ensemble_and_task(
+        [cfg.common_eval.path], overrides, suffix=cfg.checkpoint.checkpoint_suffix
+    )
+    set_everywhere(saved, tpu=False)
+    check_hooks(task, saved.task._name)
+    criterion = task.build_criterion(saved.criterion)
+    subsets = cfg.dataset.valid_subset.split(",")
+    for subset in subsets:
+        task.load_dataset(subset, combine=False, epoch=1, task_cfg=saved.task)
+    evaluator = _Evaluator(cfg, task, model, devices, settings)
+    surveys = [evaluator.planner.survey(subset, training=False) for subset in subsets]
+    evaluator.start(objective_for(criterion), surveys)
+    for survey in surveys:
+        progress = progress_bar.progress_bar(
+            evaluator.groups(survey),
+            log_format=cfg.common.log_format,
+            log_interval=cfg.common.log_interval,
+            prefix=f"valid on '{survey.name}' subset",
+            default_log_format="simple" if cfg.common.no_progress_bar else "tqdm",
+        )
+        outputs = [
+            x for group in progress for x in validate_group(evaluator.forward, group, task, model)
+        ]
+        with metrics.aggregate() as meters:
+            task.reduce_metrics(outputs, criterion)
+            progress.print(meters.get_smoothed_values(), tag=survey.name)
+
+
+class _ScoredAlready:
+    """Stands in for fairseq's scorer: each "sample" is a group, and carries its scores."""
+
+    def __init__(self, *unused: Any) -> None:
+        pass
+
+    def generate(self, models: Any, sample: dict[str, Any]) -> list[list[dict[str, Tensor]]]:
+        return sample["score"]()
+
+
+class _ScoredText:
+    def __init__(self, evaluator: _Evaluator, survey: Survey) -> None:
+        self._forward, self._groups = evaluator.forward, evaluator.groups(survey)
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for group in self._groups:
+            samples = list(filter(None, group.samples.values()))
+            yield {
+                "net_input": None,
+                "id": torch.cat([sample["id"] for sample in samples]),
+                "ntokens": sum(sample["ntokens"] for sample in samples),
+                "score": lambda group=group: list(self._hypotheses(group)),
+            }
+
+    def _hypotheses(self, group: Group) -> Iterator[list[dict[str, Tensor]]]:
+        pad = self._forward.objective.criterion.padding_idx
+        for turn, replicas in zip(group.turns, group.replicas, strict=True):
+            _, (nll,) = self._forward.evaluate(turn)
+            for replica, own in zip(replicas, nll, strict=True):
+                sample = group.samples[replica]
+                for target, row in zip(sample["target"] if sample else (), own, strict=False):
+                    scored = (target != pad).nonzero()[:, 0]
+                    if len(scored):
+                        yield [{"tokens": target[scored], "positional_scores": -row[scored]}]
+
+
+def evaluate_language_model(cfg: Any, devices: Devices, settings: XlaSettings, main: Any) -> None:
+    """Stock's command, with its batches and its scorer replaced."""
+    if cfg.dataset.num_shards > 1 or options_of(cfg).pack or devices.hosts > 1:
+        raise UnsupportedError(
+            "fairseq-eval-lm --tpu runs on one host, without --num-shards or --pack"
+        )
+    if cfg.eval_lm.context_window >= cfg.task.tokens_per_sample:
+        raise UsageError(
+            f"--context-window must be below --tokens-per-sample {cfg.task.tokens_per_sample}"
+        )
+    load = checkpoint_utils.load_model_ensemble_and_task
+
+    def load_and_take_over(*args: Any, **kwargs: Any) -> Any:
+        (model,), saved, task = load(*args, **kwargs)
+
+        def batches(
+            dataset: Any, max_tokens: int, max_positions: Any, **unused: Any
+        ) -> _ScoredText:
+            cfg.dataset.max_tokens_valid = max_tokens
+            kept = task.filter_indices_by_size(
+                np.arange(len(dataset)), dataset, max_positions, True
+            )
+            windows = Windows(dataset, kept, cfg.eval_lm.context_window, cfg.task.tokens_per_sample)
+            evaluator = _Evaluator(cfg, task, model, devices, settings)
+            survey = evaluator.planner.survey_of(
+                cfg.dataset.gen_subset, windows, training=False, filtered=True
+            )
+            evaluator.start(TokenScores(CrossEntropyCriterion(task, False)), [survey])
+            return _ScoredText(evaluator, survey)
+
+        task.eval_lm_dataloader = batches
+        return [model], saved, task
+
+    with (
+        replaced(checkpoint_utils, "load_model_ensemble_and_task", load_and_take_over),
+        replaced(sys.modules[main.__module__], "SequenceScorer", _ScoredAlready),
+        replaced(torch.cuda, "is_available", lambda: False),
+    ):
+        main(cfg)

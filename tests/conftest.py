@@ -1,0 +1,63 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+from fairseq_tpu.xla.loader import count_tpu_chips
+
+if not count_tpu_chips():
+    os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])
+)
+
+pytest.register_assert_rewrite("support")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    import demo_text
+
+    folder = tmp_path_factory.mktemp("text")
+    demo_text.write(folder, {"train": 600, "valid": 40, "test": 6}, most_clauses=3)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def prepare(tmp_path_factory):
+    from support.commands import words
+
+    from fairseq_tpu.cli.main import main
+
+    def prepared(kind, text, *flags, suffix=""):
+        out = tmp_path_factory.mktemp(kind) / "data"
+        splits = [(f"--{split}", text / f"{split}{suffix}") for split in ("train", "valid", "test")]
+        assert main(words("prepare", kind, splits, "--out", out, *flags)) == 0
+        return out
+
+    return prepared
+
+
+@pytest.fixture(scope="session")
+def multilingual(prepare, text):
+    return prepare("multilingual", text, "--langs en,es,fr --vocab-size 400")
+
+
+@pytest.fixture(scope="session")
+def pairs(prepare, text, multilingual):
+    return prepare("translation", text, "-s en -t es --vocab-from", multilingual)
+
+
+@pytest.fixture(scope="session")
+def monolingual(prepare, text, multilingual):
+    return prepare("monolingual", text, "--vocab-from", multilingual, suffix=".es")
+
+
+@pytest.fixture
+def own_pairs(pairs, tmp_path):
+    """A copy that a test may damage."""
+    return shutil.copytree(pairs, tmp_path / "data")

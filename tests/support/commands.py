@@ -1,0 +1,153 @@
+"""Run fairseq's commands, each in a process of its own, and read what they print."""
+
+import importlib
+import json
+import multiprocessing
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+PLUGIN = "--user-dir fairseq_tpu"
+TEST_PLUGIN = ["--user-dir", Path(__file__).parents[1] / "user_plugin"]
+TIMEOUT = 900
+
+# Importing torch and fairseq takes longer than most runs, so they are forked from one import.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["fairseq_cli.train", "torch._dynamo", "support.commands"])
+
+
+def words(*parts):
+    """Strings are split as a shell would; paths and numbers stay one word."""
+    found = []
+    for part in parts:
+        if isinstance(part, list | tuple):
+            found += words(*part)
+        else:
+            found += shlex.split(part) if isinstance(part, str) else [str(part)]
+    return found
+
+
+def xla(devices=8):
+    return f"--tpu --distributed-world-size {devices}"
+
+
+def reference(replicas=8):
+    return f"--cpu --emulate-replicas {replicas}"
+
+
+@dataclass
+class Run:
+    status: int
+    output: str
+
+    def raw(self):
+        """(update, loss, sample size) of each RAWLOSS line."""
+        pattern = r"^RAWLOSS @ (\d+) tensor\(([^,]+), device='[^']+'\) sample_size=(\d+)"
+        return [(int(u), float(x), int(n)) for u, x, n in re.findall(pattern, self.output, re.M)]
+
+    def losses(self):
+        return np.array([loss for _, loss, _ in self.raw()])
+
+    def records(self, tag):
+        """The JSON log lines of `train_inner`, `train` or a validation subset."""
+        lines = re.findall(rf"(?:\| {tag} \||\[{tag}\]\[INFO\] -) (\{{.*\}})", self.output)
+        records = [json.loads(line).items() for line in lines]
+        return [{k.removeprefix(f"{tag}_"): float(v) for k, v in items} for items in records]
+
+    def values(self, tag, key):
+        return np.array([record[key] for record in self.records(tag)])
+
+    def graphs(self):
+        """How many were compiled in all, and how many of them after the start."""
+        found = re.search(r"summary: (\d+) graphs \((\d+) after the start\)", self.output)
+        return int(found[1]), int(found[2])
+
+    def host_operations(self):
+        assert "Metric: CompileTime" in self.output, "run with --metrics-debug"
+        return set(re.findall(r"Counter: (aten::\S+)", self.output))
+
+
+def _keep_digits():
+    """fairseq rounds these to three decimals, too few to compare within 1e-4."""
+    from fairseq.logging import metrics
+
+    log_scalar = metrics.log_scalar
+
+    def unrounded(key, value, weight=1, priority=10, round=None):
+        log_scalar(key, value, weight, priority, None if "loss" in key or key == "gnorm" else round)
+
+    metrics.log_scalar = unrounded
+
+
+def _child(command, arguments, environment, folder, log):
+    os.environ.update(environment)
+    os.chdir(folder)
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    sys.argv = [command, *arguments]
+    _keep_digits()
+    importlib.import_module(f"fairseq_cli.{command}").cli_main()
+
+
+def _checked(result, fails):
+    assert (result.status != 0) == fails, f"exit status {result.status}\n{result.output[-5000:]}"
+    return result
+
+
+def run(command, *parts, env=None, fails=False):
+    """`fairseq-COMMAND`, in an empty working directory."""
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "output")
+        log.touch()
+        arguments = (command, words(*parts), {**environment(), **(env or {})}, folder, log)
+        process = _context.Process(target=_child, args=arguments)
+        process.start()
+        process.join(TIMEOUT)
+        process.kill()
+        return _checked(Run(process.exitcode, log.read_text()), fails)
+
+
+def environment():
+    # Tests choose their number of devices, which a TPU does not let them.
+    flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    return {"PJRT_DEVICE": "CPU", "XLA_FLAGS": flags}
+
+
+def train(*parts, plugin=PLUGIN, **options):
+    return run("train", plugin, "--log-format json --log-interval 1", *parts, **options)
+
+
+def start(*parts, env=None, **options):
+    """An installed command, as a user starts it."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    env = {**os.environ, **environment(), "PATH": path, **(env or {})}
+    return subprocess.Popen(
+        words(*parts),
+        env=env,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        **options,
+    )
+
+
+def shell(*parts, fails=False, **options):
+    process = start(*parts, **options)
+    output, _ = process.communicate(timeout=TIMEOUT)
+    return _checked(Run(process.returncode, output), fails)
+
+
+def refusal(*parts, **options):
+    """The message of a training run that has to end cleanly before its first update."""
+    result = train(*parts, fails=True, **options)
+    assert "Traceback" not in result.output, result.output[-3000:]
+    assert not result.raw()
+    return result.output[result.output.rindex("error: ") :]

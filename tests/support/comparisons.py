@@ -1,0 +1,45 @@
+"""Compare runs and checkpoints."""
+
+import numpy as np
+import torch
+from fairseq import checkpoint_utils
+
+from support.commands import reference, train, xla
+
+
+def load(folder, name="checkpoint_last.pt"):
+    return checkpoint_utils.load_checkpoint_to_cpu(str(folder / name))
+
+
+def assert_same_updates(ours, stock, tolerance=1e-4):
+    assert ours.raw()
+    assert [(u, n) for u, _, n in ours.raw()] == [(u, n) for u, _, n in stock.raw()]
+    np.testing.assert_allclose(ours.losses(), stock.losses(), rtol=tolerance)
+    gnorms = [run.values("train_inner", "gnorm") for run in (ours, stock)]
+    assert len(gnorms[0]) == len(ours.raw())
+    np.testing.assert_allclose(*gnorms, rtol=tolerance)
+
+
+def assert_same_tensors(ours, stock, tolerance=1e-4):
+    """Each within `tolerance` of its own norm, or of the typical one where that is near 0."""
+    assert ours.keys() == stock.keys()
+    # A key's bias does not move the loss, so its gradient is rounding noise, which Adam scales up.
+    names = [n for n in stock if not str(n).endswith(("_float_tensor", "k_proj.bias"))]
+    typical = torch.stack([stock[name].float().norm() for name in names]).median()
+    for name in names:
+        difference = (ours[name].float() - stock[name].float()).norm()
+        assert difference <= tolerance * max(stock[name].float().norm(), typical), name
+
+
+def assert_parity(*job, devices=8, tolerance=1e-4, **options):
+    """Train on XLA and with stock modules. Returns both runs."""
+    job = (*job, "--parity --no-save")
+    ours = train(*job, xla(devices), "--metrics-debug --num-workers 2", **options)
+    stock = train(*job, reference(devices), "--num-workers 0", **options)
+    assert_same_updates(ours, stock, tolerance)
+    np.testing.assert_allclose(
+        ours.values("valid", "loss"), stock.values("valid", "loss"), tolerance
+    )
+    assert ours.graphs()[1] == 0
+    assert not ours.host_operations()
+    return ours, stock

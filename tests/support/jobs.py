@@ -1,0 +1,19 @@
+"""Tiny models, so that a compile takes a second or two."""
+
+ENCODER = "--encoder-layers 1 --encoder-embed-dim 16 --encoder-ffn-embed-dim 32 --encoder-attention-heads 2"
+DECODER = ENCODER.replace("encoder", "decoder")
+PRE_NORM = "--encoder-normalize-before --decoder-normalize-before"
+ADAM = "--optimizer adam --adam-eps 1e-6 --lr 1e-2"
+SMOOTHED = "--criterion label_smoothed_cross_entropy --label-smoothing 0.1"
+TRANSFORMER = f"--arch transformer {ENCODER} {DECODER} {PRE_NORM} --share-all-embeddings"
+TRANSLATION = f"{TRANSFORMER} {SMOOTHED} {ADAM}"
+SMALL_BATCHES = "--max-tokens 96 --num-batch-buckets 2 --required-batch-size-multiple 1"
+ONE_SHAPE = "--batch-size 4 --num-batch-buckets 1"
+BART = f"--arch mbart_base {ENCODER} {DECODER} {PRE_NORM} {ADAM}"
+NOISE = "--mask 0.35 --mask-length span-poisson --replace-length 1 --permute-sentences 1 --rotate 0"
+MBART = (
+    f"--task multilingual_denoising {BART} {NOISE} --add-lang-token --langs en,es "
+    "--tokens-per-sample 32 --sample-break-mode complete --multilang-sampling-alpha 0.5"
+)
+ROBERTA = f"--task masked_lm --criterion masked_lm --arch roberta_base {ENCODER} {ADAM} --tokens-per-sample 32"
+LM = f"--task language_modeling --arch transformer_lm {DECODER} {ADAM} --tokens-per-sample 32"

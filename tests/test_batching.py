@@ -1,0 +1,182 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fairseq_tpu.batching.packing import packed_shape
+from fairseq_tpu.batching.padding import Packer
+from fairseq_tpu.batching.plan import Layout, make_plan, replicas_of_host
+from fairseq_tpu.batching.shapes import (
+    Census,
+    Limits,
+    Shape,
+    assign,
+    check_shapes,
+    choose_shapes,
+    parse_shapes,
+)
+from fairseq_tpu.errors import UsageError
+
+
+@st.composite
+def jobs(draw):
+    random = np.random.default_rng(draw(st.integers(0, 1000)))
+    longest = draw(st.sampled_from([3, 40, 300, 250_000]))
+    lengths = random.integers(1, longest + 1, (draw(st.integers(1, 400)), draw(st.integers(1, 2))))
+    budgets = st.integers(longest, 20 * longest)
+    max_tokens, max_rows = draw(
+        st.tuples(budgets, st.none() | st.integers(1, 40))
+        | st.tuples(st.none(), st.integers(1, 40))
+    )
+    limits = Limits(max_tokens, max_rows, draw(st.sampled_from([1, 8])))
+    replicas, at_most = draw(st.sampled_from([1, 2, 8])), draw(st.integers(1, 6))
+    packed = longest < 1000 and draw(st.booleans())
+    census = [Census.of(lengths)]
+    if packed:
+        shapes = (packed_shape(census, limits),)
+    else:
+        shapes = choose_shapes(census, at_most, limits, replicas, snug=draw(st.booleans()))
+    assert len(shapes) <= at_most
+    return (
+        lengths,
+        limits,
+        Layout(shapes, replicas, limits.row_multiple, packed, draw(st.booleans())),
+    )
+
+
+def batches(plan):
+    for group, replica in itertools.product(range(len(plan)), range(plan.layout.replicas)):
+        yield plan.shape(group), plan.batch(group, replica)
+
+
+@given(jobs())
+def test_shapes_keep_the_meaning_of_the_batch_flags(job):
+    _, limits, layout = job
+    for shape in layout.shapes:
+        assert shape.rows * max(shape.lengths) <= (limits.max_tokens or np.inf)
+        assert 1 <= shape.rows <= (limits.max_rows or np.inf)
+        assert shape.rows < limits.row_multiple or shape.rows % limits.row_multiple == 0
+
+
+@given(jobs(), st.none() | st.tuples(st.integers(-5, 5), st.integers(1, 5)))
+def test_each_example_is_dealt_once_and_fits(job, seed):
+    lengths, _, layout = job
+    plan = make_plan(np.arange(len(lengths)), lengths, layout, seed)
+    dealt = []
+    for shape, batch in batches(plan):
+        rows = np.arange(len(batch.examples)) if batch.rows is None else batch.rows
+        used = np.zeros((shape.rows, lengths.shape[1]), int)
+        np.add.at(used, rows, lengths[batch.examples])
+        assert (used <= shape.lengths).all()
+        dealt += batch.examples.tolist()
+    assert sorted(dealt) == list(range(len(lengths)))
+    assert all(len(plan.batch(group, 0).examples) for group in range(len(plan)))
+
+
+@given(jobs(), st.data())
+def test_what_is_left_of_a_plan(job, data):
+    lengths, _, layout = job
+    plan = make_plan(np.arange(len(lengths)), lengths, layout, (1, 1))
+    done = data.draw(st.integers(0, len(plan)))
+    rest = itertools.islice(batches(plan), done * layout.replicas, None)
+    assert plan.examples_from(done).tolist() == sorted(i for _, b in rest for i in b.examples)
+    assert Layout.from_plain_data(layout.as_plain_data()) == layout
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_plan_follows_its_seed_and_epoch(packed):
+    lengths = np.random.default_rng(0).integers(1, 30, (500, 2))
+    layout = Layout((Shape(4, (64, 64)),), 2, packed=packed)
+    first, again, later = (make_plan(np.arange(500), lengths, layout, (1, e)) for e in (1, 1, 2))
+    assert (first.examples == again.examples).all()
+    assert set(first.batch(0, 0).examples) != set(later.batch(0, 0).examples)
+
+
+def test_the_search_finds_the_clusters_in_the_data():
+    lengths = np.repeat([10, 30, 100], 4000)[:, None]
+    shapes = choose_shapes([Census.of(lengths)], 8, Limits(1000), 2)
+    assert shapes == (Shape(100, (10,)), Shape(33, (30,)), Shape(10, (100,)))
+
+
+def test_shapes_hold_every_shard_and_stop_at_the_models_positions():
+    shards = [np.full((50, 1), 20), np.full((3, 1), 1026)]
+    shapes = choose_shapes([*map(Census.of, shards)], 2, Limits(4104, max_lengths=(1026,)), 1)
+    assert shapes[-1] == Shape(4, (1026,))
+    assert all((assign(shard, shapes) >= 0).all() for shard in shards)
+
+
+def test_sentence_like_lengths_leave_little_padding():
+    random = np.random.default_rng(0)
+    source = random.lognormal(2.65, 0.3, 30_000)
+    lengths = np.stack([source, source * random.lognormal(0.03, 0.15, 30_000)], axis=1).astype(int)
+    census, limits, examples = [Census.of(lengths)], Limits(4096, row_multiple=8), np.arange(30_000)
+    bucketed = Layout(choose_shapes(census, 4, limits, 8), 8, 8)
+    packed = Layout((packed_shape(census, limits),), 8, 8, packed=True)
+    assert make_plan(examples, lengths, bucketed, (1,)).real_share(lengths)[0] >= 0.75
+    assert make_plan(examples, lengths, packed, (1,)).real_share(lengths)[0] >= 0.95
+
+
+def test_alike_batches_are_runs_of_the_sorted_lengths():
+    lengths = np.random.default_rng(0).permutation(640)[:, None] + 1
+    plan = make_plan(np.arange(640), lengths, Layout((Shape(4, (640,)),), 8, alike=True), (1,))
+    assert all(np.ptp(lengths[batch.examples]) == 3 for _, batch in batches(plan))
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(1, 999), st.integers(1, 999)), min_size=1, unique_by=lambda s: s[1]
+    ),
+    st.sampled_from("xX*"),
+)
+def test_named_shapes_are_read_back(pairs, times):
+    shapes = parse_shapes([f"{rows}{times}{length}" for rows, length in pairs], 2)
+    assert shapes == tuple(Shape(r, (n, n)) for r, n in sorted(pairs, key=lambda s: s[1]))
+    assert parse_shapes(",".join(map(str, shapes)), 2) == shapes
+
+
+@given(st.text("0123456789x/*, -²", max_size=12))
+def test_any_text_is_shapes_or_a_usage_error(text):
+    try:
+        shapes = parse_shapes(text, 2)
+    except UsageError as error:
+        assert "--input-shapes" in str(error)
+    else:
+        assert all(shape.rows > 0 and min(shape.lengths) > 0 for shape in shapes)
+
+
+@pytest.mark.parametrize(
+    ("limits", "flag"),
+    [
+        (Limits(max_tokens=100), "--max-tokens 100"),
+        (Limits(max_rows=8), "--batch-size 8"),
+        (Limits(max_rows=16, row_multiple=8), "--required-batch-size-multiple"),
+        (Limits(max_rows=16, length_multiple=8), "--required-seq-len-multiple"),
+    ],
+)
+def test_named_shapes_must_agree_with_the_other_flags(limits, flag):
+    with pytest.raises(UsageError, match=flag):
+        check_shapes([Shape(12, (30,))], limits)
+
+
+def test_packer_restarts_positions_whichever_side_was_padded():
+    tokens = np.array([[0, 0, 5], [6, 7, 0], [8, 9, 4]])
+    packer = Packer(tokens != 0, np.array([0, 0, 1]), (3, 4))
+    assert packer.tokens(tokens, 1).tolist() == [[5, 6, 7, 1], [8, 9, 4, 1], [1, 1, 1, 1]]
+    assert packer.segments().tolist() == [[1, 2, 2, 0], [3, 3, 3, 0], [0, 0, 0, 0]]
+    assert packer.positions().tolist() == [[1, 1, 2, 0], [1, 2, 3, 0], [0, 0, 0, 0]]
+
+
+@given(st.integers(1, 64), st.sampled_from([1, 4, 8]), st.integers(1, 3), st.integers(1, 3000))
+def test_the_hosts_rows_partition_each_global_batch(hosts, per_host, turns, examples):
+    devices = hosts * per_host
+    lengths = np.random.default_rng(examples).integers(1, 17, (examples, 1))
+    layout = Layout((Shape(4, (8,)), Shape(2, (16,))), devices * turns)
+    plan = make_plan(np.arange(examples), lengths, layout, (1, 1))
+    own = [replicas_of_host(layout.replicas, devices, host, hosts) for host in range(hosts)]
+    assert {replicas.shape for replicas in own} == {(turns, per_host)}
+    for group in range(min(len(plan), 3)):
+        rows = [i for replicas in own for r in replicas.flat for i in plan.batch(group, r).examples]
+        whole = [i for start, end in plan.spans[group] for i in plan.examples[start:end]]
+        assert sorted(rows) == sorted(set(whole))

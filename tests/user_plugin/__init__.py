@@ -1,0 +1,72 @@
+"""A user's own models and tasks, each with a habit that the plugin has to notice."""
+
+import os
+
+import torch
+from fairseq.models import register_model, register_model_architecture
+from fairseq.models.transformer import TransformerModel, base_architecture
+from fairseq.tasks import register_task
+from fairseq.tasks.translation import TranslationConfig, TranslationTask
+
+import fairseq_tpu
+
+fairseq_tpu.activate()
+
+HABIT = os.environ.get("HABIT", "")
+
+
+@register_model("habitual")
+class HabitualModel(TransformerModel):
+    updates = 0
+
+    def set_num_updates(self, num_updates):
+        self.updates = num_updates
+
+    def forward(self, src_tokens, src_lengths, prev_output_tokens):
+        features, extra = super().forward(
+            src_tokens, src_lengths, prev_output_tokens, features_only=True
+        )
+        if HABIT == "anneals":
+            features = features * (0.9 - 0.05 * self.updates)
+        if HABIT == "branches" and self.updates >= 2:
+            features = features.tanh()
+        if HABIT == "sees_padding":
+            features = features + features.mean(dim=1, keepdim=True)
+        if (
+            HABIT == "reads" or (HABIT == "reads_later" and self.updates >= 2)
+        ) and features.sum() > 1e9:
+            features = features * 2
+        if HABIT == "falls_back":
+            features = features + 0 * torch.unique(src_tokens).sum()
+        if HABIT.startswith("nan_at_") and self.training:
+            poisoned = str(self.updates + 1) in HABIT.split("_")
+            features = features * (float("nan") if poisoned else 1.0001)
+        return self.decoder.output_layer(features), extra
+
+
+register_model_architecture("habitual", "habitual")(base_architecture)
+
+if os.environ.get("VOUCH"):
+    from fairseq_tpu.modules.known import KNOWN
+
+    KNOWN.add(HabitualModel)
+
+
+@register_task("own_step", dataclass=TranslationConfig)
+class OwnStepTask(TranslationTask):
+    def train_step(self, *args, **kwargs):
+        return super().train_step(*args, **kwargs)
+
+
+@register_task("failing_data", dataclass=TranslationConfig)
+class FailingDataTask(TranslationTask):
+    def load_dataset(self, split, **kwargs):
+        super().load_dataset(split, **kwargs)
+        collater = self.datasets[split].collater
+
+        def failing(items):
+            if torch.utils.data.get_worker_info() and any(item["id"] == 77 for item in items):
+                raise LookupError("example 77 is unreadable")
+            return collater(items)
+
+        self.datasets[split].collater = failing
