@@ -8,6 +8,8 @@ from fairseq_tpu.xla.loader import count_tpu_chips
 
 if not count_tpu_chips():
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+# Each of the many processes would otherwise compile torch's sources anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])
@@ -61,3 +63,15 @@ def monolingual(prepare, text, multilingual):
 def own_pairs(pairs, tmp_path):
     """A copy that a test may damage."""
     return shutil.copytree(pairs, tmp_path / "data")
+
+
+@pytest.fixture(scope="session")
+def speech(tmp_path_factory):
+    import demo_audio
+
+    from fairseq_tpu.preparing.audio import prepare_audio
+
+    folder = tmp_path_factory.mktemp("speech")
+    demo_audio.write(folder, 150)
+    prepare_audio(folder / "audio", folder / "data", folder / "transcripts.tsv", 10, 16000)
+    return folder / "data"

@@ -98,7 +98,12 @@ def test_each_optimizer_with_clipping_and_accumulation(pairs, tmp_path, optimize
 
 @slow
 def test_layer_drop_skips_the_layers_that_fairseq_skips(pairs, tmp_path):
-    job = (pairs, TRANSLATION, ONE_SHAPE, "--encoder-layers 2 --dropout 0 --weight-decay 0.1")
+    job = (
+        pairs,
+        TRANSLATION,
+        ONE_SHAPE,
+        "--encoder-layers 2 --decoder-layers 3 --dropout 0 --weight-decay 0.1",
+    )
     job += (
         "--encoder-layerdrop 0.5 --decoder-layerdrop 0.3 --update-freq 2 --max-update 12 --disable-validation",
     )

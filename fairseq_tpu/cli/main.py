@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from fairseq_tpu.cli import prepare
+from fairseq_tpu.cli import prepare, transcribe
 from fairseq_tpu.errors import UsageError
 
 
@@ -14,6 +14,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     prepare.add_parser(commands)
+    transcribe.add_parser(commands)
     return parser
 
 

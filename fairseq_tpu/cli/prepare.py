@@ -62,6 +62,12 @@ def _monolingual(args: argparse.Namespace) -> None:
     text.prepare_monolingual(_job(args))
 
 
+def _audio(args: argparse.Namespace) -> None:
+    from fairseq_tpu.preparing.audio import prepare_audio
+
+    prepare_audio(args.folder, args.out, args.transcripts, args.valid_percent, args.sample_rate)
+
+
 def _job(args: argparse.Namespace) -> Any:
     from fairseq_tpu.preparing.text import TextJob
 
@@ -86,3 +92,19 @@ def add_parser(commands: Any) -> None:
 
     summary = "text in one language, for BART, RoBERTa and language models"
     _text_parser(kinds, "monolingual", summary, "the file PREFIX").set_defaults(run=_monolingual)
+
+    summary = "a folder of audio, for wav2vec 2.0"
+    audio = kinds.add_parser("audio", help=summary, description=f"Write manifests for {summary}.")
+    audio.add_argument("folder", type=Path, help="searched with its subfolders")
+    audio.add_argument("--out", type=Path, required=True, help="the folder to write")
+    audio.add_argument(
+        "--transcripts",
+        type=Path,
+        metavar="FILE",
+        help="lines of a clip's path, a tab and its text; adds letter labels",
+    )
+    audio.add_argument("--valid-percent", type=float, default=1, metavar="P", help="(default: 1)")
+    audio.add_argument(
+        "--sample-rate", type=positive, default=16000, metavar="HZ", help="(default: 16000)"
+    )
+    audio.set_defaults(run=_audio)

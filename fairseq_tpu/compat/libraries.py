@@ -1,6 +1,7 @@
 """Stand-ins for what NumPy and torch have changed since fairseq 0.12.2."""
 
 import functools
+import sys
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -23,6 +24,9 @@ class _LazyXlaModel:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
+        if name.endswith("_rng_state") and "torch_xla" not in sys.modules:
+            # Every job seeds XLA if it can, and one on the CPU would thereby claim the chips.
+            return lambda *state: 0
         from fairseq_tpu.xla.loader import load_torch_xla
 
         return getattr(load_torch_xla().core.xla_model, name)

@@ -47,8 +47,8 @@ class CrossEntropy(Objective):
 
 
 class LabelSmoothedCrossEntropy(CrossEntropy):
-    def __init__(self, criterion: Any) -> None:
-        super().__init__(criterion)
+    def __init__(self, criterion: Any, model: Any) -> None:
+        super().__init__(criterion, model)
         self.smoothing = criterion.eps
         self.ignored_prefix = criterion.ignore_prefix_size
         self.statistics += ("nll_loss", "n_correct", "total")[

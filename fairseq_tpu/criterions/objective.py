@@ -15,7 +15,7 @@ class Objective:
     """Further outputs that validation reads, for `host_statistics`."""
     masked_lm = False
 
-    def __init__(self, criterion: Any) -> None:
+    def __init__(self, criterion: Any, model: Any) -> None:
         self.criterion = criterion
 
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ may be replayed.
 """
 
 from fairseq import modules
-from fairseq.models import bart, masked_lm, roberta, transformer, transformer_lm
+from fairseq.models import bart, masked_lm, roberta, transformer, transformer_lm, wav2vec
 from fairseq.modules import transformer_layer
 from torch import nn
 
@@ -50,6 +50,16 @@ KNOWN = {
     roberta.RobertaEncoder,
     roberta.RobertaLMHead,
     roberta.RobertaModel,
+    modules.Fp32GroupNorm,
+    modules.GumbelVectorQuantizer,
+    modules.SamePad,
+    modules.TransposeLast,
+    wav2vec.ConvFeatureExtractionModel,
+    wav2vec.TransformerEncoder,
+    wav2vec.TransformerSentenceEncoderLayer,
+    wav2vec.Wav2Vec2Model,
+    wav2vec.Wav2VecCtc,
+    wav2vec.Wav2VecEncoder,
 }
 
 _UNSUPPORTED: dict[type[nn.Module], str] = {

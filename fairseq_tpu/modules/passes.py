@@ -11,10 +11,12 @@ from fairseq_tpu.modules import (
     positions,
     precision,
     transformer,
+    wav2vec2,
 )
 from fairseq_tpu.modules.static_model import Settings, StaticModel
 
 PASSES = (
+    wav2vec2.prepare_wav2vec,
     known.refuse_unsupported,
     known.list_unknown,
     transformer.drop_fast_path_weights,

@@ -19,6 +19,11 @@ def _linear(dtype: torch.dtype, self: Any, x: Tensor) -> Tensor:
     return linear(x, self.weight, self.bias, dtype)
 
 
+def _convolve(dtype: torch.dtype, self: Any, x: Tensor) -> Tensor:
+    product = self._conv_forward(x.to(dtype), self.weight.to(dtype), None)
+    return product if self.bias is None else (product.float() + self.bias[:, None]).to(dtype)
+
+
 def _layer_norm(self: Any, x: Tensor) -> Tensor:
     # Spelt out, since torch_xla lowers layer_norm as a batch norm over a flattened tensor.
     axes = tuple(range(-len(self.normalized_shape), 0))
@@ -33,5 +38,7 @@ def _layer_norm(self: Any, x: Tensor) -> Tensor:
 def keep_sums_in_fp32(static: StaticModel) -> None:
     for module in static.each(nn.Linear):
         override(module, "forward", functools.partial(_linear, static.settings.dtype))
+    for module in static.each(nn.Conv1d):
+        override(module, "forward", functools.partial(_convolve, static.settings.dtype))
     for module in static.each(nn.LayerNorm) + static.each(Fp32LayerNorm):
         override(module, "forward", _layer_norm)

@@ -1,7 +1,7 @@
 """A copy of a model's module tree that passes may rewrite. It shares the model's weights."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import MethodType
@@ -59,8 +59,8 @@ class StaticModel:
         self.gates: list[Gate] = []
         self.knobs: dict[str, Callable[[int], float]] = {}
         """Numbers that change with the update count, and so must enter as tensors."""
-        self.phases: list[Callable[[int], Hashable]] = []
-        """What changes the operations themselves with the update count."""
+        self.phase_starts: list[int] = []
+        """The update counts at which the operations themselves change."""
         self.unknown: set[str] = set()
         """Module classes that no pass vouches for."""
 
@@ -75,8 +75,8 @@ class StaticModel:
     def each(self, kind: type[ModuleT], exact: bool = True) -> list[Any]:
         return [module for _, module in self.named(kind, exact)]
 
-    def phase(self, num_updates: int) -> Hashable:
-        return tuple(phase(num_updates) for phase in self.phases)
+    def phase(self, num_updates: int) -> int:
+        return sum(start <= num_updates for start in self.phase_starts)
 
     def trained(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.root.parameters() if parameter.requires_grad]

@@ -51,6 +51,10 @@ class Source:
     def named_shapes(self, words: Any) -> tuple[Shape, ...]:
         return parse_shapes(words, self.fields)
 
+    def usable(self, examples: np.ndarray) -> np.ndarray:
+        """Those that the model can take, apart from their being too long. The others are logged."""
+        return examples
+
     def describe(self, example: int) -> str:
         return f"example {example} (counted from 0)"
 

@@ -78,7 +78,7 @@ def validate(cfg: Any, devices: Devices, settings: XlaSettings, override_args: A
         task.load_dataset(subset, combine=False, epoch=1, task_cfg=saved.task)
     evaluator = _Evaluator(cfg, task, model, devices, settings)
     surveys = [evaluator.planner.survey(subset, training=False) for subset in subsets]
-    evaluator.start(objective_for(criterion), surveys)
+    evaluator.start(objective_for(criterion, model), surveys)
     for survey in surveys:
         progress = progress_bar.progress_bar(
             evaluator.groups(survey),
@@ -161,7 +161,7 @@ def evaluate_language_model(cfg: Any, devices: Devices, settings: XlaSettings, m
             survey = evaluator.planner.survey_of(
                 cfg.dataset.gen_subset, windows, training=False, filtered=True
             )
-            evaluator.start(TokenScores(CrossEntropyCriterion(task, False)), [survey])
+            evaluator.start(TokenScores(CrossEntropyCriterion(task, False), model), [survey])
             return _ScoredText(evaluator, survey)
 
         task.eval_lm_dataloader = batches

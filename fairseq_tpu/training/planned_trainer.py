@@ -56,6 +56,7 @@ class PlannedTrainer(Trainer):
         global current
         super().__init__(cfg, task, model, criterion, quantizer)
         self.options = options_of(self.cfg)
+        task.plugin_options = self.options
         if self.options.parity:
             dropout.switch_off(model)
         self._add_parts_of_subsets()

@@ -73,17 +73,16 @@ class Planner:
         examples = np.arange(len(dataset))
         if max_positions is not None and not filtered:
             examples = self.task.filter_indices_by_size(examples, dataset, max_positions, True)
-        survey = Survey(
-            split, source, source.lengths(max_positions), np.int64(examples), max_positions
-        )
-        if not len(examples):
+        survey = Survey(split, source, source.lengths(max_positions), examples, max_positions)
+        usable = source.usable(np.asarray(examples, np.int64))
+        if not len(usable):
             raise UsageError(
-                f"every example of {split!r} is longer than {max_positions}; raise --max-tokens, "
-                "--max-source-positions or --max-target-positions"
+                f"every example of {split!r} is too short, or longer than {max_positions}; "
+                f"see --max-tokens and {source.length_flags}"
             )
         if not training:
             self._check_nothing_is_lost(survey, data.skip_invalid_size_inputs_valid_test)
-        return survey
+        return replace(survey, examples=usable)
 
     def _check_nothing_is_lost(self, survey: Survey, may_skip: bool) -> None:
         source = survey.source

@@ -39,7 +39,7 @@ class XlaTrainer(PlannedTrainer):
     ) -> None:
         assert self.launched is not None
         self.devices, self.settings = self.launched
-        self.objective = objective_for(criterion)
+        self.objective = objective_for(criterion, model)
         check_hooks(task, cfg.task._name)
         with replaced(torch.cuda, "is_available", lambda: False):
             super().__init__(cfg, task, model, criterion, quantizer)
@@ -107,12 +107,18 @@ class XlaTrainer(PlannedTrainer):
                     self.dealer(training).filler(survey.source, layout, shape)
                 )
                 if training:
-                    self.devices.download(self.updater.update([group], rehearsal=True))
+                    self._rehearse(group)
                 else:
                     self.forward.evaluate(group.turns[0])
         self.forward.policy.planning = False
         self.summary.planned_graphs, seconds = diagnostics.compiles()
         logger.info("compiled %d graphs in %.1f s", self.summary.planned_graphs, seconds)
+
+    def _rehearse(self, filler: Group) -> None:
+        now = self.get_num_updates()
+        later = {start for start in self.forward.static.phase_starts if start > now}
+        for self.forward.num_updates in sorted({now, *later}, reverse=True):
+            self.devices.download(self.updater.update([filler], rehearsal=True))
 
     @metrics.aggregate("train")
     def train_step(self, samples: list[Group], raise_oom: bool = False) -> dict[str, Any]:

@@ -20,7 +20,14 @@ TIMEOUT = 900
 
 # Importing torch and fairseq takes longer than most runs, so they are forked from one import.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["fairseq_cli.train", "torch._dynamo", "support.commands"])
+_context.set_forkserver_preload(
+    [
+        "fairseq_cli.train",
+        "functorch.compile",
+        "torch._inductor.fx_passes.post_grad",
+        "support.commands",
+    ]
+)
 
 
 def words(*parts):

@@ -1,0 +1,49 @@
+"""The Gumbel quantiser, with its perplexities over the frames that count."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Quantized:
+    vectors: Tensor
+    codes: Tensor
+    """[row, frame, group]"""
+    prob_perplexity: Tensor
+    code_perplexity: Tensor
+
+
+def look_up(quantizer: Any, choices: Tensor) -> Tensor:
+    """From weights of [..., group, entry] to the groups' vectors side by side."""
+    entries = quantizer.vars.view(quantizer.groups, quantizer.num_vars, -1)
+    return torch.einsum("...ge,ged->...gd", choices, entries).flatten(-2)
+
+
+def one_hot(codes: Tensor, size: int) -> Tensor:
+    return (codes[..., None] == torch.arange(size, dtype=codes.dtype, device=codes.device)).float()
+
+
+def _perplexity(choices: Tensor, counted: Tensor) -> Tensor:
+    mean = (choices * counted[..., None, None]).sum(dim=(0, 1)) / counted.sum().clamp(min=1)
+    return (-(mean * (mean + 1e-7).log()).sum(dim=-1)).exp().sum()
+
+
+def quantize(
+    quantizer: Any, features: Tensor, counted: Tensor, batch: dict[str, Tensor]
+) -> Quantized:
+    size = quantizer.num_vars
+    logits = quantizer.weight_proj(features).float().unflatten(-1, (quantizer.groups, size))
+    codes = logits.argmax(dim=-1).int()
+    choices = one_hot(codes, size)
+    perplexities = [_perplexity(own, counted.float()) for own in (logits.softmax(dim=-1), choices)]
+    if quantizer.training:
+        noise = batch.get("gumbel_noise")
+        if noise is None:
+            noise = -(-torch.rand_like(logits).clamp(1e-20, 1 - 1e-7).log()).log()
+        soft = ((logits + noise) / batch["temp"]).softmax(dim=-1)
+        codes = soft.argmax(dim=-1).int()
+        choices = one_hot(codes, size) + (soft - soft.detach())
+    return Quantized(look_up(quantizer, choices), codes, *perplexities)
