@@ -1,7 +1,7 @@
 # Each target sets up what it needs: uv in .tools, then the environment in .venv.
 PYTHON ?= python3
-# On a TPU VM: make install EXTRAS=dev,tpu
-EXTRAS ?= dev
+# `plan` brings libtpu, as `tpu` does. `make install EXTRAS=tpu` leaves the tools out.
+EXTRAS ?= dev,plan
 UV := .tools/bin/uv
 READY := .venv/.ready-$(EXTRAS)
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)

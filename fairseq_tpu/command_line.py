@@ -4,6 +4,7 @@ import argparse
 import functools
 import json
 import logging
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -40,11 +41,22 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     vars(parser)["add_argument"] = unless_ours
 
 
-def _settle(args: argparse.Namespace) -> None:
+def _profile_dir(save_dir: str) -> str:
+    return "profile" if "://" in save_dir else os.path.join(save_dir, "profile")
+
+
+def _settle(args: argparse.Namespace, generating: bool) -> None:
     on_xla = getattr(args, "tpu", False)
     if not on_xla and getattr(args, "distributed_world_size", None) == WORLD_SIZE_UNSET:
         args.distributed_world_size = DistributedTrainingConfig.distributed_world_size
-    if on_xla and hasattr(args, "beam"):
+    if on_xla and getattr(args, "profile", False):
+        # fairseq would start CUDA's profiler before we see the job again.
+        args.profile = False
+        folder = getattr(args, PREFIX + "profile_dir", None)
+        setattr(
+            args, PREFIX + "profile_dir", folder or _profile_dir(getattr(args, "save_dir", "."))
+        )
+    if on_xla and generating:
         logger.warning("--tpu has no effect on generation, which runs on the GPU or the CPU")
         args.tpu = args.bf16 = False
         args.distributed_world_size = 1
@@ -64,6 +76,7 @@ def with_plugin_flags(parse: Callable[..., Any]) -> Callable[..., Any]:
             if modify_parser is not None:
                 modify_parser(parser)
 
+        generating = parser.get_default("beam") is not None  # Asked before a task adds its flags.
         words = respell(sys.argv[1:] if input_args is None else input_args)
         try:
             parsed = parse(parser, words, parse_known, suppress_defaults, modify)
@@ -71,7 +84,7 @@ def with_plugin_flags(parse: Callable[..., Any]) -> Callable[..., Any]:
             if "--fp16 and --tpu" not in str(error):
                 raise
             sys.exit("error: a TPU has no fp16; replace --fp16 with --bf16")
-        _settle(parsed[0] if isinstance(parsed, tuple) else parsed)
+        _settle(parsed[0] if isinstance(parsed, tuple) else parsed, generating)
         return parsed
 
     return parse_with_flags
@@ -102,3 +115,6 @@ def adapt_hydra_config(cfg: DictConfig) -> None:
     for group in ("task", "criterion"):
         if isinstance(cfg.get(group), DictConfig) and "_name" in cfg[group]:
             cfg[group]._name = stock_name(cfg[group]._name)
+    if cfg.common.tpu and cfg.common.profile:
+        cfg.common.profile = False
+        cfg[GROUP].profile_dir = cfg[GROUP].profile_dir or _profile_dir(cfg.checkpoint.save_dir)

@@ -60,6 +60,16 @@ class PluginConfig:
         type=int,
         metavar="N",
     )
+    compile_cache: Optional[str] = flag(  # noqa: UP045
+        None,
+        "keep compiled graphs in this folder, or `off` (default on a TPU: ~/.cache/fairseq_tpu)",
+        metavar="FOLDER",
+    )
+    profile_dir: Optional[str] = flag(  # noqa: UP045
+        None,
+        "write a profile of a few updates here; --profile means SAVE_DIR/profile",
+        metavar="FOLDER",
+    )
     metrics_debug: bool = flag(
         False,
         "print torch_xla's metrics report after each epoch",

@@ -57,3 +57,10 @@ show_translations() {
 tiny_encoder=(--encoder-layers 2 --encoder-embed-dim 64 --encoder-ffn-embed-dim 256 --encoder-attention-heads 4)
 tiny_decoder=(--decoder-layers 2 --decoder-embed-dim 64 --decoder-ffn-embed-dim 256 --decoder-attention-heads 4)
 demo_logging=(--log-format simple --log-interval 100 --rawloss-interval 100 --no-epoch-checkpoints)
+
+# Made-up speech, prepared in $work/data.
+prepare_demo_speech() {
+  "$python" "$recipes/demo_audio.py" "$work/speech"
+  fairseq-tpu prepare audio "$work/speech/audio" --transcripts "$work/speech/transcripts.tsv" \
+    --valid-percent 5 --out "$work/data"
+}

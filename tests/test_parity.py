@@ -102,10 +102,10 @@ def test_layer_drop_skips_the_layers_that_fairseq_skips(pairs, tmp_path):
         pairs,
         TRANSLATION,
         ONE_SHAPE,
-        "--encoder-layers 2 --decoder-layers 3 --dropout 0 --weight-decay 0.1",
+        "--encoder-layers 2 --decoder-layers 3 --activation-fn gelu --dropout 0 --weight-decay 0.1",
     )
     job += (
-        "--encoder-layerdrop 0.5 --decoder-layerdrop 0.3 --update-freq 2 --max-update 12 --disable-validation",
+        "--encoder-layerdrop 0.5 --decoder-layerdrop 0.2 --seed 11 --update-freq 2 --max-update 12 --disable-validation",
     )
     ours = train(*job, xla(2), "--save-dir", tmp_path / "ours")
     stock = train(*job, reference(2), "--save-dir", tmp_path / "stock")

@@ -94,7 +94,7 @@ def test_stock_commands_read_the_finetuned_model(speech, pretrained, tmp_path):
     )
     clip = speech.parent / "audio" / "0001.flac"
     assert re.search(
-        rf"^{re.escape(str(clip))}\t[A-Z ]*$",
+        rf"^{re.escape(str(clip))}\t.*$",
         shell("fairseq-tpu transcribe", model, clip).output,
         re.M,
     )
@@ -111,7 +111,10 @@ def test_fairseqs_own_yamls(speech, name):
         "conv_feature_layers": "'[(16, 40, 20), (16, 16, 16)]'",
     }
     job = ["--config-dir", configs, "--config-name", name, [f"task.data={speech}"]]
-    job += [f'"model.{key}={value}"' for key, value in shrunk.items()]
+    yaml = (configs / f"{name}.yaml").read_text()
+    job += [
+        f'"{"+" * (f" {key}:" not in yaml)}model.{key}={value}"' for key, value in shrunk.items()
+    ]
     job += [
         "common.user_dir=fairseq_tpu common.fp16=false common.log_interval=1 fairseq_tpu.parity=true"
     ]

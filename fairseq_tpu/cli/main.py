@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from fairseq_tpu.cli import prepare, transcribe
+from fairseq_tpu.cli import plan, prepare, transcribe
 from fairseq_tpu.errors import UsageError
 
 
@@ -14,12 +14,17 @@ def build_parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     prepare.add_parser(commands)
+    plan.add_parser(commands)
     transcribe.add_parser(commands)
     return parser
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(words)
+    parser = build_parser()
+    args, others = parser.parse_known_args(words)
+    if others and not getattr(args, "takes_fairseq_arguments", False):
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    args.fairseq_arguments = [word for word in others if word != "--"]
     try:
         return args.run(args) or 0
     except (UsageError, OSError) as error:

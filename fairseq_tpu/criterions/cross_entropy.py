@@ -35,7 +35,7 @@ class CrossEntropy(Objective):
             columns = torch.arange(1, target.size(1) + 1, device=target.device)
             counted = counted & (batch.get("target_positions", columns) > self.ignored_prefix)
         scores = word_scores(model, batch)
-        result = token_loss(scores, target, counted, self.smoothing, model.settings.dtype)
+        result = token_loss(scores, target, counted, self.smoothing, model)
         return {
             "loss": result.loss,
             "nll_loss": result.nll.sum(),

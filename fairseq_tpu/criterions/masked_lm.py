@@ -20,6 +20,6 @@ class MaskedLm(Objective):
             scores = gather_places(scores, batch)
         counted = target != self.criterion.padding_idx
         return {
-            "loss": token_loss(scores, target, counted, 0.0, model.settings.dtype).loss,
+            "loss": token_loss(scores, target, counted, 0.0, model).loss,
             "sample_size": counted.sum(),
         }

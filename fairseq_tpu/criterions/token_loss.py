@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fairseq_tpu.modules.static_model import StaticModel
 from fairseq_tpu.modules.transformer import Projection
 from fairseq_tpu.xla.tracing import barrier
 
@@ -96,12 +97,13 @@ def token_loss(
     target: Tensor,
     counted: Tensor,
     smoothing: float,
-    dtype: torch.dtype,
+    model: StaticModel,
 ) -> TokenLoss:
     """`scores` are logits or log-probabilities; `counted` says which targets count."""
     target, counted = target.flatten().int(), counted.flatten().float()
     if isinstance(scores, Projection):
         features = scores.features.flatten(end_dim=-2)
-        arguments = (features, scores.weight, scores.bias, target, counted, smoothing, dtype)
-        return TokenLoss(*_ProjectedLoss.apply(*arguments))
+        model.count_products(features.numel() * len(scores.weight))
+        arguments = (features, scores.weight, scores.bias, target, counted, smoothing)
+        return TokenLoss(*_ProjectedLoss.apply(*arguments, model.settings.dtype))
     return TokenLoss(*_score(scores.flatten(end_dim=-2).float(), target, counted, smoothing)[:3])

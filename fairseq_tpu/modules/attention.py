@@ -46,6 +46,7 @@ def _attend(
     queries, keys = by_head(self.q_proj(query)), by_head(self.k_proj(key))
     values = by_head(self.v_proj(value))
     scores = torch.einsum("bhqd,bhkd->bhqk", queries, keys).float() * self.scaling
+    static.count_products(2 * scores.numel() * self.head_dim)
     if attn_mask is not None:
         scores = scores + attn_mask
     blocked = None if key_padding_mask is None else key_padding_mask.bool()[:, None, :]

@@ -10,12 +10,14 @@ from fairseq_tpu.modules import (
     masked_lm,
     positions,
     precision,
+    recomputation,
     transformer,
     wav2vec2,
 )
 from fairseq_tpu.modules.static_model import Settings, StaticModel
 
 PASSES = (
+    recomputation.recompute_layers,
     wav2vec2.prepare_wav2vec,
     known.refuse_unsupported,
     known.list_unknown,

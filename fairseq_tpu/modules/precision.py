@@ -10,17 +10,17 @@ from torch import Tensor, nn
 from fairseq_tpu.modules.static_model import StaticModel, override
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    product = x.to(dtype) @ weight.to(dtype).t()
-    return product if bias is None else (product.float() + bias).to(dtype)
+def _linear(static: StaticModel, self: Any, x: Tensor) -> Tensor:
+    dtype = static.settings.dtype
+    static.count_products(x.numel() * self.out_features)
+    product = x.to(dtype) @ self.weight.to(dtype).t()
+    return product if self.bias is None else (product.float() + self.bias).to(dtype)
 
 
-def _linear(dtype: torch.dtype, self: Any, x: Tensor) -> Tensor:
-    return linear(x, self.weight, self.bias, dtype)
-
-
-def _convolve(dtype: torch.dtype, self: Any, x: Tensor) -> Tensor:
+def _convolve(static: StaticModel, self: Any, x: Tensor) -> Tensor:
+    dtype = static.settings.dtype
     product = self._conv_forward(x.to(dtype), self.weight.to(dtype), None)
+    static.count_products(product.numel() * self.weight.numel() // self.out_channels)
     return product if self.bias is None else (product.float() + self.bias[:, None]).to(dtype)
 
 
@@ -37,8 +37,8 @@ def _layer_norm(self: Any, x: Tensor) -> Tensor:
 
 def keep_sums_in_fp32(static: StaticModel) -> None:
     for module in static.each(nn.Linear):
-        override(module, "forward", functools.partial(_linear, static.settings.dtype))
+        override(module, "forward", functools.partial(_linear, static))
     for module in static.each(nn.Conv1d):
-        override(module, "forward", functools.partial(_convolve, static.settings.dtype))
+        override(module, "forward", functools.partial(_convolve, static))
     for module in static.each(nn.LayerNorm) + static.each(Fp32LayerNorm):
         override(module, "forward", _layer_norm)

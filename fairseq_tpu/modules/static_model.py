@@ -61,6 +61,9 @@ class StaticModel:
         """Numbers that change with the update count, and so must enter as tensors."""
         self.phase_starts: list[int] = []
         """The update counts at which the operations themselves change."""
+        self.flops = 0
+        """What the rewritten matmuls of the current trace ask for, their gradients included."""
+        self.recomputes = False
         self.unknown: set[str] = set()
         """Module classes that no pass vouches for."""
 
@@ -74,6 +77,9 @@ class StaticModel:
 
     def each(self, kind: type[ModuleT], exact: bool = True) -> list[Any]:
         return [module for _, module in self.named(kind, exact)]
+
+    def count_products(self, products: int) -> None:
+        self.flops += products * (6 if torch.is_grad_enabled() else 2)
 
     def phase(self, num_updates: int) -> int:
         return sum(start <= num_updates for start in self.phase_starts)

@@ -12,7 +12,7 @@ Sample = dict[str, Any]
 Arrays = dict[str, np.ndarray]
 """A batch in its shape."""
 
-COUNTS = ("ntokens", "nsentences", "real_slots", "used_slots", "truncated", "batches")
+COUNTS = ("ntokens", "nsentences", "real_slots", "used_slots", "real_share", "truncated", "batches")
 """What the host knows about a batch. It travels with the batch, to be summed over all hosts."""
 
 

@@ -18,6 +18,8 @@ class RepeatedRow(FairseqDataset):
         self._batch, self._size = stock.batch, stock.item_size
         lengths = [stock.batch["net_input"]["src_tokens"].size(1), stock.batch["target"].size(1)]
         self.sizes = np.tile(lengths, (len(stock), 1))
+        if "prev_output_tokens" not in stock.batch["net_input"]:
+            self.sizes = self.sizes[:, 0]
 
     def __len__(self) -> int:
         return len(self.sizes)

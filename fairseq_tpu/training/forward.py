@@ -21,7 +21,7 @@ from fairseq_tpu.training.job import XlaSettings
 from fairseq_tpu.training.planner import Survey
 from fairseq_tpu.training.probe import check_padding
 from fairseq_tpu.xla.devices import Devices
-from fairseq_tpu.xla.program import Policy, Program
+from fairseq_tpu.xla.program import Policy
 
 logger = logging.getLogger(__name__)
 
@@ -43,10 +43,10 @@ class Forward:
     ) -> None:
         self.static, self.objective, self.weights = static, objective, weights
         self.devices, self.replicas, self.policy = weights.devices, replicas, policy
-        self.columns = tuple(dict.fromkeys((*objective.statistics, *COUNTS)))
+        self.columns = tuple(dict.fromkeys((*objective.statistics, *COUNTS, "teraflops")))
         """What a tally holds for each replica."""
         self.num_updates = 0
-        self._evaluate = Program("validation", self._trace_validation, self.devices, policy)
+        self._evaluate = policy.program("validation", self._trace_validation, self.devices)
 
     def upload(self, group: Group) -> Group:
         group.turns = [
@@ -90,9 +90,11 @@ class Forward:
 
     def score(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         # Our passes cast for themselves; autocast reaches the modules that they leave alone.
+        self.static.flops = 0
         bf16 = self.static.settings.dtype == torch.bfloat16
         with torch.autocast("xla", torch.bfloat16, enabled=bf16, cache_enabled=False):
-            return {**batch, **self.objective(self.static, batch)}
+            scores = self.objective(self.static, batch)
+        return {**batch, **scores, "teraflops": batch["real_share"] * (self.static.flops / 1e12)}
 
     def tally(self, scores: dict[str, Tensor]) -> Tensor:
         """In a trace: [1, replica, column], zero but for this device's replica."""
@@ -141,18 +143,20 @@ def build_forward(
     devices: Devices,
     settings: XlaSettings,
     options: PluginConfig,
+    policy: Policy | None = None,
 ) -> Forward:
     """Rewrite the model, check the result against the original, and move it to the devices."""
     longest = max(max(shape.lengths) for *_, layout in work for shape in layout.shapes)
     dtype = torch.bfloat16 if settings.bf16 else torch.float32
     static = make_static(model, Settings(dtype, longest, options.pack, objective.masked_lm))
     training, survey, layout = work[0]
-    if survey.source.probed:
+    if survey.source.probed and not next(model.parameters()).is_meta:
         check_padding(model, objective, survey, options.pack, training)
+    if settings.recompute and not static.recomputes:
+        logger.warning("--checkpoint-activations has no effect on this model")
+    own = _replay_policy(static, options.no_replay)
     weights = Weights(static, devices, settings.shard_weights)
-    return Forward(
-        static, objective, weights, layout.replicas, _replay_policy(static, options.no_replay)
-    )
+    return Forward(static, objective, weights, layout.replicas, policy or own)
 
 
 def dealer_for(devices: Devices, replicas: int, training: bool) -> Dealer:

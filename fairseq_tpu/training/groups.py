@@ -97,7 +97,10 @@ def _narrow(values: np.ndarray) -> np.ndarray:
 
 
 def with_counts(source: Source, sample: Sample | None, batch: Batch, shape: Shape) -> list[Arrays]:
-    counts = {} if sample is None else {"batches": 1, **source.count(sample, batch, shape)}
+    counts: dict[str, float] = {}
+    if sample is not None:
+        counts = {"batches": 1, **source.count(sample, batch, shape)}
+        counts["real_share"] = counts["real_slots"] / shape.slots
     padded = source.pad(sample, batch, shape)
     for arrays in padded:
         arrays["counts"] = np.array([counts.get(name, 0) for name in COUNTS], np.float32)

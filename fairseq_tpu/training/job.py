@@ -41,7 +41,6 @@ _ANNOUNCED = {
     "distributed_training.distributed_init_method": "--distributed-init-method has no effect: "
     "torch_xla finds the other hosts itself",
     "model.offload_activations": "--offload-activations only recomputes activations here",
-    "model.checkpoint_activations": "--checkpoint-activations has no effect yet",
 }
 
 _SHARES = (
@@ -75,7 +74,7 @@ _NOT_NEGATIVE = (
     "task.insert",
 )
 
-_ONLY_ON_XLA = ("no_replay", "metrics_debug")
+_ONLY_ON_XLA = ("no_replay", "metrics_debug", "compile_cache", "profile_dir")
 
 
 @dataclass(frozen=True)
@@ -83,6 +82,7 @@ class XlaSettings:
     bf16: bool = False
     shard_optimizer: bool = False
     shard_weights: bool = False
+    recompute: bool = False
 
 
 def lookup(cfg: Any, path: str) -> Any:
@@ -171,6 +171,7 @@ def take_xla_settings(cfg: DictConfig) -> XlaSettings:
         bf16=cfg.common.bf16 or cfg.common.memory_efficient_bf16,
         shard_optimizer=fully_sharded or distributed.zero_sharding == "os",
         shard_weights=fully_sharded,
+        recompute=bool(lookup(cfg, "model.checkpoint_activations")),
     )
     set_everywhere(cfg, tpu=False, bf16=False, memory_efficient_bf16=False, zero_sharding="none")
     if fully_sharded:

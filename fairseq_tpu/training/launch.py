@@ -13,7 +13,7 @@ from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.training import evaluation, job, planned_trainer
 from fairseq_tpu.training.reference_trainer import ReferenceTrainer
 from fairseq_tpu.training.xla_trainer import XlaTrainer
-from fairseq_tpu.xla.devices import Devices, open_devices, use_full_precision
+from fairseq_tpu.xla.devices import Devices, keep_compiled_graphs, open_devices, use_full_precision
 
 
 def start_xla(cfg: DictConfig) -> tuple[Devices, job.XlaSettings]:
@@ -25,6 +25,7 @@ def start_xla(cfg: DictConfig) -> tuple[Devices, job.XlaSettings]:
     job.count_replicas(options, devices.count)
     if options.parity:
         use_full_precision()
+    keep_compiled_graphs(devices, options.compile_cache, "highest" if options.parity else "default")
     XlaTrainer.launched = (devices, settings)
     return devices, settings
 

@@ -71,8 +71,8 @@ def check_padding(
         for arrays in with_counts(source, sample, batch, shape):
             inputs = unpack_counts({key: torch.from_numpy(value) for key, value in arrays.items()})
             torch.manual_seed(0)
-            with static.given([], [], inputs):
-                scores = objective(static, inputs)
+            static.inputs = inputs
+            scores = objective(static, inputs)
             loss, sample_size = loss + scores["loss"], sample_size + scores["sample_size"]
         ours = _figures(loss, sample_size, weights)
 

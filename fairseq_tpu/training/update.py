@@ -17,7 +17,6 @@ from fairseq_tpu.training.device_state import OptimizerState
 from fairseq_tpu.training.forward import KNOB, Forward
 from fairseq_tpu.training.groups import Group, Turn
 from fairseq_tpu.training.job import XlaSettings
-from fairseq_tpu.xla.program import Program
 
 Report = tuple[Tensor, Tensor]
 """An update's tally and gradient norm, still on the device."""
@@ -56,8 +55,8 @@ class Updater:
             ],
             bool,
         ).reshape(-1, len(weights.trained))
-        self.accumulation = Program("the gradient", self._trace_gradient, devices, forward.policy)
-        self.application = Program("the optimizer", self._trace_optimizer, devices, forward.policy)
+        self.accumulation = forward.policy.program("the gradient", self._trace_gradient, devices)
+        self.application = forward.policy.program("the optimizer", self._trace_optimizer, devices)
 
     def update(self, groups: Sequence[Group], rehearsal: bool = False) -> Report:
         """A rehearsal runs the same graphs and changes no weight."""

@@ -9,6 +9,9 @@ from typing import Any, ClassVar
 import torch
 from fairseq.logging import metrics
 
+from fairseq_tpu.batching.plan import Layout
+from fairseq_tpu.batching.shapes import Shape
+from fairseq_tpu.chips import peak_flops
 from fairseq_tpu.criterions.registry import objective_for
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.optim.rules import rule_for
@@ -20,13 +23,19 @@ from fairseq_tpu.training.groups import Dealer, Group
 from fairseq_tpu.training.job import XlaSettings, lookup
 from fairseq_tpu.training.loader import Loader
 from fairseq_tpu.training.planned_trainer import PlannedTrainer
+from fairseq_tpu.training.profiling import Profile
 from fairseq_tpu.training.summary import Summary
 from fairseq_tpu.training.update import Report, Updater
 from fairseq_tpu.training.validation import validate_group
 from fairseq_tpu.xla import diagnostics
 from fairseq_tpu.xla.devices import Devices
+from fairseq_tpu.xla.program import Policy
 
 logger = logging.getLogger(__name__)
+
+
+def largest_first(layout: Layout) -> list[Shape]:
+    return sorted(layout.shapes, key=lambda shape: (shape.slots, shape.lengths), reverse=True)
 
 
 class XlaTrainer(PlannedTrainer):
@@ -44,6 +53,7 @@ class XlaTrainer(PlannedTrainer):
         with replaced(torch.cuda, "is_available", lambda: False):
             super().__init__(cfg, task, model, criterion, quantizer)
         self.summary = Summary()
+        self._profile = Profile(self.options.profile_dir, self.devices)
         self._started = False
         self._pending: list[tuple[int, Report]] = []
         self._skipped_in_a_row = 0
@@ -78,7 +88,8 @@ class XlaTrainer(PlannedTrainer):
         with metrics.aggregate("train_inner"):
             for name, priority, digits in (("wps", 90, 1), ("ups", 100, 2)):
                 metrics.log_speed(name, 0, priority=priority, round=digits)
-        for name in ("wps", "ups") if not self.summary.updates else ():
+            self._log_flops(0)
+        for name in ("wps", "ups", "tflops", "mfu") if not self.summary.updates else ():
             metrics.reset_meter("train", name)
             metrics.reset_meter("train_inner", name)
 
@@ -87,10 +98,16 @@ class XlaTrainer(PlannedTrainer):
         work = [(True, self.train_iterator.survey, self.train_iterator.layout)]
         return work + [(False, s, self.validation_layout) for s in self.validation_surveys()[:1]]
 
-    def move_to_devices(self) -> None:
+    def move_to_devices(self, policy: Policy | None = None) -> None:
         rule = rule_for(self.optimizer)
         self.forward = build_forward(
-            self.get_model(), self.objective, self.work(), self.devices, self.settings, self.options
+            self.get_model(),
+            self.objective,
+            self.work(),
+            self.devices,
+            self.settings,
+            self.options,
+            policy,
         )
         if lookup(self.cfg, "task.eval_bleu"):
             logger.warning("--eval-bleu decodes on the host, while the devices wait")
@@ -101,7 +118,7 @@ class XlaTrainer(PlannedTrainer):
     def compile_all(self) -> None:
         """Run each graph once on filler, largest first, so that a lack of memory shows now."""
         for training, survey, layout in self.work():
-            for shape in sorted(layout.shapes, key=lambda s: (s.slots, s.lengths), reverse=True):
+            for shape in largest_first(layout):
                 logger.info("compiling %s for %s", "training" if training else "validation", shape)
                 group = self.forward.upload(
                     self.dealer(training).filler(survey.source, layout, shape)
@@ -131,6 +148,7 @@ class XlaTrainer(PlannedTrainer):
         metrics.log_stop_time("train_wall")
         self.summary.updates += 1
         self.summary.working += time.perf_counter() - began
+        self._profile.after_update(self.summary.updates)
         return {}
 
     def flush(self) -> None:
@@ -154,10 +172,17 @@ class XlaTrainer(PlannedTrainer):
         rawloss.print_update(self.options, update, losses.tolist(), sizes.tolist(), "xla:0")
         totals = self.forward.totals(tally)
         self.summary.totals.update(totals)
+        self._log_flops(totals["teraflops"])
         if math.isfinite(norm) and totals["sample_size"]:
             outputs = self.forward.logging_outputs(totals)
             self._reduce_and_log_stats(outputs, totals["sample_size"], norm)
         return math.isfinite(norm)
+
+    def _log_flops(self, teraflops: float) -> None:
+        metrics.log_speed("tflops", teraflops, priority=110, round=4)
+        if peak := peak_flops(self.devices.generation):
+            percent_seconds = 100 * teraflops * 1e12 / (peak * self.devices.count)
+            metrics.log_speed("mfu", percent_seconds, priority=111, round=1)
 
     def _note_skipped(self, skipped: list[int], updates: list[int]) -> None:
         if skipped:
@@ -210,4 +235,5 @@ class XlaTrainer(PlannedTrainer):
     def finish(self) -> None:
         super().finish()
         if self._started:
+            self._profile.finish()
             self.summary.log()

@@ -1,6 +1,7 @@
 """The devices of one SPMD job: starting them, and moving tensors to, from and between them."""
 
 import functools
+import importlib
 import logging
 import os
 from collections.abc import Sequence
@@ -23,6 +24,14 @@ number), or a partition spec over `ACROSS_GROUPS` and `WITHIN_GROUP`."""
 ACROSS_GROUPS, WITHIN_GROUP = "across", "within"
 
 
+def _generation() -> str:
+    """Only for a machine with chips: torch_xla may ask the cloud's metadata server."""
+    try:
+        return importlib.import_module("torch_xla._internal.tpu").get_tpu_type()
+    except (OSError, KeyError):
+        return ""
+
+
 class Devices:
     """Every device of every host. The mesh is groups x devices per group; mostly a group is 1."""
 
@@ -34,6 +43,7 @@ class Devices:
         self.count: int = runtime.global_runtime_device_count()
         self.host: int = runtime.process_index()
         self.hosts: int = runtime.process_count()
+        self.generation = _generation() if self.kind == "TPU" else ""
         self.device: torch.device = self._xla.device()
         self.form_groups(1)
 
@@ -71,11 +81,14 @@ class Devices:
         return self._upload(tensors, [0] * len(tensors), host_part=self.hosts > 1)
 
     def zeros(self, shape: Sequence[int], split: Split) -> Tensor:
-        return self.upload([torch.zeros(shape)], [split])[0]
+        return self.upload([self._zeros(shape)], [split])[0]
 
     def zeros_on_each(self, shape: Sequence[int]) -> Tensor:
         """A tensor of `shape` for each device, stacked."""
-        return self.upload_rows([torch.zeros(self.count // self.hosts, *shape)])[0]
+        return self.upload_rows([self._zeros((self.count // self.hosts, *shape))])[0]
+
+    def _zeros(self, shape: Sequence[int]) -> Tensor:
+        return torch.zeros(shape)
 
     def _upload(
         self, tensors: Sequence[Tensor], splits: Sequence[Split], host_part: bool
@@ -115,8 +128,12 @@ class Devices:
         tensor = tensor.detach()
         if self.count == 1:
             return tensor
-        spmd, partition = self._xla.distributed.spmd, self.partition(tensor.dim(), split)
-        return spmd.enable_manual_sharding(tensor, partition, mesh=self._mesh).global_tensor
+        # Not through torch_xla's wrappers, which look for JAX at each call.
+        self._native._xla_mark_sharding(tensor, self._sharding(tensor, split))
+        return self._native._spmd_full_to_shard_shape(tensor)
+
+    def _sharding(self, tensor: Tensor, split: Split) -> Any:
+        return self._mesh.get_op_sharding(self.partition(tensor.dim(), split))
 
     def leave(self, tensor: Tensor, split: Split = 0) -> Tensor:
         """In a trace: every device's `tensor`, joined along the axes that `split` names."""
@@ -131,15 +148,18 @@ class Devices:
             (ACROSS_GROUPS, WITHIN_GROUP): self.count,
         }
         shape = [size * parts[axis] for size, axis in zip(tensor.shape, partition, strict=True)]
-        spmd = self._xla.distributed.spmd
-        return spmd.disable_manual_sharding(tensor, partition, shape, mesh=self._mesh).global_tensor
+        manual = self._native.OpSharding([], [], [], self._xla.distributed.spmd.ShardingType.MANUAL)
+        self._native._mark_manual_sharding(tensor, manual)
+        sharding = self._sharding(tensor, split)
+        return self._native._spmd_shard_to_full_shape(tensor, sharding, shape, tensor.dtype)
 
     def lay_out(self, tensor: Tensor, split: Split = None) -> Tensor:
         """In a trace: the same values, moved to lie as `split` says."""
         if self.count == 1:
             return tensor
-        spmd, partition = self._xla.distributed.spmd, self.partition(tensor.dim(), split)
-        return spmd.annotate_custom_sharding(tensor.detach(), self._mesh, partition).global_tensor
+        tensor = tensor.detach()
+        self._native._xla_annotate_custom_sharding(tensor, self._sharding(tensor, split))
+        return tensor
 
 
 def check_world_size(requested: int, present: int) -> None:
@@ -206,3 +226,22 @@ def open_devices(world_size: int = 0) -> Devices:
 def use_full_precision() -> None:
     """By default a TPU rounds the inputs of an fp32 matmul to bf16."""
     load_torch_xla()._XLAC._xla_set_mat_mul_precision("highest")
+
+
+def keep_compiled_graphs(devices: Devices, folder: str | None, precision: str) -> None:
+    if folder == "off" or (folder is None and devices.kind != "TPU"):
+        return
+    if devices.kind != "TPU":
+        logger.warning("XLA:CPU writes to --compile-cache, but cannot read it again")
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    # A graph's key leaves out the matmul precision, and hosts must not write to the same file.
+    path = os.path.join(
+        folder or os.path.join(home, "fairseq_tpu"), precision, f"host{devices.host}"
+    )
+    try:
+        os.makedirs(path, exist_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"cannot keep compiled graphs: {error}; set --compile-cache FOLDER or off"
+        ) from None
+    load_torch_xla().runtime.initialize_cache(path)

@@ -31,3 +31,11 @@ def blamed_line(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     frame = next((f for f in reversed(frames) if not f.filename.startswith(libraries)), frames[-1])
     return f"{frame.filename}:{frame.lineno} (`{frame.line}`)"
+
+
+def start_profile(folder: str) -> None:
+    load_torch_xla().debug.profiler.start_trace(folder)
+
+
+def stop_profile() -> None:
+    load_torch_xla().debug.profiler.stop_trace()

@@ -34,6 +34,9 @@ class Policy:
     keys: set[bytes] = field(default_factory=set)
     warned: bool = False
 
+    def program(self, name: str, function: Function, devices: Devices) -> "Program":
+        return Program(name, function, devices, self)
+
     def note_unplanned(self, name: str, reason: str) -> None:
         if not self.planning and not self.warned:
             self.warned = True

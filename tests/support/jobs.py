@@ -9,7 +9,7 @@ TRANSFORMER = f"--arch transformer {ENCODER} {DECODER} {PRE_NORM} --share-all-em
 TRANSLATION = f"{TRANSFORMER} {SMOOTHED} {ADAM}"
 SMALL_BATCHES = "--max-tokens 96 --num-batch-buckets 2 --required-batch-size-multiple 1"
 ONE_SHAPE = "--batch-size 4 --num-batch-buckets 1"
-BART = f"--arch mbart_base {ENCODER} {DECODER} {PRE_NORM} {ADAM}"
+BART = f"--arch mbart_base {ENCODER} {DECODER} {PRE_NORM} {ADAM} --lr 3e-3"
 NOISE = "--mask 0.35 --mask-length span-poisson --replace-length 1 --permute-sentences 1 --rotate 0"
 MBART = (
     f"--task multilingual_denoising {BART} {NOISE} --add-lang-token --langs en,es "

@@ -1,0 +1,1 @@
+"""`fairseq-tpu plan`: compile a job for a TPU, without one."""

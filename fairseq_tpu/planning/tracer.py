@@ -1,0 +1,147 @@
+"""Run `fairseq-train` up to its first update, without weights, and record the update's graphs.
+
+It runs in a process of its own: `python -m fairseq_tpu.planning.tracer FOLDER DEVICES MODE ARGS`.
+"""
+
+import json
+import math
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import fairseq_cli.train
+import torch
+from fairseq import tasks
+from fairseq.trainer import Trainer
+from torch.overrides import TorchFunctionMode
+
+import fairseq_tpu
+from fairseq_tpu.patches import replaced
+from fairseq_tpu.training import job, launch
+from fairseq_tpu.training.xla_trainer import XlaTrainer, largest_first
+from fairseq_tpu.xla.devices import check_world_size
+from fairseq_tpu.xla.recording import EmptyDevices, RecordingPolicy
+
+
+class _StayWithoutData(TorchFunctionMode):
+    """fairseq moves weights to the CPU to initialise them, and again to train them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.Tensor.cpu, torch.Tensor.to) and args[0].is_meta:
+            return args[0]
+        return func(*args, **(kwargs or {}))
+
+
+def _without_weights(setup_task: Callable[..., Any]) -> Callable[..., Any]:
+    def setup(cfg: Any) -> Any:
+        task = setup_task(cfg)
+        build_model = task.build_model
+
+        def build(*args: Any, **kwargs: Any) -> Any:
+            with torch.device("meta"), _StayWithoutData():
+                return build_model(*args, **kwargs)
+
+        task.build_model = build
+        return task
+
+    return setup
+
+
+class _Tracer(XlaTrainer):
+    folder: Path
+    shapes_only: bool
+
+    def __init__(self, *args: Any) -> None:
+        with _StayWithoutData():
+            super().__init__(*args)
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+    def begin_epoch(self, epoch: int) -> None:
+        (_, survey, layout), *_ = self.work()
+        assert self.train_iterator is not None
+        plan = self.train_iterator.plan(shuffle=True)
+        shapes = largest_first(layout)
+        used, overall = plan.real_share(survey.lengths)
+        report: dict[str, Any] = {
+            "replicas": layout.replicas,
+            "max_tokens": self.cfg.dataset.max_tokens,
+            "update_freq": self.cfg.optimization.update_freq[0],
+            "turns": layout.replicas // self.devices.count,
+            "steps_per_epoch": len(plan),
+            "real_share": used,
+            "real_share_with_filler": overall,
+            "shapes": [
+                {
+                    "shape": str(shape),
+                    "rows": shape.rows,
+                    "length": max(shape.lengths),
+                    "steps": int((plan.shape_indices == layout.shapes.index(shape)).sum()),
+                }
+                for shape in shapes
+            ],
+            "row_multiple": layout.row_multiple,
+        }
+        if not self.shapes_only:
+            report |= self._record(survey, layout, shapes, report["shapes"])
+        (self.folder / "job.json").write_text(json.dumps(report))
+        sys.exit(0)
+
+    def _record(
+        self, survey: Any, layout: Any, shapes: list[Any], entries: list[Any]
+    ) -> dict[str, Any]:
+        policy = RecordingPolicy()
+        self.move_to_devices(policy)
+        static = self.forward.static
+        self.forward.num_updates = max([0, *static.phase_starts])  # Unfrozen, which needs the most.
+        graphs: list[dict[str, Any]] = []
+        for shape, entry in zip(shapes, entries, strict=True):
+            filler = self.dealer(True).filler(survey.source, layout, shape)
+            self.updater.update([self.forward.upload(filler)], rehearsal=True)
+            entry["model_flops"] = static.flops
+            for recorded in policy.recorded:
+                own = recorded.name == self.updater.accumulation.name
+                if own or shape is shapes[0]:
+                    path = self.folder / f"{len(graphs)}.hlo"
+                    path.write_bytes(recorded.hlo)
+                    name = str(shape) if own else recorded.name
+                    graphs.append({"name": name, "file": str(path), "donated": recorded.donated})
+            policy.recorded.clear()
+        state = self.updater.state
+        slots = zip(state.slots, state.splits, strict=True)
+        return {
+            "graphs": graphs,
+            "weights": sum(math.prod(weight.shape) for weight in self.forward.weights.trained),
+            "optimizer_bytes": sum(
+                4 * x.numel() // (1 if s is None else self.devices.count) for x, s in slots
+            ),
+            "settings": {**vars(self.settings), "recomputes": static.recomputes},
+        }
+
+
+def main(folder: Path, devices: int, shapes_only: bool, words: list[str]) -> None:
+    def start(cfg: Any) -> Any:
+        settings = job.take_xla_settings(cfg)
+        check_world_size(cfg.distributed_training.distributed_world_size, devices)
+        job.set_everywhere(cfg, distributed_world_size=devices, save_dir=str(folder))
+        job.set_everywhere(
+            cfg, tensorboard_logdir=None, wandb_project=None, aim_repo=None, log_file=None
+        )
+        XlaTrainer.launched = (EmptyDevices(devices), settings)
+        return XlaTrainer.launched
+
+    fairseq_tpu.activate()
+    _Tracer.folder, _Tracer.shapes_only = folder, shapes_only
+    sys.argv = ["fairseq-train", *words, "--tpu"]
+    with (
+        replaced(launch, "start_xla", start),
+        replaced(tasks, "setup_task", _without_weights(tasks.setup_task)),
+        replaced(fairseq_cli.train, Trainer.__name__, _Tracer),
+    ):
+        fairseq_cli.train.cli_main()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3] == "shapes", sys.argv[4:])
