@@ -60,6 +60,15 @@ class PluginConfig:
         type=int,
         metavar="N",
     )
+    tpu_model_parallel_group_len: int = flag(
+        1, "shard embedding tables over groups of M devices", type=int, metavar="M"
+    )
+    coordinator: Optional[str] = flag(  # noqa: UP045
+        None, "where a pod's hosts meet (default: port 12390 of host 0)", metavar="ADDRESS:PORT"
+    )
+    host_timeout: int = flag(
+        600, "take a host of a pod for dead after this much silence", type=int, metavar="SECONDS"
+    )
     compile_cache: Optional[str] = flag(  # noqa: UP045
         None,
         "keep compiled graphs in this folder, or `off` (default on a TPU: ~/.cache/fairseq_tpu)",
@@ -81,8 +90,9 @@ class PluginConfig:
         for name, value in vars(self).items():
             if isinstance(value, int) and value < 0:
                 raise UsageError(f"{flag_name(name)} is {value}; it cannot be negative")
-        if self.num_batch_buckets == 0:
-            raise UsageError("--num-batch-buckets is 0; it takes at least 1 shape to hold a batch")
+        for name in ("num_batch_buckets", "tpu_model_parallel_group_len", "host_timeout"):
+            if getattr(self, name) == 0:
+                raise UsageError(f"{flag_name(name)} is 0; it must be at least 1")
 
 
 def flag_name(field_name: str) -> str:

@@ -120,6 +120,33 @@ PLUGIN = (
         "statistics stay on the device until the meters are read",
     ),
     Patch(
+        "fairseq.checkpoint_utils:save_checkpoint",
+        "cfg trainer epoch_itr val_loss",
+        "saving.writer:in_background",
+        "the devices do not wait for the disk",
+    ),
+    Patch(
+        "fairseq.checkpoint_utils:verify_checkpoint_directory",
+        "save_dir",
+        "saving.storage:checking_save_dir",
+        "--save-dir may be a URL",
+    ),
+    *(
+        Patch(
+            f"fairseq.{module}:PathManager",
+            None,
+            "saving.storage:through_storage",
+            "atomic copies, and URLs",
+        )
+        for module in ("checkpoint_utils", "trainer")
+    ),
+    Patch(
+        "fairseq.data.data_utils:numpy_seed",
+        "seed addl_seeds",
+        "training.seeding:one_thread_at_a_time",
+        "batches are made, and checkpoints named, in threads",
+    ),
+    Patch(
         "fairseq.data.dictionary:Dictionary.add_from_file",
         "self f",
         "data_checks:checking_dictionary",

@@ -18,7 +18,7 @@ def find(path: Path) -> Path:
     raise UsageError(f"there is no file {path} (or {path.name}.gz)")
 
 
-def _open(path: Path, lone_returns: bool) -> IO[str]:
+def open_text(path: Path, lone_returns: bool) -> IO[str]:
     raw: io.BufferedIOBase = open(path, "rb")  # noqa: SIM115 (closed with its wrapper)
     if raw.peek(2)[:2] == b"\x1f\x8b":
         raw.close()
@@ -37,7 +37,7 @@ def read_lines(path: Path, lone_returns: bool = False) -> Iterator[str]:
     """
     blank = 0
     try:
-        with _open(path, lone_returns) as file:
+        with open_text(path, lone_returns) as file:
             for number, line in enumerate(file, 1):
                 line = line.rstrip("\r\n")
                 _check(path, number, line)

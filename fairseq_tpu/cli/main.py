@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from fairseq_tpu.cli import plan, prepare, transcribe
+from fairseq_tpu.cli import doctor, parity, plan, prepare, transcribe
 from fairseq_tpu.errors import UsageError
 
 
@@ -15,6 +15,8 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     prepare.add_parser(commands)
     plan.add_parser(commands)
+    parity.add_parser(commands)
+    doctor.add_parser(commands)
     transcribe.add_parser(commands)
     return parser
 

@@ -68,6 +68,12 @@ def _audio(args: argparse.Namespace) -> None:
     prepare_audio(args.folder, args.out, args.transcripts, args.valid_percent, args.sample_rate)
 
 
+def _criteo(args: argparse.Namespace) -> None:
+    from fairseq_tpu.preparing.criteo import prepare_criteo
+
+    prepare_criteo(args.file, args.out, args.max_ind_range)
+
+
 def _job(args: argparse.Namespace) -> Any:
     from fairseq_tpu.preparing.text import TextJob
 
@@ -108,3 +114,14 @@ def add_parser(commands: Any) -> None:
         "--sample-rate", type=positive, default=16000, metavar="HZ", help="(default: 16000)"
     )
     audio.set_defaults(run=_audio)
+
+    summary = "Criteo's click log, for DLRM"
+    clicks = kinds.add_parser("criteo", help=summary, description=f"Convert {summary}.")
+    clicks.add_argument(
+        "file", type=Path, help="lines of a label, 13 integers and 26 hashes; gzip is read too"
+    )
+    clicks.add_argument("--out", type=Path, required=True, help="the folder to write")
+    clicks.add_argument(
+        "--max-ind-range", type=positive, metavar="N", help="take each hash modulo N"
+    )
+    clicks.set_defaults(run=_criteo)

@@ -9,6 +9,7 @@ from fairseq_tpu.criterions.ctc import Ctc
 from fairseq_tpu.criterions.masked_lm import MaskedLm
 from fairseq_tpu.criterions.objective import Objective
 from fairseq_tpu.criterions.wav2vec import Wav2vec
+from fairseq_tpu.dlrm.criterion import Dlrm
 from fairseq_tpu.errors import UnsupportedError
 
 OBJECTIVES: dict[str, type[Objective]] = {
@@ -17,6 +18,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "masked_lm": MaskedLm,
     "wav2vec": Wav2vec,
     "ctc": Ctc,
+    "dlrm": Dlrm,
 }
 
 

@@ -9,14 +9,17 @@ from fairseq.models import bart, masked_lm, roberta, transformer, transformer_lm
 from fairseq.modules import transformer_layer
 from torch import nn
 
+from fairseq_tpu.dlrm.model import DlrmModel
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.modules.attention import is_plain
+from fairseq_tpu.modules.bags import Bags
 from fairseq_tpu.modules.static_model import StaticModel
 
 KNOWN = {
     nn.Conv1d,
     nn.Dropout,
     nn.Embedding,
+    nn.EmbeddingBag,
     nn.GELU,
     nn.GLU,
     nn.LayerNorm,
@@ -60,6 +63,8 @@ KNOWN = {
     wav2vec.Wav2Vec2Model,
     wav2vec.Wav2VecCtc,
     wav2vec.Wav2VecEncoder,
+    Bags,
+    DlrmModel,
 }
 
 _UNSUPPORTED: dict[type[nn.Module], str] = {

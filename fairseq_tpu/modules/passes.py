@@ -4,6 +4,7 @@ from torch import nn
 
 from fairseq_tpu.modules import (
     attention,
+    bags,
     convolution,
     known,
     layer_drop,
@@ -30,6 +31,7 @@ PASSES = (
     precision.keep_sums_in_fp32,
     convolution.move_weight_norm_to_device,
     convolution.move_conv_tbc_to_device,
+    bags.make_bags_static,
     layer_drop.gate_layers,
 )
 

@@ -21,6 +21,8 @@ class Settings:
     packed: bool = False
     masked_lm: bool = False
     """Whether the loss wants scores for the masked positions alone."""
+    sparse_tables: bool = False
+    """Whether the optimizer leaves alone the rows of a table that were not looked up."""
 
 
 @dataclass
@@ -61,6 +63,8 @@ class StaticModel:
         """Numbers that change with the update count, and so must enter as tensors."""
         self.phase_starts: list[int] = []
         """The update counts at which the operations themselves change."""
+        self.tables: list[Tensor] = []
+        """Weights taken out of the tree, to be looked up before the forward pass."""
         self.flops = 0
         """What the rewritten matmuls of the current trace ask for, their gradients included."""
         self.recomputes = False

@@ -26,6 +26,11 @@ class Rule:
     def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         raise NotImplementedError
 
+    @property
+    def is_sparse(self) -> bool:
+        """Whether a weight changes by its gradient times the learning rate, and by nothing else."""
+        return False
+
     def rates(self) -> list[float]:
         """The numbers that change from one update to the next."""
         return [float(self.group["lr"])]
@@ -74,6 +79,10 @@ class Adam(Rule):
 
 
 class Sgd(Rule):
+    @property
+    def is_sparse(self) -> bool:
+        return not (self.group["momentum"] or self.group["weight_decay"])
+
     def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         return {"momentum_buffer": shape} if self.group["momentum"] else {}
 

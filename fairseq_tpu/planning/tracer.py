@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 import fairseq_tpu
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.training import job, launch
+from fairseq_tpu.training.hosts import Hosts
 from fairseq_tpu.training.xla_trainer import XlaTrainer, largest_first
 from fairseq_tpu.xla.devices import check_world_size
 from fairseq_tpu.xla.recording import EmptyDevices, RecordingPolicy
@@ -129,7 +130,7 @@ def main(folder: Path, devices: int, shapes_only: bool, words: list[str]) -> Non
         job.set_everywhere(
             cfg, tensorboard_logdir=None, wandb_project=None, aim_repo=None, log_file=None
         )
-        XlaTrainer.launched = (EmptyDevices(devices), settings)
+        XlaTrainer.launched = (EmptyDevices(devices), settings, Hosts())
         return XlaTrainer.launched
 
     fairseq_tpu.activate()

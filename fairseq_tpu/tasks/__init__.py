@@ -5,6 +5,7 @@ def register() -> None:
     """Let the stock names resolve to our subclasses. Other tasks need none to be padded."""
     from fairseq.tasks import TASK_REGISTRY
 
+    from fairseq_tpu.dlrm import criterion, schedule, task  # noqa: F401 (they register themselves)
     from fairseq_tpu.tasks import denoising, masked_lm, mbart_finetuning, speech, synthetic
 
     TASK_REGISTRY.update(

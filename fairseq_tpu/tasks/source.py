@@ -21,6 +21,7 @@ class Source:
     """How many lengths an example has."""
     alike = False
     """Whether a batch should hold examples of similar length."""
+    shuffled = True
     packable = False
     probed = False
     """Whether to compare the padded model with the stock one at the start."""

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from fairseq.data.data_utils import compute_mask_indices, numpy_seed
+from fairseq.data import data_utils
+from fairseq.data.data_utils import compute_mask_indices
 from fairseq.modules import gumbel_vector_quantizer
 
 from fairseq_tpu.patches import replaced
@@ -24,7 +25,7 @@ _MASKS, _NEGATIVES, _CODES, _GUMBEL = range(1, 5)
 @contextlib.contextmanager
 def _stream(seed: int, purpose: int) -> Iterator[None]:
     own = int(np.random.SeedSequence([seed, purpose]).generate_state(1)[0])
-    with numpy_seed(own), torch.random.fork_rng(devices=[]):
+    with data_utils.numpy_seed(own), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(own)
         yield
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from fairseq.data.data_utils import numpy_seed
+from fairseq.data import data_utils
 
 from fairseq_tpu.batching.padding import pad_to
 from fairseq_tpu.batching.plan import Batch
@@ -52,7 +52,7 @@ class _SpeechSource(Source):
 
     def collate(self, batch: Batch, shape: Shape, seed: tuple[int, ...]) -> Sample:
         own = int(np.random.SeedSequence([part % 2**63 for part in seed]).generate_state(1)[0])
-        with numpy_seed(own):
+        with data_utils.numpy_seed(own):
             sample = self.dataset.collater(
                 [self.dataset[index] for index in batch.examples.tolist()]
             )

@@ -10,6 +10,7 @@ from fairseq_tpu.modules.static_model import StaticModel
 from fairseq_tpu.optim.rules import Rule
 from fairseq_tpu.optim.stock_state import read_state, write_state
 from fairseq_tpu.training.job import XlaSettings
+from fairseq_tpu.training.tables import Tables
 from fairseq_tpu.xla.devices import Devices, Split
 
 
@@ -30,6 +31,10 @@ class Weights:
         ]
         self.trained = devices.upload(self.host_trained, self.splits)
         self.fixed = devices.upload(self.host_fixed)
+        self.tables = Tables(static.tables, devices)
+
+    def all(self) -> list[Tensor]:
+        return self.trained + self.fixed + self.tables.tensors
 
     def whole_on_each_device(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """In a trace: one replica's view of the trained and then the fixed tensors."""
@@ -44,6 +49,7 @@ class Weights:
             self.host_trained, read(self.devices, self.trained, self.splits), strict=True
         ):
             weight.data = values
+        self.tables.copy_to_host()
 
 
 def read(devices: Devices, tensors: Sequence[Tensor], splits: Sequence[Split]) -> list[Tensor]:

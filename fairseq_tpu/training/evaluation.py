@@ -21,6 +21,7 @@ from fairseq_tpu.tasks.context_window import Windows
 from fairseq_tpu.tasks.lookup import check_hooks
 from fairseq_tpu.training.forward import build_forward, dealer_for
 from fairseq_tpu.training.groups import Group
+from fairseq_tpu.training.hosts import Hosts
 from fairseq_tpu.training.iterator import PlannedIterator
 from fairseq_tpu.training.job import XlaSettings, count_replicas, options_of, set_everywhere
 from fairseq_tpu.training.loader import Loader
@@ -61,7 +62,9 @@ class _Evaluator:
         return iterator.next_epoch_itr(shuffle=False)
 
 
-def validate(cfg: Any, devices: Devices, settings: XlaSettings, override_args: Any) -> None:
+def validate(
+    cfg: Any, devices: Devices, settings: XlaSettings, hosts: Hosts, override_args: Any
+) -> None:
     utils.reset_logging()
     if cfg.dataset.max_tokens is None and cfg.dataset.batch_size is None:
         raise UsageError("give a batch's size with --max-tokens or --batch-size")
@@ -88,7 +91,9 @@ def validate(cfg: Any, devices: Devices, settings: XlaSettings, override_args: A
             default_log_format="simple" if cfg.common.no_progress_bar else "tqdm",
         )
         outputs = [
-            x for group in progress for x in validate_group(evaluator.forward, group, task, model)
+            x
+            for group in progress
+            for x in validate_group(evaluator.forward, group, task, model, hosts)
         ]
         with metrics.aggregate() as meters:
             task.reduce_metrics(outputs, criterion)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fairseq_tpu.batching.plan import Layout, replicas_of_host
 from fairseq_tpu.criterions.objective import Objective
+from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.modules.passes import make_static
 from fairseq_tpu.modules.static_model import Settings, StaticModel
 from fairseq_tpu.options import PluginConfig
@@ -68,10 +69,15 @@ class Forward:
     def on_one_replica(
         self, state: list[Tensor], inputs: Turn, training: bool
     ) -> Iterator[tuple[list[Tensor], dict[str, Tensor]]]:
-        """In a trace: give the model one replica's weights and batch, and yield them."""
+        """In a trace: give the model one replica's weights. Yields what trains, and the batch."""
         static, weights = self.static, self.weights
-        tensors = weights.whole_on_each_device(state)
-        trained = [weight.requires_grad_(training) for weight in tensors[: len(weights.trained)]]
+        in_tree = len(weights.trained) + len(weights.fixed)
+        tensors = weights.whole_on_each_device(state[:in_tree])
+        looked_up = weights.tables.look_up(state[in_tree:], inputs)
+        trained = [
+            x.requires_grad_(training)
+            for x in (*tensors[: len(weights.trained)], *looked_up.values())
+        ]
         batch = unpack_counts(
             {
                 name.removeprefix(KNOB): self.devices.enter(tensor)
@@ -80,6 +86,7 @@ class Forward:
                 for name, tensor in inputs.items()
             }
         )
+        batch |= looked_up
         static.root.train(training)
         static.root.set_num_updates(self.num_updates)
         with (
@@ -112,10 +119,9 @@ class Forward:
 
     def evaluate(self, turn: Turn) -> tuple[np.ndarray, list[Tensor]]:
         """The tally, and the objective's details with a first axis of devices."""
-        state = self.weights.trained + self.weights.fixed
-        tally, *details = self._evaluate(state, {**turn, **self.knobs()})
+        tally, *details = self._evaluate(self.weights.all(), {**turn, **self.knobs()})
         (values,) = self.devices.download([tally])
-        return values.double().numpy(), [self.devices.download_split(part) for part in details]
+        return values.double().numpy(), [self.devices.download_rows(part) for part in details]
 
     def totals(self, tally: np.ndarray) -> dict[str, float]:
         return dict(zip(self.columns, tally.sum(axis=0).tolist(), strict=True))
@@ -136,6 +142,19 @@ def _replay_policy(static: StaticModel, no_replay: bool) -> Policy:
     return Policy(replay=not (no_replay or static.unknown))
 
 
+def _group_devices(static: StaticModel, devices: Devices, size: int) -> None:
+    if size > 1 and not static.tables:
+        raise UnsupportedError(
+            "--tpu-model-parallel-group-len shards embedding bags, and needs --optimizer sgd without "
+            "--momentum, --weight-decay or --clip-norm; otherwise use --ddp-backend fully_sharded"
+        )
+    if devices.count % size:
+        raise UsageError(
+            f"--tpu-model-parallel-group-len {size} must divide the {devices.count} devices"
+        )
+    devices.form_groups(size)
+
+
 def build_forward(
     model: Any,
     objective: Objective,
@@ -148,7 +167,10 @@ def build_forward(
     """Rewrite the model, check the result against the original, and move it to the devices."""
     longest = max(max(shape.lengths) for *_, layout in work for shape in layout.shapes)
     dtype = torch.bfloat16 if settings.bf16 else torch.float32
-    static = make_static(model, Settings(dtype, longest, options.pack, objective.masked_lm))
+    static = make_static(
+        model, Settings(dtype, longest, options.pack, objective.masked_lm, settings.sparse_tables)
+    )
+    _group_devices(static, devices, options.tpu_model_parallel_group_len)
     training, survey, layout = work[0]
     if survey.source.probed and not next(model.parameters()).is_meta:
         check_padding(model, objective, survey, options.pack, training)

@@ -45,6 +45,7 @@ class PlannedIterator(EpochBatchIterating):
 
     def plan(self, shuffle: bool) -> Plan:
         examples, lengths = self.survey.examples, self.survey.lengths
+        shuffle = shuffle and self.survey.source.shuffled
         seeds = [
             (self._seed, self.epoch, n) if shuffle else None for n in range(len(self._history) + 1)
         ]

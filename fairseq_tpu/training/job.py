@@ -74,7 +74,14 @@ _NOT_NEGATIVE = (
     "task.insert",
 )
 
-_ONLY_ON_XLA = ("no_replay", "metrics_debug", "compile_cache", "profile_dir")
+_ONLY_ON_XLA = (
+    "no_replay",
+    "metrics_debug",
+    "compile_cache",
+    "profile_dir",
+    "coordinator",
+    "tpu_model_parallel_group_len",
+)
 
 
 @dataclass(frozen=True)
@@ -83,6 +90,7 @@ class XlaSettings:
     shard_optimizer: bool = False
     shard_weights: bool = False
     recompute: bool = False
+    sparse_tables: bool = True
 
 
 def lookup(cfg: Any, path: str) -> Any:
@@ -142,9 +150,12 @@ def settle_options(cfg: DictConfig) -> PluginConfig:
             cfg.dataset.max_tokens_valid = cfg.dataset.max_tokens_valid or cfg.dataset.max_tokens
     if options.pack and (options.num_batch_buckets or 1) > 1:
         logger.warning("--pack needs one shape, so --num-batch-buckets has no effect")
+    if cfg.checkpoint.write_checkpoints_asynchronously:
+        logger.warning("--write-checkpoints-asynchronously is not needed: the plugin always does")
+        cfg.checkpoint.write_checkpoints_asynchronously = False
     if not cfg.common.tpu:
         for name in _ONLY_ON_XLA:
-            if getattr(options, name):
+            if getattr(options, name) != getattr(PluginConfig, name):
                 logger.warning("%s has no effect without --tpu", flag_name(name))
     with open_dict(cfg):
         cfg[GROUP] = vars(options)

@@ -14,8 +14,6 @@ from fairseq_tpu.errors import UsageError
 from fairseq_tpu.training.groups import Group
 
 _ON_DEVICE = 2
-# fairseq's data sets seed NumPy's global generator, so two threads must not draw at once.
-_one_at_a_time = threading.Lock()
 
 
 class _Groups(Dataset):
@@ -80,11 +78,7 @@ class Loader:
             self._thread.start()
 
     def _next_made(self) -> Group:
-        if self._workers:
-            group = next(self._made)
-        else:
-            with _one_at_a_time:
-                group = next(self._made)
+        group = next(self._made)
         if isinstance(group, UsageError):
             raise group
         return group

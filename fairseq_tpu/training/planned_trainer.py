@@ -1,13 +1,15 @@
 """What a run has with and without `--tpu`: planned batches, and checkpoints in stock's format."""
 
+import copy
 import functools
 import logging
+import sys
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fairseq import checkpoint_utils
+from fairseq import checkpoint_utils, utils
 from fairseq.trainer import Trainer
 
 from fairseq_tpu.batching.plan import Layout
@@ -16,11 +18,14 @@ from fairseq_tpu.modules import dropout
 from fairseq_tpu.optim.stock_state import adopt_mixed_precision
 from fairseq_tpu.options import GROUP
 from fairseq_tpu.patches import replaced
+from fairseq_tpu.saving.recovery import resumable
+from fairseq_tpu.saving.writer import Writer
 from fairseq_tpu.training.groups import Dealer, Group
 from fairseq_tpu.training.iterator import PlannedIterator
 from fairseq_tpu.training.job import count_replicas, options_of
 from fairseq_tpu.training.loader import Loader
 from fairseq_tpu.training.planner import Planner, Survey
+from fairseq_tpu.training.stopping import STOPPED_EARLY, StopRequest
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +66,8 @@ class PlannedTrainer(Trainer):
             dropout.switch_off(model)
         self._add_parts_of_subsets()
         self.replicas = count_replicas(self.options, self.device_count())
+        task.replicas = self.replicas
+        self.writer, self.stop_request = Writer(), StopRequest()
         self.planner = Planner(self.cfg, self.options, task, model, self.replicas)
         self.train_iterator: PlannedIterator | None = None
         self._valid_iterator: PlannedIterator | None = None
@@ -95,6 +102,41 @@ class PlannedTrainer(Trainer):
             lambda it: it is not None, (self.train_iterator, self._valid_iterator)
         ):
             iterator.close()
+        try:
+            self.writer.wait()
+        finally:
+            self.stop_request.close()
+
+    def begin_epoch(self, epoch: int) -> None:
+        if 0 < self.cfg.optimization.max_update <= self.get_num_updates():
+            # fairseq would make one more update each time that a finished job is started again.
+            logger.info("done: the checkpoint has reached --max-update")
+            sys.exit(0)
+        super().begin_epoch(epoch)
+
+    def stop_signal(self) -> str | None:
+        return self.stop_request.signal
+
+    def stop_if_asked(self) -> None:
+        """Called between updates, and between the batches of a validation."""
+        self.writer.check()
+        if (signal := self.stop_signal()) is None:
+            return
+        self.flush()
+        checkpoint_utils.save_checkpoint(self.cfg.checkpoint, self, self.train_iterator, None)
+        self.writer.wait()
+        saved = (
+            "--no-save keeps nothing"
+            if self.cfg.checkpoint.no_save
+            else "the same command goes on from there"
+        )
+        logger.warning("stopped by %s after update %d; %s", signal, self.get_num_updates(), saved)
+        sys.exit(STOPPED_EARLY)
+
+    def snapshot(self) -> dict[str, Any]:
+        """The state, safe from the updates that follow while it is written."""
+        state = utils.move_to_cpu(self.state_dict())
+        return state if self.cuda else copy.deepcopy(state)
 
     def get_train_iterator(
         self, epoch: int, combine: bool = True, load_dataset: bool = True, **unused: Any
@@ -165,6 +207,8 @@ class PlannedTrainer(Trainer):
                 adopt_mixed_precision(state, self.optimizer, self.cfg.optimizer._name)
             return state
 
+        if self.is_data_parallel_master:
+            filename = resumable(filename, self.cfg.checkpoint.save_dir, self.checkpoint_suffix)
         if self.data_parallel_world_size > 1:
             self.optimizer  # noqa: B018 (building it wraps the model, which all ranks must do)
         with replaced(checkpoint_utils, "load_checkpoint_to_cpu", load_and_adapt):

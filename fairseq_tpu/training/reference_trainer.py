@@ -51,6 +51,11 @@ class ReferenceTrainer(PlannedTrainer):
                 return iterator
         return Trainer.get_train_iterator(self, epoch, *args, **kwargs)
 
+    def begin_epoch(self, epoch: int) -> None:
+        super().begin_epoch(epoch)
+        if self._planned and self.data_parallel_world_size == 1:
+            self.stop_request.listen()
+
     def _keep_dummy_batch(self, iterator: Any) -> None:
         """A rank without examples in a step still has to take part in it."""
         batch = Batch(iterator.survey.examples[:1], None)
@@ -82,6 +87,7 @@ class ReferenceTrainer(PlannedTrainer):
             output = super().train_step([sample for _, sample in work], raise_oom)
         if self.get_num_updates() > before and rawloss.is_due(self.options, before + 1):
             self._pending.append((before + 1, list(records.values())))
+        self.stop_if_asked()
         return output
 
     def _recording(

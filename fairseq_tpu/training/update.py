@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fairseq_tpu.modules.bags import BAG_INPUTS
 from fairseq_tpu.modules.layer_drop import draw_gates
 from fairseq_tpu.optim.rules import Rule
 from fairseq_tpu.training.device_state import OptimizerState
@@ -58,43 +59,59 @@ class Updater:
         self.accumulation = forward.policy.program("the gradient", self._trace_gradient, devices)
         self.application = forward.policy.program("the optimizer", self._trace_optimizer, devices)
 
+        self._scatter = forward.policy.program("the tables", weights.tables.trace_update, devices)
+
     def update(self, groups: Sequence[Group], rehearsal: bool = False) -> Report:
         """A rehearsal runs the same graphs and changes no weight."""
         static, number = self.forward.static, self.forward.num_updates
         generator = torch.Generator().manual_seed(self._seed + number)
         active = np.zeros(len(self.weights.trained), bool)
         first = True
+        lookups: list[Turn] = []
         for step, group in enumerate(groups):
             gates = draw_gates(static.gates, generator)
             knobs = self.forward.knobs(**({"gates": gates} if len(gates) else {}))
             entropy = np.random.SeedSequence([self._seed % 2**63, number, step])
             seed = int(entropy.generate_state(1, np.uint64)[0]) >> 2
             for turn in group.turns:
-                self._accumulate({**turn, **knobs, KNOB + "first": self._first[first]}, seed)
+                for gradient in self._accumulate(
+                    {**turn, **knobs, KNOB + "first": self._first[first]}, seed
+                ):
+                    lookups.append(
+                        {**{name: turn[name] for name in BAG_INPUTS}, "gradient": gradient}
+                    )
                 first = False
             # Like fairseq, leave a weight alone if it got no gradient.
             active |= self._reached[static.phase(number)] & ~self._gated[~gates].any(axis=0)
-        report = self._apply(active & (not rehearsal))
+        tally, norm, rate = self._apply(active & (not rehearsal))
+        tables = self.weights.tables
+        for lookup in lookups:
+            tables.tensors = self._scatter([], {**lookup, "rate": rate}, used_up=tables.tensors)
         if not rehearsal:
             self._rule.finish_update()
-        return report
+        return tally, norm
 
-    def _accumulate(self, inputs: Turn, seed: int) -> None:
-        *self._sums, self._tally = self.accumulation(
-            self.weights.trained + self.weights.fixed,
+    def _accumulate(self, inputs: Turn, seed: int) -> list[Tensor]:
+        """Returns the gradient of what was looked up in tables, which is not added up."""
+        outputs = self.accumulation(
+            self.weights.all(),
             inputs,
             used_up=[*self._sums, self._tally],
             seed=seed,
             variant=self.forward.static.phase(self.forward.num_updates),
         )
+        count = len(self._sums) + 1
+        *self._sums, self._tally = outputs[:count]
+        return outputs[count:]
 
     def _trace_gradient(self, state: list[Tensor], inputs: Turn) -> list[Tensor]:
         forward, devices = self.forward, self.devices
-        count = len(self.weights.trained) + len(self.weights.fixed)
+        count = len(self.weights.all())
         *sums, tally = state[count:]
         with forward.on_one_replica(state[:count], inputs, training=True) as (trained, batch):
             scores = forward.score(batch)
             grads = torch.autograd.grad(scores["loss"], trained, allow_unused=True)
+        grads, of_lookups = grads[: len(sums)], grads[len(sums) :]
         phase = forward.static.phase(forward.num_updates)
         self._reached[phase] = np.array([grad is not None for grad in grads])
 
@@ -109,9 +126,10 @@ class Updater:
 
         restart = batch["first"] > 0
         parts = zip(sums, grads, self.weights.splits, strict=True)
-        return [*(add(*part) for part in parts), add(tally, forward.tally(scores))]
+        added = [*(add(*part) for part in parts), add(tally, forward.tally(scores))]
+        return added + [devices.leave(grad[None]) for grad in of_lookups]
 
-    def _apply(self, active: np.ndarray) -> Report:
+    def _apply(self, active: np.ndarray) -> list[Tensor]:
         weights, state = self.weights, self.state
         rates, chosen = self.devices.upload(
             [torch.tensor(self._rule.rates()), torch.from_numpy(active)]
@@ -122,8 +140,8 @@ class Updater:
             used_up=[*weights.trained, *state.slots, state.steps],
         )
         count = len(weights.trained)
-        weights.trained, (*state.slots, state.steps, tally, norm) = outputs[:count], outputs[count:]
-        return tally, norm
+        weights.trained, (*state.slots, state.steps) = outputs[:count], outputs[count:-3]
+        return outputs[-3:]
 
     def _trace_optimizer(self, tensors: list[Tensor], inputs: dict[str, Tensor]) -> list[Tensor]:
         devices, count, splits = self.devices, len(self._sums), self.weights.splits
@@ -147,6 +165,7 @@ class Updater:
             chosen = active[index]
             new_weights.append(torch.where(chosen, weight, weights[index]))
             new_slots += [torch.where(chosen, new[name], old[name]) for name in old]
-        outputs = [*new_weights, *new_slots, steps + active.int(), tally, norm[None]]
-        places = [*splits, *self.state.splits, None, None, None]
+        rate = torch.where(active.any(), inputs["rates"][:1] * scale, 0.0)
+        outputs = [*new_weights, *new_slots, steps + active.int(), tally, norm[None], rate]
+        places = [*splits, *self.state.splits, None, None, None, None]
         return [devices.lay_out(*pair) for pair in zip(outputs, places, strict=True)]

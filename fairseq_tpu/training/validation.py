@@ -2,12 +2,15 @@
 
 from typing import Any
 
+import numpy as np
+
 from fairseq_tpu.training.forward import Forward
 from fairseq_tpu.training.groups import Group
+from fairseq_tpu.training.hosts import Hosts
 
 
 def validate_group(
-    forward: Forward, group: Group, task: Any, host_model: Any
+    forward: Forward, group: Group, task: Any, host_model: Any, hosts: Hosts
 ) -> list[dict[str, Any]]:
     """Logging outputs as from the stock criterion; the first has the sums of all batches."""
     tally: Any = 0
@@ -24,8 +27,14 @@ def validate_group(
             logged = task.valid_step(sample, host_model, forward.objective.criterion)[2]
             on_host.append({key: value for key, value in logged.items() if key.startswith("_bleu")})
     outputs = forward.logging_outputs(forward.totals(tally))
-    for statistics in on_host:
-        outputs[0].update(
-            {key: outputs[0].get(key, 0) + value for key, value in statistics.items()}
-        )
+    plain = {key: np.asarray(value).tolist() for key, value in _add_up(on_host).items()}
+    outputs[0].update(_add_up(hosts.gather(plain)))
     return outputs
+
+
+def _add_up(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    sums: dict[str, Any] = {}
+    for part in parts:
+        for key, value in part.items():
+            sums[key] = sums.get(key, 0) + (np.array(value) if isinstance(value, list) else value)
+    return sums

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -18,8 +19,10 @@ from fairseq_tpu.optim.rules import rule_for
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.tasks.lookup import check_hooks
 from fairseq_tpu.training import rawloss
+from fairseq_tpu.training.agreement import confirm_same_job
 from fairseq_tpu.training.forward import Forward, Work, build_forward, dealer_for
 from fairseq_tpu.training.groups import Dealer, Group
+from fairseq_tpu.training.hosts import Hosts
 from fairseq_tpu.training.job import XlaSettings, lookup
 from fairseq_tpu.training.loader import Loader
 from fairseq_tpu.training.planned_trainer import PlannedTrainer
@@ -39,7 +42,7 @@ def largest_first(layout: Layout) -> list[Shape]:
 
 
 class XlaTrainer(PlannedTrainer):
-    launched: ClassVar[tuple[Devices, XlaSettings] | None] = None
+    launched: ClassVar[tuple[Devices, XlaSettings, Hosts] | None] = None
     forward: Forward
     updater: Updater
 
@@ -47,7 +50,7 @@ class XlaTrainer(PlannedTrainer):
         self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
     ) -> None:
         assert self.launched is not None
-        self.devices, self.settings = self.launched
+        self.devices, self.settings, self.hosts = self.launched
         self.objective = objective_for(criterion, model)
         check_hooks(task, cfg.task._name)
         with replaced(torch.cuda, "is_available", lambda: False):
@@ -67,6 +70,27 @@ class XlaTrainer(PlannedTrainer):
     def data_parallel_rank(self) -> int:
         return 0
 
+    @property
+    def should_save_checkpoint_on_current_rank(self) -> bool:
+        return self.hosts.index == 0
+
+    @property
+    def always_call_state_dict_during_save_checkpoint(self) -> bool:
+        return (
+            self.settings.shard_optimizer or self.devices.group_size > 1
+        )  # All hosts gather them.
+
+    def stop_signal(self) -> str | None:
+        """All hosts get the same answer, and host 0's clock for --stop-time-hours."""
+        views = self.hosts.gather(
+            [self.stop_request.signal, self._local_cumulative_training_time()]
+        )
+        self._cumulative_training_time = views[0][1]
+        return next((signal for signal, _ in views if signal), None)
+
+    def snapshot(self) -> dict[str, Any]:
+        return self.state_dict()  # A later download replaces the host's tensors; it changes none.
+
     def device_count(self) -> int:
         return self.devices.count
 
@@ -79,10 +103,13 @@ class XlaTrainer(PlannedTrainer):
         return Loader(make, steps, workers, lambda group: self.forward.upload(group), waited)
 
     def begin_epoch(self, epoch: int) -> None:
+        if not self._started:
+            confirm_same_job(self.hosts, self)
         super().begin_epoch(epoch)
         if not self._started:
             self.move_to_devices()
             self.compile_all()
+            self.stop_request.listen()
             self._started = True
         # A speed meter drops its first value, and ours come a log interval at a time.
         with metrics.aggregate("train_inner"):
@@ -100,6 +127,8 @@ class XlaTrainer(PlannedTrainer):
 
     def move_to_devices(self, policy: Policy | None = None) -> None:
         rule = rule_for(self.optimizer)
+        clip_norm, seed = self.cfg.optimization.clip_norm, self.cfg.common.seed
+        self.settings = replace(self.settings, sparse_tables=rule.is_sparse and not clip_norm)
         self.forward = build_forward(
             self.get_model(),
             self.objective,
@@ -112,7 +141,10 @@ class XlaTrainer(PlannedTrainer):
         if lookup(self.cfg, "task.eval_bleu"):
             logger.warning("--eval-bleu decodes on the host, while the devices wait")
         self.forward.num_updates = self._host_weights_at = self.get_num_updates()
-        clip_norm, seed = self.cfg.optimization.clip_norm, self.cfg.common.seed
+        if self.forward.static.tables:
+            logger.info(
+                "only the rows that were looked up are updated; gnorm leaves the tables out"
+            )
         self.updater = Updater(self.forward, self.optimizer, rule, self.settings, clip_norm, seed)
 
     def compile_all(self) -> None:
@@ -149,6 +181,7 @@ class XlaTrainer(PlannedTrainer):
         self.summary.updates += 1
         self.summary.working += time.perf_counter() - began
         self._profile.after_update(self.summary.updates)
+        self.stop_if_asked()
         return {}
 
     def flush(self) -> None:
@@ -169,7 +202,8 @@ class XlaTrainer(PlannedTrainer):
 
     def _log_update(self, update: int, tally: Any, norm: torch.Tensor) -> bool:
         losses, sizes = (tally[:, self.forward.columns.index(c)] for c in ("loss", "sample_size"))
-        rawloss.print_update(self.options, update, losses.tolist(), sizes.tolist(), "xla:0")
+        if self.hosts.index == 0:
+            rawloss.print_update(self.options, update, losses.tolist(), sizes.tolist(), "xla:0")
         totals = self.forward.totals(tally)
         self.summary.totals.update(totals)
         self._log_flops(totals["teraflops"])
@@ -213,7 +247,8 @@ class XlaTrainer(PlannedTrainer):
 
     @metrics.aggregate("valid")
     def valid_step(self, sample: Group, raise_oom: bool = False) -> None:
-        outputs = validate_group(self.forward, sample, self.task, self.get_model())
+        self.stop_if_asked()
+        outputs = validate_group(self.forward, sample, self.task, self.get_model(), self.hosts)
         if outputs[0]["sample_size"]:
             self._reduce_and_log_stats(outputs, outputs[0]["sample_size"])
 
@@ -233,7 +268,8 @@ class XlaTrainer(PlannedTrainer):
         return super().state_dict()
 
     def finish(self) -> None:
-        super().finish()
         if self._started:
             self._profile.finish()
+        super().finish()
+        if self._started:
             self.summary.log()

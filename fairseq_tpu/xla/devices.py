@@ -120,6 +120,15 @@ class Devices:
             whole[place if place is Ellipsis else tuple(place)] = piece
         return whole
 
+    def download_rows(self, tensor: Tensor) -> Tensor:
+        """The entries of the first axis that this host's devices hold."""
+        if self.count == 1:
+            return self.download([tensor])[0]
+        return torch.cat([piece for piece, _ in self._native._get_local_shards([tensor])[0]])
+
+    def first_host_address(self) -> str:
+        return self._xla.runtime.get_master_ip()
+
     def wait(self) -> None:
         self._native._xla_wait_device_ops([])
 
@@ -157,7 +166,7 @@ class Devices:
         """In a trace: the same values, moved to lie as `split` says."""
         if self.count == 1:
             return tensor
-        tensor = tensor.detach()
+        tensor = tensor.detach().clone()  # The annotation changes a tensor, and all its aliases.
         self._native._xla_annotate_custom_sharding(tensor, self._sharding(tensor, split))
         return tensor
 

@@ -1,5 +1,6 @@
 """Run fairseq's commands, each in a process of its own, and read what they print."""
 
+import contextlib
 import importlib
 import json
 import multiprocessing
@@ -9,6 +10,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +18,7 @@ import numpy as np
 
 PLUGIN = "--user-dir fairseq_tpu"
 TEST_PLUGIN = ["--user-dir", Path(__file__).parents[1] / "user_plugin"]
+LOGGING = "--log-format json --log-interval 1"
 TIMEOUT = 900
 
 # Importing torch and fairseq takes longer than most runs, so they are forked from one import.
@@ -95,6 +98,7 @@ def _keep_digits():
 
 def _child(command, arguments, environment, folder, log):
     os.environ.update(environment)
+    os.setpgrp()
     os.chdir(folder)
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
@@ -109,17 +113,42 @@ def _checked(result, fails):
     return result
 
 
+class Started:
+    """`fairseq-COMMAND`, in an empty working directory and a process group of its own."""
+
+    def __init__(self, command, *parts, env=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "output")
+        self._log.touch()
+        arguments = (
+            command,
+            words(*parts),
+            {**environment(), **(env or {})},
+            self._folder.name,
+            self._log,
+        )
+        self.process = _context.Process(target=_child, args=arguments)
+        self.process.start()
+
+    def wait_for(self, text):
+        deadline = time.monotonic() + TIMEOUT
+        while text not in (output := self._log.read_text()):
+            assert self.process.is_alive() or text in self._log.read_text(), output[-5000:]
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+
+    def signal(self, number):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+    def result(self):
+        self.process.join(TIMEOUT)
+        self.process.kill()
+        return Run(self.process.exitcode, self._log.read_text())
+
+
 def run(command, *parts, env=None, fails=False):
-    """`fairseq-COMMAND`, in an empty working directory."""
-    with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder, "output")
-        log.touch()
-        arguments = (command, words(*parts), {**environment(), **(env or {})}, folder, log)
-        process = _context.Process(target=_child, args=arguments)
-        process.start()
-        process.join(TIMEOUT)
-        process.kill()
-        return _checked(Run(process.exitcode, log.read_text()), fails)
+    return _checked(Started(command, *parts, env=env).result(), fails)
 
 
 def environment():
@@ -129,7 +158,7 @@ def environment():
 
 
 def train(*parts, plugin=PLUGIN, **options):
-    return run("train", plugin, "--log-format json --log-interval 1", *parts, **options)
+    return run("train", plugin, LOGGING, *parts, **options)
 
 
 def start(*parts, env=None, **options):

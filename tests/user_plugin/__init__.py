@@ -1,6 +1,8 @@
 """A user's own models and tasks, each with a habit that the plugin has to notice."""
 
 import os
+import resource
+import signal
 
 import torch
 from fairseq.models import register_model, register_model_architecture
@@ -9,6 +11,8 @@ from fairseq.tasks import register_task
 from fairseq.tasks.translation import TranslationConfig, TranslationTask
 
 import fairseq_tpu
+from fairseq_tpu.training import launch
+from fairseq_tpu.training.hosts import Pod
 
 fairseq_tpu.activate()
 
@@ -18,6 +22,13 @@ HABIT = os.environ.get("HABIT", "")
 @register_model("habitual")
 class HabitualModel(TransformerModel):
     updates = 0
+
+    @classmethod
+    def build_model(cls, args, task):
+        model = super().build_model(args, task)
+        if HABIT.startswith("wrong_"):
+            model.decoder.layers[0].fc2.__class__ = WrongOnXla
+        return model
 
     def set_num_updates(self, num_updates):
         self.updates = num_updates
@@ -42,6 +53,13 @@ class HabitualModel(TransformerModel):
             poisoned = str(self.updates + 1) in HABIT.split("_")
             features = features * (float("nan") if poisoned else 1.0001)
         return self.decoder.output_layer(features), extra
+
+
+class WrongOnXla(torch.nn.Linear):
+    def forward(self, x):
+        if x.is_xla and HABIT == "wrong_gradient":
+            x = x + 0.5 * (x - x.detach())
+        return super().forward(x) * (1.5 if x.is_xla and HABIT == "wrong_output" else 1.0)
 
 
 register_model_architecture("habitual", "habitual")(base_architecture)
@@ -70,3 +88,16 @@ class FailingDataTask(TranslationTask):
             return collater(items)
 
         self.datasets[split].collater = failing
+
+
+if "POD" in os.environ:
+    # XLA:CPU cannot join processes. So each runs the whole job, and only their talk is a pod's.
+    index, count = map(int, os.environ["POD"].split("/"))
+    launch.meet_hosts = lambda devices, options: Pod(
+        index, count, options.coordinator, options.host_timeout
+    )
+
+if "MOST_BYTES" in os.environ:
+    # A full disk, but for the error's number.
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(os.environ["MOST_BYTES"]),) * 2)

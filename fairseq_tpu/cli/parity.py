@@ -1,0 +1,110 @@
+"""`fairseq-tpu parity`."""
+
+import argparse
+import json
+import math
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from fairseq_tpu.errors import UsageError
+from fairseq_tpu.parity import logs, runs
+from fairseq_tpu.parity.verdict import Verdict, compare
+
+
+def describe(verdict: Verdict) -> str:
+    lines = [f"{'PASS' if verdict.passed else 'FAIL'} at a tolerance of {verdict.tolerance:g}"]
+    if updates := list(verdict.differences):
+        worst = max(updates, key=verdict.differences.__getitem__)
+        lines += [
+            f"  updates compared:     {len(updates)}, from {updates[0]} to {updates[-1]}",
+            f"  largest difference:   {verdict.largest:.2e}, at update {worst}",
+            f"  median difference:    {verdict.median:.2e}",
+        ]
+    if verdict.first_divergence is not None:
+        lines.append(f"  first divergence:     update {verdict.first_divergence}")
+    last = {subset: (update, a, b) for subset, update, a, b in verdict.validation}
+    lines += [
+        f"  loss on {name}: {a:g} and {b:g}, at update {n}" for name, (n, a, b) in last.items()
+    ]
+    if verdict.cause:
+        lines.append(f"  likely cause: {verdict.cause}")
+    return "\n".join(lines)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _compare(args: argparse.Namespace, folder: Path) -> int:
+    words = args.fairseq_arguments
+    tolerance = (
+        args.tolerance if args.tolerance is not None else 1e-2 if "--bf16" in words else 1e-4
+    )
+    if not 0 <= tolerance < math.inf:
+        raise UsageError(f"--tolerance is {tolerance}; it must be 0 or more")
+    if args.run_both:
+        folder.mkdir(parents=True, exist_ok=True)
+        words = runs.comparable(words, folder)
+        paths, names = runs.run_both(words, folder), ["fairseq's own modules", "XLA"]
+    elif len(words) == 2:
+        paths, names = (Path(words[0]), Path(words[1])), words
+    else:
+        raise UsageError("name two logs, or give --run and the job's fairseq-train arguments")
+    a, b = map(logs.read, paths)
+    verdict = compare(a, b, tolerance)
+    report, text = asdict(verdict), describe(verdict)
+    if args.run_both and not verdict.passed:
+        report["first_module"] = fault = runs.locate(words, folder, tolerance)
+        if fault:
+            text += "\n  first module whose {part} differs: {module} (by {difference:.1e})".format(
+                **fault
+            )
+        else:
+            text += "\n  no module differs on one example, so look at the loss, the optimizer or rounding"
+    print(json.dumps(_finite(report), indent=1) if args.json else text)
+    if args.plot:
+        from fairseq_tpu.parity.plot import draw
+
+        draw((a, b), names, verdict, args.plot)
+    return 0 if verdict.passed else 1
+
+
+def _run(args: argparse.Namespace) -> int:
+    with tempfile.TemporaryDirectory() as scratch:
+        return _compare(args, args.keep or Path(scratch))
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "parity",
+        help="compare the losses of two runs",
+        allow_abbrev=False,
+        usage="%(prog)s [options] A.log B.log\n       %(prog)s [options] --run <fairseq-train arguments>",
+        description="Compare two runs' RAWLOSS lines and validation losses.",
+        epilog="Exit status: 0 if they agree, 1 if they do not, 2 if they cannot be read or run.",
+    )
+    parser.add_argument(
+        "--run",
+        dest="run_both",
+        action="store_true",
+        help=f"train on XLA and with fairseq's own modules, with --parity ({runs.DEFAULT_UPDATES} updates unless told)",
+    )
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        metavar="X",
+        help="relative (default: 1e-4, or 1e-2 for --run with --bf16)",
+    )
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw both curves and their difference"
+    )
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the logs of --run here")
+    parser.add_argument("--json", action="store_true", help="print the verdict as JSON")
+    parser.set_defaults(run=_run, takes_fairseq_arguments=True)

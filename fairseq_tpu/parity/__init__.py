@@ -1,0 +1,1 @@
+"""`fairseq-tpu parity`: whether two runs trained the same model."""

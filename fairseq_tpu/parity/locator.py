@@ -1,0 +1,138 @@
+"""Find the first module whose output or gradient on XLA is not the stock model's.
+
+It takes one example: alone for the stock model, and in its padded shape on XLA.
+It runs in a process of its own: `python -m fairseq_tpu.parity.locator RESULT TOLERANCE ARGS`.
+"""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import fairseq_cli.train
+import numpy as np
+import torch
+from torch import Tensor
+
+import fairseq_tpu
+from fairseq_tpu.batching.plan import Batch
+from fairseq_tpu.modules.passes import make_static
+from fairseq_tpu.modules.static_model import Settings
+from fairseq_tpu.patches import replaced
+from fairseq_tpu.training.groups import unpack_counts, with_counts
+from fairseq_tpu.training.xla_trainer import XlaTrainer
+
+Tensors = dict[str, Tensor]
+
+
+@contextlib.contextmanager
+def _recording(model: Any) -> Iterator[Tensors]:
+    """Each module's first output, in the order in which the modules finish."""
+    outputs: Tensors = {}
+
+    def record(name: str, output: Any) -> None:
+        output = output[0] if isinstance(output, tuple) else output
+        if torch.is_tensor(output) and output.is_floating_point():
+            outputs.setdefault(name, output.detach().clone())
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in model.named_modules():
+            hooks.enter_context(
+                module.register_forward_hook(lambda _, __, y, name=name: record(name, y))
+            )
+        yield outputs
+
+
+def _difference(stock: Tensor, ours: Tensor, floor: float = 1e-12) -> float | None:
+    """Padding lies at the end of each axis. None if the two do not hold the same thing."""
+    if stock.dim() != ours.dim() or any(
+        a > b for a, b in zip(stock.shape, ours.shape, strict=True)
+    ):
+        return None
+    gap = (ours[tuple(map(slice, stock.shape))].float() - stock).norm()
+    return float(torch.nan_to_num(gap / max(float(stock.norm()), floor), nan=1e30))
+
+
+class _Locator(XlaTrainer):
+    result: Path
+    tolerance: float
+
+    def _on_host(self, sample: Any) -> tuple[Tensors, Tensors]:
+        model, plain = self.get_model(), SimpleNamespace(backward=Tensor.backward)
+        with _recording(model) as outputs:
+            self.task.train_step(sample, model, self.criterion, plain, self.get_num_updates())
+        return outputs, {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+    def _on_xla(self, arrays: dict[str, Any], longest: int) -> tuple[Tensors, Tensors]:
+        dtype = torch.bfloat16 if self.settings.bf16 else torch.float32
+        static = make_static(
+            self.get_model(), Settings(dtype, longest, self.options.pack, self.objective.masked_lm)
+        )
+        arrays |= {
+            name: np.float32([knob(self.get_num_updates())]) for name, knob in static.knobs.items()
+        }
+        inputs = dict(
+            zip(
+                arrays,
+                self.devices.upload([torch.from_numpy(x) for x in arrays.values()]),
+                strict=True,
+            )
+        )
+        names = [name for name, weight in static.root.named_parameters() if weight.requires_grad]
+        originals = [*static.trained(), *static.fixed()]
+        weights = self.devices.upload(originals)
+        trained = [weight.requires_grad_() for weight in weights[: len(names)]]
+        with (
+            static.given(originals, weights, unpack_counts(inputs)),
+            _recording(static.root) as outputs,
+        ):
+            loss = self.objective(static, static.inputs)["loss"]
+            found = torch.autograd.grad(loss, trained, allow_unused=True)
+        grads = {name: grad for name, grad in zip(names, found, strict=True) if grad is not None}
+        values = iter(self.devices.download([*outputs.values(), *grads.values()]))
+        return {name: next(values) for name in outputs}, {name: next(values) for name in grads}
+
+    def _first_fault(self) -> dict[str, Any] | None:
+        (_, survey, layout), *_ = self.work()
+        assert self.train_iterator is not None
+        plan = self.train_iterator.plan(shuffle=True)
+        first, shape = plan.batch(0, 0), plan.shape(0)
+        batch = Batch(first.examples[:1], np.zeros(1, np.int64) if layout.packed else None)
+        sample = survey.source.collate(batch, shape, (0,))
+        stock_outputs, stock_grads = self._on_host(sample)
+        outputs, grads = self._on_xla(
+            with_counts(survey.source, sample, batch, shape)[0], max(shape.lengths)
+        )
+
+        found = [
+            ("output", name, _difference(y, outputs[name]))
+            for name, y in stock_outputs.items()
+            if name in outputs
+        ]
+        # A wrong gradient spreads to all modules before it, so the last one is nearest to the fault.
+        order = {name: place for place, name in enumerate(outputs)}
+        typical = float(torch.stack([grad.norm() for grad in stock_grads.values()]).median())
+        for name in sorted(stock_grads, key=lambda name: -order.get(name.rpartition(".")[0], -1)):
+            ours = grads.get(name, torch.zeros_like(stock_grads[name]))
+            found.append(
+                ("gradient", name.rpartition(".")[0], _difference(stock_grads[name], ours, typical))
+            )
+        faults = (entry for entry in found if (entry[2] or 0) > self.tolerance)
+        return next(
+            (dict(zip(("part", "module", "difference"), f, strict=True)) for f in faults), None
+        )
+
+    def begin_epoch(self, epoch: int) -> None:
+        self.result.write_text(json.dumps(self._first_fault()))
+        sys.exit(0)
+
+
+if __name__ == "__main__":
+    fairseq_tpu.activate()
+    _Locator.result, _Locator.tolerance = Path(sys.argv[1]), float(sys.argv[2])
+    sys.argv[1:] = sys.argv[3:]
+    with replaced(fairseq_cli.train, "Trainer", _Locator):
+        fairseq_cli.train.cli_main()

@@ -1,0 +1,103 @@
+"""Read RAWLOSS lines and validation losses out of a log, whatever surrounds them."""
+
+import json
+import re
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fairseq_tpu.text_files import find, open_text
+
+_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
+_NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*(?:e[-+]?[0-9]+)?|nan|inf)"
+_RAWLOSS = re.compile(
+    rf"RAWLOSS\s+@\s+([0-9]+)\s+tensor\(({_NUMBER})(?:,[^)]*)?\)(?:\s+sample_size=([0-9]+))?(?:\s+rank=([0-9]+))?"
+)
+_VALIDATION = re.compile(
+    rf"valid on '([^']+)' subset \| loss ({_NUMBER}) \|.*\| num_updates ([0-9]+)"
+)
+
+
+@dataclass
+class Update:
+    losses: list[float] = field(default_factory=list)
+    """One for the whole update, or one for each replica."""
+    sample_sizes: list[int] = field(default_factory=list)
+    ranks: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Log:
+    updates: dict[int, Update] = field(default_factory=dict)
+    validation: dict[tuple[str, int], float] = field(default_factory=dict)
+    """By subset and update."""
+    notes: set[str] = field(default_factory=set)
+    """Settings that the logged config shows, and that keep devices from agreeing."""
+
+
+def _read_validation(line: str, log: Log) -> None:
+    if found := _VALIDATION.search(line):
+        log.validation[found[1], int(found[3])] = float(found[2])
+    elif (start := line.find('{"epoch"')) >= 0:
+        try:
+            record, _ = json.JSONDecoder().raw_decode(line[start:])
+        except json.JSONDecodeError:
+            return
+        for key, updates in record.items():
+            subset = key.removesuffix("_num_updates")
+            if subset not in (key, "train") and f"{subset}_loss" in record:
+                log.validation[subset, int(updates)] = float(record[f"{subset}_loss"])
+
+
+def _read_config(line: str, log: Log) -> None:
+    if "'parity': False" in line and re.search(r"(?:dropout|layerdrop)(?:': |=)0\.0*[1-9]", line):
+        log.notes.add("dropout")
+    if "'fp16': True" in line:
+        log.notes.add("fp16")
+
+
+def parse(lines: Iterable[str]) -> Log:
+    log, previous = Log(), None
+    for line in lines:
+        ended, line = line.endswith(("\n", "\r")), _ESCAPE.sub("", line)
+        _read_config(line, log)
+        if ended:
+            _read_validation(line, log)
+        for found in _RAWLOSS.finditer(line):
+            number, size, rank = (int(x) if x else None for x in (found[1], found[3], found[4]))
+            assert number is not None
+            earlier = log.updates[previous] if previous is not None else Update()
+            # Our lines end in a number, which may have lost digits with the end of the file.
+            if not ended and (size is not None or earlier.sample_sizes):
+                cut = len(str(size or "")) < len(str(min(earlier.sample_sizes, default=0)))
+                if cut or (earlier.ranks and rank is None):
+                    continue
+            # An update that comes again, after a resume, replaces the first.
+            again = rank in earlier.ranks if rank is not None else size is not None
+            if number != previous or again:
+                log.updates[number] = Update()
+            update, previous = log.updates[number], number
+            update.losses.append(float(found[2]))
+            update.sample_sizes += [] if size is None else [size]
+            update.ranks += [] if rank is None else [rank]
+    _even_out(log, previous)
+    return log
+
+
+def _even_out(log: Log, last: int | None) -> None:
+    """Drop a last update that lacks some replicas, and what a resume left before an update's lines."""
+    if last is None:
+        return
+    usual = max(statistics.multimode(len(update.losses) for update in log.updates.values()))
+    if len(log.updates[last].losses) < usual:
+        del log.updates[last]
+    for update in log.updates.values():
+        if not update.ranks:
+            del update.losses[:-usual]
+
+
+def read(path: Path) -> Log:
+    # A progress bar redraws itself with carriage returns, which end a line here.
+    with open_text(find(path), lone_returns=True) as file:
+        return parse(file)

@@ -1,0 +1,106 @@
+"""Compare two logs."""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+
+from fairseq_tpu.parity.logs import Log, Update
+
+_LOGGED_STEP = 1e-3
+"""fairseq rounds a validation loss to this."""
+
+
+@dataclass
+class Verdict:
+    tolerance: float
+    differences: dict[int, float] = field(default_factory=dict)
+    """By update, relative."""
+    validation: list[tuple[str, int, float, float]] = field(default_factory=list)
+    passed: bool = False
+    largest: float | None = None
+    median: float | None = None
+    first_divergence: int | None = None
+    cause: str | None = None
+
+
+def relative(a: float, b: float) -> float:
+    if not (math.isfinite(a) and math.isfinite(b)):
+        return math.inf
+    return abs(a - b) / max(abs(a), abs(b)) if a != b else 0.0
+
+
+def _difference(a: Update, b: Update) -> float:
+    if len(a.losses) != len(b.losses):
+        return relative(sum(a.losses), sum(b.losses))
+    if a.ranks and b.ranks:
+        pairs = ([loss for _, loss in sorted(zip(x.ranks, x.losses, strict=True))] for x in (a, b))
+        return max(map(relative, *pairs))
+    return max(map(relative, sorted(a.losses), sorted(b.losses)))
+
+
+def _other_batches(a: Update, b: Update) -> bool:
+    return bool(a.sample_sizes and b.sample_sizes) and sum(a.sample_sizes) != sum(b.sample_sizes)
+
+
+def _not_finite(logs: tuple[Log, Log]) -> str | None:
+    for name, log in zip(("first", "second"), logs, strict=True):
+        updates = [n for n, update in log.updates.items() if not math.isfinite(sum(update.losses))]
+        updates += [n for (_, n), loss in log.validation.items() if not math.isfinite(loss)]
+        if updates:
+            return f"the {name} run's loss is not finite at update {min(updates)}"
+    return None
+
+
+def _cause(a: Log, b: Log, verdict: Verdict, first: int) -> str:
+    ours, theirs = a.updates[first], b.updates[first]
+    if _other_batches(ours, theirs):
+        return (
+            f"different batches: the sample sizes are {sum(ours.sample_sizes)} and {sum(theirs.sample_sizes)}. "
+            "Use the same data, seed, batch flags and number of replicas (see --emulate-replicas)."
+        )
+    notes = a.notes | b.notes
+    if "dropout" in notes:
+        return (
+            "dropout or layer drop is on, and devices draw differently; add --parity to both runs"
+        )
+    if "fp16" in notes:
+        return "a run uses --fp16; expect differences of about 1e-3"
+    if first == 1:
+        return "the first loss differs before any update: other weights, precision or forward pass"
+    if verdict.differences[first] > 30 * verdict.tolerance and first != min(verdict.differences):
+        return "a sudden jump after the runs had agreed: look at the gradient, the optimizer or a resume"
+    return "no sign of other batches; rounding, which grows over the updates, looks like this"
+
+
+def compare(a: Log, b: Log, tolerance: float) -> Verdict:
+    verdict = Verdict(tolerance)
+    common = sorted(a.updates.keys() & b.updates.keys())
+    verdict.differences = {n: _difference(a.updates[n], b.updates[n]) for n in common}
+    shared = sorted(a.validation.keys() & b.validation.keys(), key=lambda key: key[::-1])
+    verdict.validation = [(*key, a.validation[key], b.validation[key]) for key in shared]
+    if common:
+        verdict.largest = max(verdict.differences.values())
+        verdict.median = statistics.median(verdict.differences.values())
+    diverged = [
+        n
+        for n in common
+        if verdict.differences[n] > tolerance or _other_batches(a.updates[n], b.updates[n])
+    ]
+    verdict.first_divergence = first = min(diverged, default=None)
+    apart = [
+        (subset, n)
+        for subset, n, x, y in verdict.validation
+        if abs(x - y) > tolerance * abs(x) + 1.001 * _LOGGED_STEP
+    ]
+    if not common:
+        verdict.cause = f"no update in common: the logs have RAWLOSS lines of {len(a.updates)} and {len(b.updates)} updates"
+    elif problem := _not_finite((a, b)):
+        verdict.cause = problem
+    elif first is not None:
+        verdict.cause = _cause(a, b, verdict, first)
+    elif apart:
+        verdict.cause = "training agrees, but the loss on {!r} at update {} does not: other validation data?".format(
+            *apart[0]
+        )
+    verdict.passed = verdict.cause is None
+    return verdict

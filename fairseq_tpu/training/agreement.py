@@ -1,0 +1,84 @@
+"""Before update 1, the hosts of a pod confirm that they are about to run the same job."""
+
+import os
+import uuid
+import zlib
+from typing import Any
+
+import torch
+from omegaconf import OmegaConf
+
+from fairseq_tpu.errors import UsageError
+from fairseq_tpu.saving import storage
+from fairseq_tpu.training.hosts import Hosts
+
+_SAME_COMMAND = "run the same command on every host"
+_FIXES = {
+    "checkpoint": "give every host the same --save-dir and --restore-file, such as a gs:// URL",
+    "data": "copy the same data to every host, and use one --seed",
+    "weights": "give every host the same model files and --seed",
+}
+# These say where things are on a host, or how it works through them.
+_LOCAL_FLAGS = (
+    "num_workers",
+    "data_buffer_size",
+    "save_dir",
+    "restore_file",
+    "finetune_from_model",
+)
+
+
+def _facts(trainer: Any) -> dict[str, str]:
+    iterator = trainer.train_iterator
+    weights = 0
+    for weight in trainer.get_model().parameters():
+        weights = zlib.crc32(weight.detach().contiguous().view(torch.uint8).numpy(), weights)
+    flags = {
+        f"--{name.replace('_', '-')}": str(value)
+        for group in ("optimization", "dataset", "checkpoint")
+        for name, value in OmegaConf.to_container(trainer.cfg[group]).items()
+        if name not in _LOCAL_FLAGS
+    }
+    valid = zlib.crc32(
+        b"".join(survey.lengths.tobytes() for survey in trainer.validation_surveys())
+    )
+    return {
+        "checkpoint": f"update {trainer.get_num_updates()}, step {iterator.iterations_in_epoch} of epoch {iterator.epoch}",
+        **flags,
+        "--log-interval": str(trainer.cfg.common.log_interval),
+        "data": f"{len(iterator.survey.examples)} examples, checksum {iterator.data_fingerprint:08x}{valid:08x}",
+        "plan": f"{iterator.layout.replicas} replicas of {' '.join(map(str, iterator.layout.shapes))}",
+        "weights": f"checksum {weights:08x}",
+    }
+
+
+def _check_save_dir(hosts: Hosts, save_dir: str) -> None:
+    mark = f".hosts-{uuid.uuid4().hex}"
+    if hosts.index == 0:
+        with storage.writing(os.path.join(save_dir, mark)):
+            pass
+    path = os.path.join(save_dir, hosts.gather(mark)[0])
+    views = hosts.gather([storage.exists(path), save_dir])
+    if hosts.index == 0:
+        storage.remove(path)
+    for host, (sees, folder) in enumerate(views):
+        if not sees:
+            raise UsageError(
+                f"host {host} does not see in its --save-dir {folder} what host 0 writes to "
+                f"{views[0][1]}, so it could not resume; use a gs:// URL or a shared disk"
+            )
+
+
+def confirm_same_job(hosts: Hosts, trainer: Any) -> None:
+    if hosts.count == 1:
+        return
+    first, *others = hosts.gather(_facts(trainer))
+    for name, expected in first.items():
+        for host, facts in enumerate(others, 1):
+            if facts.get(name) != expected:
+                raise UsageError(
+                    f"the hosts differ in their {name}: host 0 has {expected}, and host {host} has "
+                    f"{facts.get(name)}; {_FIXES.get(name, _SAME_COMMAND)}"
+                )
+    if not trainer.cfg.checkpoint.no_save:
+        _check_save_dir(hosts, trainer.cfg.checkpoint.save_dir)
