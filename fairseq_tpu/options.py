@@ -18,8 +18,7 @@ def flag(default: Any, text: str, *aliases: str, **argparse_options: Any) -> Any
 
 @dataclass
 class PluginConfig:
-    # omegaconf 2.0 cannot read `int | None`.
-    num_batch_buckets: Optional[int] = flag(  # noqa: UP045
+    num_batch_buckets: Optional[int] = flag(
         None,
         f"use at most K batch shapes, chosen from the data's lengths (default: {DEFAULT_BUCKETS})",
         "--num-buckets",
@@ -63,18 +62,18 @@ class PluginConfig:
     tpu_model_parallel_group_len: int = flag(
         1, "shard embedding tables over groups of M devices", type=int, metavar="M"
     )
-    coordinator: Optional[str] = flag(  # noqa: UP045
+    coordinator: Optional[str] = flag(
         None, "where a pod's hosts meet (default: port 12390 of host 0)", metavar="ADDRESS:PORT"
     )
     host_timeout: int = flag(
         600, "take a host of a pod for dead after this much silence", type=int, metavar="SECONDS"
     )
-    compile_cache: Optional[str] = flag(  # noqa: UP045
+    compile_cache: Optional[str] = flag(
         None,
         "keep compiled graphs in this folder, or `off` (default on a TPU: ~/.cache/fairseq_tpu)",
         metavar="FOLDER",
     )
-    profile_dir: Optional[str] = flag(  # noqa: UP045
+    profile_dir: Optional[str] = flag(
         None,
         "write a profile of a few updates here; --profile means SAVE_DIR/profile",
         metavar="FOLDER",

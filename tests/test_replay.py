@@ -43,7 +43,7 @@ def test_an_unknown_model_is_traced_each_time(pairs):
 @slow
 def test_a_python_value_frozen_into_a_replay_is_caught(pairs):
     result = train(pairs, HABITUAL, xla(2), **habit("anneals", VOUCH="1"))
-    assert result.output.count("the captured value 0.89999998 is now 0.85") == 1
+    assert result.output.count("the captured value 0.75 is now 0.625") == 1
     assert "From now on every update is traced" in result.output
 
 
@@ -81,7 +81,7 @@ def test_what_cannot_keep_its_loss_is_refused(pairs, name, flags, message):
 
 
 @slow
-def test_fconv_trains_on_padded_batches_or_says_why_not(pairs):
+def test_fconv_trains_on_padded_batches(pairs):
     model = "--arch fconv --encoder-embed-dim 16 --decoder-embed-dim 16 --decoder-out-embed-dim 16"
     layers = "--encoder-layers '[(16, 3)]' --decoder-layers '[(16, 3)]' --max-update 4"
     assert_parity(pairs, model, layers, ADAM, ONE_SHAPE, devices=2)

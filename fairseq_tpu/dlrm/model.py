@@ -3,7 +3,7 @@
 import itertools
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Optional
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ INTERACTIONS: Any = ChoiceEnum(["dot", "cat"])
 
 @dataclass
 class DlrmConfig(FairseqDataclass):
-    arch_embedding_size: str | None = described(
+    arch_embedding_size: Optional[str] = described(
         None, "rows of each table; prepared data knows its own"
     )
     arch_sparse_feature_size: int = described(16, "width of the tables")
@@ -40,7 +40,9 @@ class DlrmConfig(FairseqDataclass):
     arch_mlp_top: str = described("512-256-1", "each layer's width")
     arch_interaction_op: INTERACTIONS = described("dot", "how the vectors meet")
     arch_interaction_itself: bool = described(False, "also take each vector's product with itself")
-    numpy_rand_seed: int | None = described(None, "for weights and random data (default: --seed)")
+    numpy_rand_seed: Optional[int] = described(
+        None, "for weights and random data (default: --seed)"
+    )
 
 
 def _mlp(widths: list[int], last_relu: bool) -> nn.Sequential:

@@ -1,7 +1,7 @@
 """`--lr-scheduler dlrm`: a linear warm-up, then a quadratic decay."""
 
 from dataclasses import dataclass
-from typing import Any, List  # noqa: UP035 (omegaconf 2.0 cannot read list[float])
+from typing import Any, List
 
 from fairseq.dataclass import FairseqDataclass
 from fairseq.optim.lr_scheduler import FairseqLRScheduler, register_lr_scheduler
@@ -18,7 +18,7 @@ class DlrmScheduleConfig(FairseqDataclass):
     lr_num_warmup_steps: int = described(0, "updates over which the learning rate rises")
     lr_decay_start_step: int = described(0, "the update at which it begins to fall")
     lr_num_decay_steps: int = described(0, "updates over which it falls; 0 keeps it")
-    lr: List[float] = II("optimization.lr")  # noqa: UP006
+    lr: List[float] = II("optimization.lr")
 
 
 def rate_at(step: int, peak: float, warmup: int, start: int, length: int) -> float:

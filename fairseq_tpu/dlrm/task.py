@@ -21,16 +21,16 @@ _VALID_BATCHES = 16
 @dataclass
 class DlrmTaskConfig(FairseqDataclass):
     data_generation: GENERATIONS = described("random", "make up the rows, or read --data-dir")
-    data_dir: Optional[str] = described(None, "a folder from `fairseq-tpu prepare criteo`")  # noqa: UP045
+    data_dir: Optional[str] = described(None, "a folder from `fairseq-tpu prepare criteo`")
     num_batches: int = described(1000, "steps in an epoch of random data")
     num_indices_per_lookup: int = described(10, "the most indices in a random bag")
     num_indices_per_lookup_fixed: bool = described(False, "give every random bag that many")
     round_targets: bool = described(False, "round random targets to 0 and 1")
-    arch_embedding_size: Optional[str] = II("model.arch_embedding_size")  # noqa: UP045
+    arch_embedding_size: Optional[str] = II("model.arch_embedding_size")
     arch_mlp_bot: str = II("model.arch_mlp_bot")
-    numpy_rand_seed: Optional[int] = II("model.numpy_rand_seed")  # noqa: UP045
+    numpy_rand_seed: Optional[int] = II("model.numpy_rand_seed")
     seed: int = II("common.seed")
-    batch_size: Optional[int] = II("dataset.batch_size")  # noqa: UP045
+    batch_size: Optional[int] = II("dataset.batch_size")
     train_subset: str = II("dataset.train_subset")
 
 

@@ -1,12 +1,14 @@
-"""Weight norm and `conv_tbc`, which torch_xla would run on the host."""
+"""What convolutional models would do on the host: weight norm, `conv_tbc`, and a test for padding."""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from fairseq.models.fconv import FConvEncoder
 from fairseq.modules import ConvTBC
 from torch import Tensor
 from torch.nn.utils.weight_norm import WeightNorm
+from torch.overrides import TorchFunctionMode
 
 from fairseq_tpu.modules.static_model import StaticModel, override
 
@@ -37,3 +39,19 @@ def _conv_tbc(self: Any, x: Tensor) -> Tensor:
 def move_conv_tbc_to_device(static: StaticModel) -> None:
     for module in static.each(ConvTBC, exact=False):
         override(module, "conv_tbc", _conv_tbc)
+
+
+class _AlwaysPadded(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return True if func is Tensor.any else func(*args, **(kwargs or {}))
+
+
+def _encode_with_mask(self: Any, *args: Any, **kwargs: Any) -> Any:
+    with _AlwaysPadded():
+        return FConvEncoder.forward(self, *args, **kwargs)
+
+
+def always_mask_padding(static: StaticModel) -> None:
+    """fconv's encoder asks whether there is `any` padding, only to skip masking it."""
+    for encoder in static.each(FConvEncoder):
+        override(encoder, "forward", _encode_with_mask)

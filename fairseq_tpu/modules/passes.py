@@ -31,6 +31,7 @@ PASSES = (
     precision.keep_sums_in_fp32,
     convolution.move_weight_norm_to_device,
     convolution.move_conv_tbc_to_device,
+    convolution.always_mask_padding,
     bags.make_bags_static,
     layer_drop.gate_layers,
 )

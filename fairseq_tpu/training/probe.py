@@ -40,7 +40,10 @@ def _small_batch(survey: Survey, packed: bool) -> tuple[Batch, Shape]:
 def _figures(loss: Any, sample_size: Any, weights: list[Any]) -> np.ndarray:
     if not loss.requires_grad:
         return np.array([loss.item(), float(sample_size), 0])
-    grads = torch.autograd.grad(loss, weights, allow_unused=True)
+    loss.backward()  # fairseq's checkpointing refuses autograd.grad.
+    grads = [weight.grad for weight in weights]
+    for weight in weights:
+        weight.grad = None
     norm = torch.stack([grad.square().sum() for grad in grads if grad is not None]).sum().sqrt()
     return np.array([loss.item(), float(sample_size), norm.item()])
 

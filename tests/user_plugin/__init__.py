@@ -38,7 +38,7 @@ class HabitualModel(TransformerModel):
             src_tokens, src_lengths, prev_output_tokens, features_only=True
         )
         if HABIT == "anneals":
-            features = features * (0.9 - 0.05 * self.updates)
+            features = features * (0.75 - 0.125 * self.updates)
         if HABIT == "branches" and self.updates >= 2:
             features = features.tanh()
         if HABIT == "sees_padding":

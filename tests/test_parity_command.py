@@ -1,0 +1,147 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.commands import TEST_PLUGIN, shell, words
+from support.jobs import ONE_SHAPE, TRANSLATION
+
+from fairseq_tpu.cli import doctor
+from fairseq_tpu.cli.main import main
+from fairseq_tpu.parity import logs
+from fairseq_tpu.parity.verdict import compare
+
+
+def line(update, loss, size=100, rank=None):
+    ending = f" sample_size={size}" * (size is not None) + f" rank={rank}" * (rank is not None)
+    return f"RAWLOSS @ {update} tensor({loss:.4f}, device='xla:0'){ending}\n"
+
+
+def log_of(*losses, **options):
+    return logs.parse(line(n, loss, **options) for n, loss in enumerate(losses, 1))
+
+
+noise = st.sampled_from(
+    [
+        "",
+        "2026-01-02 03:04:05 | ",
+        "\x1b[32m[rank0]:\x1b[0m ",
+        "epoch 001:  4%|▍ | 5/99 [00:01<00:20]\r",
+    ]
+)
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 10**6), noise), min_size=3, max_size=9),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from([1, 3]),
+    st.data(),
+)
+def test_what_surrounds_the_lines_does_not_matter(
+    tmp_path_factory, entries, ending, replicas, data
+):
+    def lines(update, loss, prefix):
+        ranks = range(replicas) if replicas > 1 else [None]
+        return "".join(prefix + line(update, loss, rank=rank)[:-1] + ending for rank in ranks)
+
+    stopped_at = data.draw(st.integers(0, len(entries)))
+    text = "".join(lines(n, 0.5, "") for n in range(1, stopped_at + 1))
+    text += "".join(lines(n, *entry) for n, entry in enumerate(entries, 1))
+    last = lines(len(entries) + 1, 7, "")
+    text += last[: data.draw(st.integers(0, len(last) - len(ending) - 1))]
+    path = tmp_path_factory.getbasetemp() / "log"
+    path.write_bytes(text.encode())
+    read = {n: (sum(u.losses), sum(u.sample_sizes)) for n, u in logs.read(path).updates.items()}
+    assert read == {n: (loss * replicas, 100 * replicas) for n, (loss, _) in enumerate(entries, 1)}
+
+
+def test_lines_without_rank_or_order_are_paired_by_size():
+    gpus, tpus = (
+        logs.parse(line(100, loss, size=None) for loss in losses)
+        for losses in ([30, 10, 20], [10.01, 20, 30])
+    )
+    assert compare(gpus, tpus, 2e-3).passed
+    assert compare(gpus, tpus, 1e-4).largest == pytest.approx(1e-3, rel=0.01)
+    assert compare(gpus, logs.parse([line(100, 60)]), 1e-9).passed
+
+
+def test_verdicts_and_causes():
+    verdict = compare(log_of(10, 20, 30, 40), log_of(10, 20.001, 33, 44), 1e-4)
+    assert (verdict.passed, verdict.first_divergence) == (False, 3)
+    assert (verdict.largest, verdict.median) == pytest.approx(
+        (1 / 11, (1 / 11 + 5e-5) / 2), rel=1e-3
+    )
+    assert "different batches" in compare(log_of(10), log_of(10, size=99), 1).cause
+    assert "no update in common" in compare(log_of(10), log_of(), 1).cause
+    assert (
+        "second run's loss is not finite at update 2"
+        in compare(log_of(10), log_of(10, float("nan")), 1).cause
+    )
+    noisy = logs.parse(
+        ["{'model': {'dropout': 0.1}, 'fairseq_tpu': {'parity': False}}\n", line(1, 11)]
+    )
+    assert "add --parity" in compare(log_of(10), noisy, 1e-4).cause
+
+
+def test_validation_losses_in_each_format():
+    simple = "INFO | valid | epoch 001 | valid on 'valid_en' subset | loss 7.538 | ppl 9 | num_updates 1\n"
+    as_json = '[valid][INFO] - {"epoch": 1, "valid_en_loss": "%s", "valid_en_num_updates": "1"}\n'
+    ours = logs.parse([line(1, 10), simple])
+    assert ours.validation == {("valid_en", 1): 7.538}
+    assert compare(ours, logs.parse([line(1, 10), as_json % "7.539"]), 1e-5).passed
+    assert (
+        "'valid_en' at update 1"
+        in compare(ours, logs.parse([line(1, 10), as_json % "7.6"]), 1e-4).cause
+    )
+
+
+def test_exit_status_json_and_plot(tmp_path, capsys):
+    a, b, plot = tmp_path / "_a $x^$.log", tmp_path / "b.log", tmp_path / "plot.png"
+    a.write_text(line(1, 1000) + line(2, 900))
+    b.write_text(line(1, 1000) + line(2, 901))
+    assert main(words("parity --tolerance 2e-3", a, b, "--plot", plot)) == 0
+    assert capsys.readouterr().out.startswith("PASS")
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert main(words("parity", a, b, "--json")) == 1
+    assert json.loads(capsys.readouterr().out)["first_divergence"] == 2
+    assert main(words("parity", a, tmp_path / "gone.log")) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["output", "gradient"])
+def test_run_names_a_faulty_layer(pairs, part):
+    job = (
+        pairs,
+        TRANSLATION,
+        ONE_SHAPE,
+        TEST_PLUGIN,
+        "--arch habitual --max-update 4 --disable-validation",
+    )
+    result = shell("fairseq-tpu parity --run", *job, env={"HABIT": f"wrong_{part}"}, fails=True)
+    # fc2 passes a wrong gradient on to fc1, whose own is the first to show it.
+    layer = "fc2" if part == "output" else "fc1"
+    assert f"first module whose {part} differs: decoder.layers.0.{layer} " in result.output
+
+
+def test_doctor_gives_each_problem_its_fix(monkeypatch, capsys):
+    monkeypatch.setenv("XRT_TPU_CONFIG", "localservice;0;localhost:51011")
+    monkeypatch.setenv("XLA_USE_BF16", "0")
+    monkeypatch.setitem(doctor._TESTED, "torch", "1.5.")
+    assert main(words("doctor --no-self-test --json")) == 1
+    fixes = {
+        f["subject"]: f["fix"] for f in json.loads(capsys.readouterr().out)["findings"] if f["fix"]
+    }
+    assert fixes["XRT_TPU_CONFIG"] == "unset XRT_TPU_CONFIG"
+    assert fixes["torch"].startswith("install torch==1.5.*")
+    assert "XLA_USE_BF16" not in fixes
+
+
+@pytest.mark.slow
+def test_doctor_on_this_machines_own_devices():
+    """On a TPU VM, this is the test that runs on the chips."""
+    result = shell(
+        "fairseq-tpu doctor",
+        env={"PJRT_DEVICE": "TPU" if doctor.count_tpu_chips() else "CPU", "XLA_FLAGS": ""},
+    )
+    assert "5 updates on each device" in result.output
+    assert result.output.endswith("ready to train\n")

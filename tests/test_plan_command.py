@@ -1,0 +1,113 @@
+import json
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.commands import TEST_PLUGIN, words
+from support.jobs import LM, ONE_SHAPE, TRANSLATION
+
+from fairseq_tpu.chips import parse_topology, peak_flops
+from fairseq_tpu.cli.main import main
+from fairseq_tpu.errors import UsageError
+from fairseq_tpu.planning import processes, report
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(*parts, status=0):
+        if "--shapes-only" not in words(*parts):
+            try:
+                processes.check_compiler()
+            except UsageError as error:
+                pytest.skip(str(error))
+        capsys.readouterr()
+        returned, printed = main(words("plan", *parts)), capsys.readouterr()
+        assert returned == status, printed.err
+        return printed.err if status == 2 else printed.out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "devices", "grid"),
+    [
+        ("v3-8", 8, "v3:2x2"),
+        ("v3-512", 512, "v3:16x16"),
+        ("v4-8", 4, "v4:2x2x1"),
+        ("v5litepod-8", 8, "v5e:2x4"),
+        ("v5p-512", 256, "v5p:4x8x8"),
+        ("v6e-256", 256, "v6e:16x16"),
+    ],
+)
+def test_clouds_names(name, devices, grid):
+    topology = parse_topology(name)
+    assert (topology.devices, topology.compiler_name) == (devices, grid)
+
+
+def test_unknown_chips_are_not_guessed():
+    assert peak_flops("v9") is None
+    with pytest.raises(UsageError, match="v5e-4, v5e-8"):
+        parse_topology("v5e-7")
+    with pytest.raises(UsageError, match="v3, v4, v5e, v5p, v6e"):
+        parse_topology("a100")
+
+
+@given(st.integers(0, 120), st.floats(0.002, 1), st.floats(1, 1.3), st.integers(1, 10**5))
+def test_the_search_ends_near_the_largest_batch_that_fits(fixed, slope, power, start):
+    def memory(tokens):
+        return fixed + slope * 64 * (tokens / 64) ** power
+
+    largest = max((n for n in range(64, 60_000, 64) if memory(n) <= 100), default=None)
+    found = report.search(lambda tokens: (memory(tokens), fixed), start, 64, 100)
+    assert found == largest or 0.9 * largest <= found <= largest
+
+
+def test_shapes_only(plan, pairs):
+    job = json.loads(
+        plan(
+            "--topology v5e-16 --shapes-only --json", pairs, TRANSLATION, "--max-tokens 256 --pack"
+        )
+    )
+    assert job["replicas"] == 16
+    assert [shape["rows"] for shape in job["shapes"]] == [2]
+    assert "fits" not in job
+
+
+@pytest.mark.slow
+def test_the_tpu_compiler_takes_an_8_chip_update(plan, pairs, tmp_path):
+    job = (
+        pairs,
+        TRANSLATION,
+        "--bf16 --dropout 0.1 --input-shapes 7x40 --save-dir",
+        tmp_path / "model",
+    )
+    compiled = json.loads(plan("--topology v5e-8 --json --keep", tmp_path, *job))
+    gradient, optimizer = compiled["graphs"]
+    assert compiled["fits"]
+    assert (gradient["collectives"], set(optimizer["collectives"])) == ({}, {"all-reduce"})
+    assert gradient["model_flops"] < gradient["flops"] < 2 * gradient["model_flops"]
+    assert gradient["new_output_bytes"] < gradient["argument_bytes"] / 10, (
+        "outputs overwrite their inputs"
+    )
+    shapes = set(re.findall(r"\[([\d,]+)\]", (tmp_path / "0.txt").read_text()))
+    assert "7,40" in " ".join(shapes)
+    assert not [shape for shape in shapes if re.search(r"\b(56|2240|8,7,40|8,40,7)\b", shape)]
+    assert not (tmp_path / "model").exists()
+
+
+@pytest.mark.slow
+def test_an_oversized_job_gets_figures_and_advice(plan, monolingual):
+    wide = "--decoder-embed-dim 8192 --decoder-ffn-embed-dim 262144 --sample-break-mode none --max-tokens 32"
+    printed = plan("--topology v5e-8", monolingual, LM, wide, status=1)
+    assert float(re.search(r"DOES NOT FIT: ([\d.]+) of 15.75 GiB", printed)[1]) > 16
+    assert "--ddp-backend fully_sharded" in printed
+
+
+@pytest.mark.slow
+def test_a_host_read_is_reported_with_its_line(plan, pairs, monkeypatch):
+    monkeypatch.setenv("HABIT", "reads")
+    printed = plan(
+        "--topology v5e-8", pairs, TRANSLATION, ONE_SHAPE, TEST_PLUGIN, "--arch habitual", status=2
+    )
+    assert re.search(r"user_plugin/__init__\.py:\d+ .* reads a tensor's value", printed)

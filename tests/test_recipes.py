@@ -1,0 +1,65 @@
+"""The recipes, as users start them."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from support.commands import shell
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+pytestmark = pytest.mark.slow
+
+
+def demo(name, folder, *flags):
+    return shell(
+        RECIPES / f"{name}.sh", "--demo", *flags, env={"DEMO_DIR": str(folder / "my demos")}
+    ).output
+
+
+def test_the_transformer_demo_learns(tmp_path):
+    output = demo("transformer", tmp_path, "--max-epoch 6")
+    references, translations = (
+        re.findall(rf"^{name}: +(.*)", output, re.M) for name in ("reference", "translation")
+    )
+    assert len(translations) == 8
+    assert sum(a == b for a, b in zip(references, translations, strict=True)) >= 4
+
+
+def test_the_dlrm_demo_learns(tmp_path):
+    assert max(map(float, re.findall(r"\| auc ([\d.]+)", demo("dlrm", tmp_path)))) > 0.75
+
+
+@pytest.mark.parametrize(
+    ("name", "shows"),
+    [("mbart_finetune", "translation:"), ("roberta", "| loss"), ("wav2vec2_ctc", "heard:")],
+)
+def test_the_other_demos_run(tmp_path, name, shows):
+    assert shows in demo(
+        name, tmp_path, "--max-update 3 --num-batch-buckets 1 --validate-interval 1"
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("transformer", "pairs"),
+        ("mbart", "multilingual"),
+        ("roberta", "monolingual"),
+        ("wav2vec2", "speech"),
+    ],
+)
+def test_the_full_size_commands_parse(request, name, data):
+    command = {"FAIRSEQ_TRAIN": "fairseq-tpu plan --topology v5e-8 --shapes-only --json"}
+    flags = "--min-sample-size 0" * (data == "speech")
+    output = shell(RECIPES / f"{name}.sh", request.getfixturevalue(data), flags, env=command).output
+    assert json.loads(output[output.index("{") :])["replicas"] == 8
+
+
+def test_usage_and_other_peoples_folders(tmp_path):
+    assert "DATA [more fairseq flags]" in shell(RECIPES / "mbart.sh", fails=True).output
+    (tmp_path / "dlrm").mkdir()
+    assert (
+        "is no demo's"
+        in shell(RECIPES / "dlrm.sh", "--demo", env={"DEMO_DIR": str(tmp_path)}, fails=True).output
+    )

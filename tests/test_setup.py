@@ -1,0 +1,95 @@
+"""The start-up hook, the patch table, and the choice of devices."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fairseq_tpu
+from fairseq_tpu import patches
+from fairseq_tpu.errors import UsageError
+from fairseq_tpu.xla import devices
+from fairseq_tpu.xla.loader import count_tpu_chips
+
+
+def python(code):
+    return subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    ).stdout
+
+
+def test_the_hook_is_inert_until_fairseq_is_imported():
+    assert (
+        python("import sys; print({'torch', 'numpy', 'fairseq', 'hydra'} & set(sys.modules))")
+        == "set()\n"
+    )
+
+
+def test_importing_fairseq_changes_nothing_for_other_code():
+    code = """
+import dataclasses, sys, numpy, torch
+before = dataclasses.dataclass, set(vars(numpy)), torch.load, len(torch.serialization.get_safe_globals())
+import fairseq, fairseq_tpu
+fairseq.utils.set_torch_seed(1)
+assert (dataclasses.dataclass, torch.load) == (before[0], before[2])
+assert not {"int", "float", "compat"} & set(vars(numpy))
+print("torch_xla" in sys.modules, fairseq_tpu.is_active())
+"""
+    assert python(code).splitlines()[-1] == "False False"
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [("fairseq.utils:gone", "does not exist"), ("fairseq.utils:item", "takes .tensor., not .x.")],
+)
+def test_a_patch_checks_its_target(target, message):
+    with pytest.raises(RuntimeError, match=message):
+        patches.apply([patches.Patch(target, "x", "compat.libraries:old_numpy", "")])
+
+
+def test_only_one_package_imports_torch_xla():
+    root = Path(fairseq_tpu.__file__).parent
+    for path in root.rglob("*.py"):
+        nodes = [
+            n
+            for n in ast.walk(ast.parse(path.read_text()))
+            if isinstance(n, ast.Import | ast.ImportFrom)
+        ]
+        imported = " ".join(map(ast.unparse, nodes))
+        if path.parent.name not in ("xla", "compat"):
+            assert "torch_xla" not in imported, path
+        if path.parent.name == "batching":
+            assert "torch" not in imported
+            assert "fairseq" not in imported.replace("fairseq_tpu", "")
+
+
+def test_chips_are_told_from_googles_other_devices(tmp_path):
+    for slot, (vendor, device) in enumerate(
+        [("0x1ae0", "0x0063"), ("0x1ae0", "0x0042"), ("0x8086", "0x0063")]
+    ):
+        (tmp_path / str(slot)).mkdir()
+        (tmp_path / str(slot) / "vendor").write_text(vendor + "\n")
+        (tmp_path / str(slot) / "device").write_text(device + "\n")
+    assert count_tpu_chips(tmp_path) == 1
+
+
+def test_chips_without_libtpu_are_an_error(monkeypatch):
+    monkeypatch.setattr(devices, "find_spec", lambda name: None)
+    for name in ("PJRT_DEVICE", "TPU_LIBRARY_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    assert not devices.wants_tpu(0)
+    with pytest.raises(UsageError, match=r"4 TPU chips, but libtpu is not installed.*`tpu` extra"):
+        devices.wants_tpu(4)
+
+
+@pytest.mark.parametrize(
+    ("requested", "fix"),
+    [(64, "multiply --update-freq by 8"), (2, r"divide --update-freq .* by 4"), (12, "by 12/8")],
+)
+def test_another_world_size_names_the_update_freq(requested, fix):
+    devices.check_world_size(0, 8)
+    devices.check_world_size(8, 8)
+    with pytest.raises(UsageError, match=f"is {requested}, but this TPU has 8 devices.*{fix}"):
+        devices.check_world_size(requested, 8)
