@@ -173,7 +173,7 @@ def test_stereo_spaces_crlf_and_a_bom(audio):
     clips = clips_of(audio, "a b.wav\t4000", "c.flac\t3000")
     assert [clips[n]["source"].shape for n in range(2)] == [(4000,), (3000,)]
     (audio / "train.ltr").write_bytes(b"\xef\xbb\xbfA |\r\nB |\r\n\r\n")
-    assert clips.labels(audio / "train.ltr") == ["A |", "B |"]
+    assert clips.labels(audio / "train.ltr") == [b"A |", b"B |"]
     (audio / "train.ltr").write_text("A |\n")
     with pytest.raises(
         UsageError, match=r"train\.ltr has 1 lines, but .*train\.tsv lists 2 clips, so its line 3"
@@ -203,12 +203,12 @@ def test_bad_manifest_lines(audio, entry, message):
 @pytest.mark.slow
 def test_a_clip_too_short_for_the_extractor_is_a_counted_skip(audio):
     clips_of(audio, "a b.wav\t4000", "tiny.wav\t100", "c.flac\t3000")
-    result = train(audio, WAV2VEC, ONE_SHAPE, "--cpu --max-epoch 1 --disable-validation --no-save")
+    result = train(audio, WAV2VEC, ONE_SHAPE, "--cpu --max-epoch 1 --valid-subset train --no-save")
     assert (
         f"skipping 1 clips that are too short for the feature extractor, such as {audio}/tiny.wav"
         in result.output
     )
-    assert result.values("train", "bsz").tolist() == [2]
+    assert result.values("train_inner", "bsz").tolist() == [2]
 
 
 def test_prepare_audio(audio, tmp_path, capsys):

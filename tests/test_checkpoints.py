@@ -33,7 +33,9 @@ def test_stock_fairseq_reads_our_checkpoint(pairs, tmp_path):
     assert saved["model"]["encoder.embed_tokens.weight"].equal(
         saved["model"]["decoder.output_projection.weight"]
     )
-    stock = run("validate", pairs, "--batch-size 8 --log-format json --path", path)
+    stock = run(
+        "validate", pairs, "--task translation --batch-size 8 --log-format json --path", path
+    )
     np.testing.assert_allclose(
         stock.values("valid", "loss")[-1], ours.values("valid", "loss"), 1e-5
     )

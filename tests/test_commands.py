@@ -16,31 +16,28 @@ slow = pytest.mark.slow
 SHORT = f"{TRANSLATION} {ONE_SHAPE} --max-update 4 --no-save"
 
 
-def test_hydra_gives_the_same_rawloss(pairs):
+def test_hydra_gives_the_same_rawloss(pairs, tmp_path):
     shapes = "--input_shapes 8x14 4x28 --rawloss-per-replica --rawloss-interval 2 --dropout 0.1"
     flags = train(
         pairs, TRANSLATION, shapes, "--max-update 6 --no-save --task tpu_translation", xla(2)
     )
-    model = {
-        "layers": 1,
-        "embed_dim": 16,
-        "ffn_embed_dim": 32,
-        "attention_heads": 2,
-        "normalize_before": "true",
-    }
+    stack = (
+        "{layers: 1, embed_dim: 16, ffn_embed_dim: 32, attention_heads: 2, normalize_before: true}"
+    )
+    (tmp_path / "job.yaml").write_text(f"""# @package _group_
+model: {{_name: transformer, share_all_embeddings: true, encoder: {stack}, decoder: {stack}}}
+task: {{_name: tpu_translation, data: {pairs}}}
+criterion: {{_name: label_smoothed_cross_entropy, label_smoothing: 0.1}}
+optimizer: {{_name: adam, adam_eps: 1e-6}}
+lr_scheduler: {{_name: fixed}}
+optimization: {{lr: [1e-2], max_update: 6}}
+checkpoint: {{no_save: true}}
+fairseq_tpu: {{input_shapes: [8x14, 4x28], rawloss_per_replica: true}}
+""")
     keys = [
-        f"+model.{side}.{key}={value}"
-        for side in ("encoder", "decoder")
-        for key, value in model.items()
-    ]
-    keys += [
-        "+model._name=transformer +model.share_all_embeddings=true +task._name=tpu_translation",
-        [f"+task.data={pairs}"],
-        "criterion=label_smoothed_cross_entropy criterion.label_smoothing=0.1",
-        "optimizer=adam optimizer.adam_eps=1e-6 optimization.lr=[1e-2] optimization.max_update=6",
+        ["--config-name job --config-dir", tmp_path],
         "common.user_dir=fairseq_tpu common.tpu=true distributed_training.distributed_world_size=2",
-        "checkpoint.no_save=true fairseq_tpu.input_shapes=[8x14,4x28]",
-        "fairseq_tpu.rawloss_per_replica=true fairseq_tpu.rawloss_interval=2",
+        "fairseq_tpu.rawloss_interval=2",
     ]
     hydra = run("hydra_train", keys)
     assert [update for update, *_ in flags.raw()] == [2, 2, 4, 4, 6, 6]
@@ -156,7 +153,7 @@ def test_two_starts_give_the_same_cache_keys(pairs, tmp_path):
         "reduce_lr_on_plateau --lr-threshold 0.9 --warmup-updates 2",
         "tri_stage --warmup-steps 2 --hold-steps 1 --decay-steps 4",
         "step --lr-deacy-period 2 --lr-decay 0.5 --min-lr 2e-3",
-        "manual --update2lr {3:0.001}",
+        """manual --update2lr "{'3': 0.001}" """,
     ],
     ids=lambda schedule: schedule.split()[0],
 )
@@ -187,7 +184,7 @@ def test_the_other_schedulers(pairs, schedule):
                 ("--optimizer adagrad", "the optimizer Adagrad"),
                 ("--max-source-positions 10", "--skip-invalid-size-inputs-valid-test"),
                 ("--valid-subset dev", "Dataset not found: dev"),
-                ("--criterion sentence_ranking", "the criterion SentenceRankingCriterion"),
+                ("--criterion nat_loss", "the criterion LabelSmoothedDualImitationCriterion"),
             ]
         ),
     ],
@@ -224,11 +221,13 @@ def test_stock_commands_work_without_the_plugin(text, tmp_path):
     train(
         data,
         post_norm,
-        "--batch-size 64 --num-batch-buckets 2 --max-update 2 --save-dir",
+        "--max-tokens 999 --num-batch-buckets 2 --max-update 2 --save-dir",
         tmp_path,
         plugin="",
     )
-    assert run("validate", data, "--batch-size 8 --log-format json --path", model).records("valid")
+    assert run(
+        "validate", data, "--task translation --max-tokens 99 --log-format json --path", model
+    ).records("valid")
     assert (
         "Generate test with beam=5" in run("generate", data, "--max-len-b 5 --path", model).output
     )

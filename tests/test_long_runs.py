@@ -21,7 +21,9 @@ JOB = f"{TRANSLATION} {NOISY} {ONE_SHAPE} --encoder-layerdrop 0.2"
 
 def assert_equal_weights(a, b):
     a, b = load(a)["model"], load(b)["model"]
-    assert all(torch.equal(a[name], b[name]) for name in a if not name.endswith("_float_tensor"))
+    # fairseq fills its fast path's copies of the weights when it loads a checkpoint, and only then.
+    trained = [name for name in a if not name.endswith(("_float_tensor", "_weight", "_bias"))]
+    assert all(torch.equal(a[name], b[name]) for name in trained)
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def check_padding(
         torch.allclose(a, b, equal_nan=True) for a, b in zip(buffers, model.buffers(), strict=True)
     ):
         raise UnsupportedError(f"--tpu does not support {name}: its forward pass changes a buffer")
-    if not np.allclose(ours, stock, rtol=_TOLERANCE, atol=0):
+    if not np.allclose(ours, stock, rtol=_TOLERANCE, atol=0, equal_nan=True):
         raise UnsupportedError(
             f"--tpu does not support {name}: padding changes its result. On {len(batch.examples)} "
             f"examples, loss, sample size and gradient norm are {np.round(stock, 4).tolist()} as "

@@ -44,7 +44,7 @@ class ReferenceTrainer(PlannedTrainer):
                 if options.emulate_replicas or options.pack or options.input_shapes:
                     raise
                 logger.warning("%s. This run uses fairseq's own batches.", error)
-                self._planned = False
+                self._planned = kwargs["load_dataset"] = False
             else:
                 if self.data_parallel_world_size > 1:
                     self._keep_dummy_batch(iterator)
