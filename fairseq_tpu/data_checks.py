@@ -84,7 +84,8 @@ def _check_tokens(path: str, dataset: Any, words: int) -> None:
         del tokens  # The file cannot be closed while an array looks into it.
         raise UsageError(
             f"{path}.bin, example {example} (line {example + 1} of its text): token {token} is "
-            f"beyond the dictionary's {words} entries; use the dictionary that it was binarised with"
+            f"beyond the dictionary's {words} entries; use the dictionary that it was "
+            "binarised with"
         )
 
 
@@ -125,7 +126,8 @@ def checking_pairs(init: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         if tgt is not None and len(src) != len(tgt):
             raise UsageError(
-                f"{_file_of(src)} has {len(src)} examples and {_file_of(tgt)} has {len(tgt)}. Line N "
+                f"{_file_of(src)} has {len(src)} examples and {_file_of(tgt)} has "
+                f"{len(tgt)}. Line N "
                 "of one text must translate line N of the other; look for a lone carriage return."
             )
         init(self, src, src_sizes, src_dict, tgt, *args, **kwargs)

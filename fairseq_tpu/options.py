@@ -1,4 +1,4 @@
-"""Every flag of ours. A field `some_flag` is `--some-flag`, and `fairseq_tpu.some_flag` in Hydra."""
+"""Every flag of ours. `some_flag` is `--some-flag`, and `fairseq_tpu.some_flag` in Hydra."""
 
 from dataclasses import dataclass, field, fields
 from typing import Any, Optional

@@ -6,7 +6,7 @@ import io
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from fairseq_tpu.errors import UsageError
 
@@ -19,7 +19,7 @@ def find(path: Path) -> Path:
 
 
 def open_text(path: Path, lone_returns: bool) -> IO[str]:
-    raw: io.BufferedIOBase = open(path, "rb")  # noqa: SIM115 (closed with its wrapper)
+    raw: Any = open(path, "rb")  # noqa: SIM115 (closed with its wrapper)
     if raw.peek(2)[:2] == b"\x1f\x8b":
         raw.close()
         raw = gzip.open(path)  # noqa: SIM115

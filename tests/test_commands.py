@@ -78,7 +78,10 @@ def test_two_processes_without_tpu_make_the_same_updates(pairs, tmp_path):
         "--train-subset test --valid-subset test --max-epoch 3 --required-batch-size-multiple 1",
     )
     emulated = train(*job, reference(4))
-    distributed = f"--cpu --distributed-world-size 2 --emulate-replicas 4 --distributed-no-spawn --distributed-backend gloo --ddp-backend legacy_ddp --distributed-init-method file://{tmp_path}/meeting"
+    distributed = (
+        "--cpu --distributed-world-size 2 --emulate-replicas 4 --distributed-no-spawn "
+        f"--distributed-backend gloo --ddp-backend legacy_ddp --distributed-init-method file://{tmp_path}/meeting"
+    )
 
     ranks = [
         Started(

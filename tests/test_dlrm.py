@@ -48,9 +48,11 @@ def test_the_published_small_case(tmp_path):
     )
     result = train(
         DLRM,
-        "--arch-sparse-feature-size 4 --arch-mlp-bot 8-8-4 --arch-mlp-top 8-1 --numpy-rand-seed 727",
+        "--arch-sparse-feature-size 4 --arch-mlp-bot 8-8-4 --arch-mlp-top 8-1 "
+        "--numpy-rand-seed 727",
         "--lr 0.1 --lr-num-warmup-steps 2 --lr-decay-start-step 2 --batch-size 8 --max-epoch 1",
-        "--curriculum 1 --no-save --tpu-model-parallel-group-len 2 --data-generation dataset --data-dir",
+        "--curriculum 1 --no-save --tpu-model-parallel-group-len 2 "
+        "--data-generation dataset --data-dir",
         tmp_path,
         xla(2),
     )

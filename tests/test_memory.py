@@ -52,8 +52,12 @@ def test_recomputed_layers_keep_their_dropout(pairs, tmp_path):
     assert [i.operation for i in recomputed].count("opt-barrier") == 2
     assert matmul_flops([recomputed]) > 1.05 * matmul_flops([plain])
 
-    # With the same masks in both runs, a small step of SGD lowers the loss as its gradient predicts.
-    lm = "--task dummy_lm --arch transformer_lm --decoder-layers 2 --decoder-embed-dim 16 --decoder-ffn-embed-dim 16"
+    # With the same masks in both runs, a small step of SGD lowers the loss as its gradient
+    # predicts.
+    lm = (
+        "--task dummy_lm --arch transformer_lm --decoder-layers 2 --decoder-embed-dim 16 "
+        "--decoder-ffn-embed-dim 16"
+    )
     lm += " --dict-size 40 --tokens-per-sample 16 --batch-size 2 --optimizer sgd --dropout 0.5"
     lm += " --checkpoint-activations --disable-validation --max-update 1 --lr 1e-3"
     first = train(lm, xla(1), "--save-dir", tmp_path / "lm")

@@ -74,9 +74,12 @@ def test_bf16_is_for_matmuls_alone(pairs, tmp_path):
     "optimizer",
     [
         f"{ADAM} --weight-decay 0.1 --lr-scheduler inverse_sqrt --warmup-updates 4",
-        "--optimizer adafactor --lr 1e-2 --beta1 0.9 --weight-decay 0.1 --lr-scheduler polynomial_decay --total-num-update 12",
-        "--optimizer adafactor --lr 0.1 --scale-parameter --lr-scheduler triangular --max-lr 0.2 --lr-period-updates 6",
-        "--optimizer sgd --lr 0.5 --momentum 0.9 --weight-decay 0.01 --lr-scheduler cosine --warmup-updates 2",
+        "--optimizer adafactor --lr 1e-2 --beta1 0.9 --weight-decay 0.1 "
+        "--lr-scheduler polynomial_decay --total-num-update 12",
+        "--optimizer adafactor --lr 0.1 --scale-parameter --lr-scheduler triangular "
+        "--max-lr 0.2 --lr-period-updates 6",
+        "--optimizer sgd --lr 0.5 --momentum 0.9 --weight-decay 0.01 "
+        "--lr-scheduler cosine --warmup-updates 2",
         "--optimizer nag --lr 0.5,0.2 --momentum 0.9 --weight-decay 0.01 --warmup-updates 3",
     ],
     ids=["adam", "adafactor", "adafactor-scaled", "sgd", "nag"],
@@ -105,7 +108,8 @@ def test_layer_drop_skips_the_layers_that_fairseq_skips(pairs, tmp_path):
         "--encoder-layers 2 --decoder-layers 3 --activation-fn gelu --dropout 0 --weight-decay 0.1",
     )
     job += (
-        "--encoder-layerdrop 0.5 --decoder-layerdrop 0.2 --seed 11 --update-freq 2 --max-update 12 --disable-validation",
+        "--encoder-layerdrop 0.5 --decoder-layerdrop 0.2 --seed 11 --update-freq 2 "
+        "--max-update 12 --disable-validation",
     )
     ours = train(*job, xla(2), "--save-dir", tmp_path / "ours")
     stock = train(*job, reference(2), "--save-dir", tmp_path / "stock")

@@ -84,7 +84,10 @@ def test_verdicts_and_causes():
 
 
 def test_validation_losses_in_each_format():
-    simple = "INFO | valid | epoch 001 | valid on 'valid_en' subset | loss 7.538 | ppl 9 | num_updates 1\n"
+    simple = (
+        "INFO | valid | epoch 001 | valid on 'valid_en' subset | loss 7.538 | ppl 9 | "
+        "num_updates 1\n"
+    )
     as_json = '[valid][INFO] - {"epoch": 1, "valid_en_loss": "%s", "valid_en_num_updates": "1"}\n'
     ours = logs.parse([line(1, 10), simple])
     assert ours.validation == {("valid_en", 1): 7.538}

@@ -98,7 +98,10 @@ def test_the_tpu_compiler_takes_an_8_chip_update(plan, pairs, tmp_path):
 
 @pytest.mark.slow
 def test_an_oversized_job_gets_figures_and_advice(plan, monolingual):
-    wide = "--decoder-embed-dim 8192 --decoder-ffn-embed-dim 262144 --sample-break-mode none --max-tokens 32"
+    wide = (
+        "--decoder-embed-dim 8192 --decoder-ffn-embed-dim 262144 --sample-break-mode none "
+        "--max-tokens 32"
+    )
     printed = plan("--topology v5e-8", monolingual, LM, wide, status=1)
     assert float(re.search(r"DOES NOT FIT: ([\d.]+) of 15.75 GiB", printed)[1]) > 16
     assert "--ddp-backend fully_sharded" in printed

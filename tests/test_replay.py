@@ -29,8 +29,14 @@ def test_replay_gives_the_losses_of_tracing(pairs):
 
 @slow
 def test_each_update_has_its_own_dropout():
-    job = "--task dummy_lm --arch transformer_lm --decoder-layers 1 --decoder-embed-dim 16 --dict-size 40"
-    job += " --tokens-per-sample 16 --batch-size 2 --optimizer sgd --lr 0 --max-update 8 --disable-validation --no-save"
+    job = (
+        "--task dummy_lm --arch transformer_lm --decoder-layers 1 --decoder-embed-dim 16 "
+        "--dict-size 40"
+    )
+    job += (
+        " --tokens-per-sample 16 --batch-size 2 --optimizer sgd --lr 0 --max-update 8 "
+        "--disable-validation --no-save"
+    )
     assert len(set(train(job, xla(2), "--dropout 0.3").losses())) == 8
 
 

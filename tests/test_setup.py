@@ -30,10 +30,10 @@ def test_the_hook_is_inert_until_fairseq_is_imported():
 def test_importing_fairseq_changes_nothing_for_other_code():
     code = """
 import dataclasses, sys, numpy, torch
-before = dataclasses.dataclass, set(vars(numpy)), torch.load, len(torch.serialization.get_safe_globals())
+before = dataclasses.dataclass, torch.load
 import fairseq, fairseq_tpu
 fairseq.utils.set_torch_seed(1)
-assert (dataclasses.dataclass, torch.load) == (before[0], before[2])
+assert (dataclasses.dataclass, torch.load) == before
 assert not {"int", "float", "compat"} & set(vars(numpy))
 print("torch_xla" in sys.modules, fairseq_tpu.is_active())
 """

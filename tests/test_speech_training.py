@@ -16,7 +16,10 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize("padding", ["", "--enable-padding --extractor-mode layer_norm"])
 def test_pretraining_parity_on_8_devices(speech, padding):
-    job = "--batch-size 2 --num-batch-buckets 2 --mask-channel-prob 0.2 --mask-channel-length 2 --max-update 30"
+    job = (
+        "--batch-size 2 --num-batch-buckets 2 --mask-channel-prob 0.2 "
+        "--mask-channel-length 2 --max-update 30"
+    )
     ours, stock = assert_parity(speech, WAV2VEC, padding, job, tolerance=1e-3)
     for key in ("prob_perplexity", "code_perplexity", "temp", "loss_1", "loss_2"):
         np.testing.assert_allclose(
@@ -61,7 +64,10 @@ def test_ctc_is_really_sharded_and_its_graph_does_not_grow(speech, pretrained, t
 
 
 def test_replay_is_tracing_with_dropout_layer_drop_annealing_and_unfreezing(speech, pretrained):
-    noisy = "--batch-size 2 --num-batch-buckets 1 --max-update 24 --no-save --disable-validation --dropout 0.1"
+    noisy = (
+        "--batch-size 2 --num-batch-buckets 1 --max-update 24 --no-save --disable-validation "
+        "--dropout 0.1"
+    )
     for job in (
         (WAV2VEC, "--encoder-layerdrop 0.3"),
         (CTC, "--w2v-path", pretrained, "--layerdrop 0.3 --freeze-finetune-updates 9"),
@@ -116,10 +122,12 @@ def test_fairseqs_own_yamls(speech, name):
         f'"{"+" * (f" {key}:" not in yaml)}model.{key}={value}"' for key, value in shrunk.items()
     ]
     job += [
-        "common.user_dir=fairseq_tpu common.fp16=false common.log_interval=1 fairseq_tpu.parity=true"
+        "common.user_dir=fairseq_tpu common.fp16=false common.log_interval=1 "
+        "fairseq_tpu.parity=true"
     ]
     job += [
-        "task.min_sample_size=1000 dataset.max_tokens=40000 dataset.num_workers=1 optimization.max_update=3"
+        "task.min_sample_size=1000 dataset.max_tokens=40000 dataset.num_workers=1 "
+        "optimization.max_update=3"
     ]
     job += [
         "fairseq_tpu.num_batch_buckets=1 dataset.disable_validation=true checkpoint.no_save=true"
@@ -128,6 +136,7 @@ def test_fairseqs_own_yamls(speech, name):
     stock = run(
         "hydra_train",
         job,
-        "common.tpu=false distributed_training.distributed_world_size=1 fairseq_tpu.emulate_replicas=2",
+        "common.tpu=false distributed_training.distributed_world_size=1 "
+        "fairseq_tpu.emulate_replicas=2",
     )
     assert_same_updates(ours, stock, 1e-3)

@@ -30,7 +30,7 @@ REFERENCE = {
 
 
 def figures(source, clean, mask):
-    """Source length, masks, masked share, foreign tokens, order, and a histogram of span lengths."""
+    """Source length, masks, masked share, foreign tokens, order, and span lengths."""
     kept = np.isin(clean, source)
     edges = np.diff(np.concatenate([[0], ~kept, [0]]).astype(int))
     spans = np.flatnonzero(edges < 0) - np.flatnonzero(edges > 0)

@@ -28,7 +28,8 @@ JOBS = {
     "mbart": ("multilingual", MBART),
     "bart": (
         "monolingual",
-        f"--task denoising {BART} {NOISE} --insert 0.1 --mask-random 0.2 --rotate 0.5 --tokens-per-sample 24 --sample-break-mode complete",
+        f"--task denoising {BART} {NOISE} --insert 0.1 --mask-random 0.2 --rotate 0.5 "
+        "--tokens-per-sample 24 --sample-break-mode complete",
     ),
     "finetuning": ("pairs", f"{FINETUNING} --langs en,es"),
     "roberta": ("monolingual", f"{ROBERTA} --sample-break-mode eos"),
@@ -156,7 +157,8 @@ def test_whole_word_masks_in_unbroken_text(monolingual):
 @pytest.mark.parametrize(
     "job",
     [
-        f"--task dummy_masked_lm --masked-lm-only --criterion masked_lm_loss --arch bert_large --num-segment 0 {ENCODER} --tokens-per-sample 32",
+        "--task dummy_masked_lm --masked-lm-only --criterion masked_lm_loss "
+        f"--arch bert_large --num-segment 0 {ENCODER} --tokens-per-sample 32",
         f"--task dummy_lm --arch transformer_lm {DECODER} --tokens-per-sample 32",
         f"--task dummy_mt {TRANSFORMER}",
     ],

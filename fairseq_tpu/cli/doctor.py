@@ -63,7 +63,10 @@ def check_versions(chips: int) -> Iterator[Finding]:
     for package, wanted in {**_TESTED, "libtpu": _LIBTPU}.items():
         found = _version(package)
         fits = (found or "").startswith(wanted) or (package == "libtpu" and not chips)
-        fix = f"install {package}=={wanted}{'*' * wanted.endswith('.')}, or install fairseq_tpu again with its `tpu` extra"
+        fix = (
+            f"install {package}=={wanted}{'*' * wanted.endswith('.')}, or install fairseq_tpu "
+            "again with its `tpu` extra"
+        )
         yield Finding(package, found or "not installed", None if fits else fix)
 
 
@@ -96,7 +99,10 @@ def self_test(chips: int) -> Iterator[Finding]:
         yield Finding("devices", re.findall(r"running on ([^.\n]*)", paths[1].read_text())[0])
         reference, ours = map(logs.read, paths)
     verdict = compare(reference, ours, _SELF_TEST_TOLERANCE)
-    found = f"{len(ours.updates)} updates on each device differ from the CPU's by at most {verdict.largest or 0:.1e}"
+    found = (
+        f"{len(ours.updates)} updates on each device differ from the CPU's by at most "
+        f"{verdict.largest or 0:.1e}"
+    )
     fix = f"{verdict.cause}; mend the problems above, or try another TPU VM"
     yield Finding("self-test", found, None if verdict.passed else fix)
 
@@ -123,7 +129,9 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "doctor",
         help="check versions, settings and devices",
-        description="Check versions and settings, and train a tiny model on every device against the CPU.",
+        description=(
+            "Check versions and settings, and train a tiny model on every device against the CPU."
+        ),
         epilog="Exit status: 0 if all is well, 1 if there is a problem.",
     )
     parser.add_argument("--no-self-test", action="store_true", help="leave the devices alone")

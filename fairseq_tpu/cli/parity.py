@@ -67,7 +67,10 @@ def _compare(args: argparse.Namespace, folder: Path) -> int:
                 **fault
             )
         else:
-            text += "\n  no module differs on one example, so look at the loss, the optimizer or rounding"
+            text += (
+                "\n  no module differs on one example, so look at the loss, the optimizer or "
+                "rounding"
+            )
     print(json.dumps(_finite(report), indent=1) if args.json else text)
     if args.plot:
         from fairseq_tpu.parity.plot import draw
@@ -86,7 +89,10 @@ def add_parser(commands: Any) -> None:
         "parity",
         help="compare the losses of two runs",
         allow_abbrev=False,
-        usage="%(prog)s [options] A.log B.log\n       %(prog)s [options] --run <fairseq-train arguments>",
+        usage=(
+            "%(prog)s [options] A.log B.log\n       %(prog)s [options] "
+            "--run <fairseq-train arguments>"
+        ),
         description="Compare two runs' RAWLOSS lines and validation losses.",
         epilog="Exit status: 0 if they agree, 1 if they do not, 2 if they cannot be read or run.",
     )
@@ -94,7 +100,10 @@ def add_parser(commands: Any) -> None:
         "--run",
         dest="run_both",
         action="store_true",
-        help=f"train on XLA and with fairseq's own modules, with --parity ({runs.DEFAULT_UPDATES} updates unless told)",
+        help=(
+            "train on XLA and with fairseq's own modules, with "
+            f"--parity ({runs.DEFAULT_UPDATES} updates unless told)"
+        ),
     )
     parser.add_argument(
         "--tolerance",

@@ -17,7 +17,8 @@ def _graph_line(graph: dict[str, Any]) -> str:
         return f"{start}  at least; the compiler ran out of memory"
     bound = f"{1000 * graph['seconds_at_least']:.1f}" if "seconds_at_least" in graph else ""
     collectives = ", ".join(f"{n} {kind}" for kind, n in graph["collectives"].items()) or "none"
-    return f"{start}{graph['temporary_bytes'] / GIB:>12.2f}{graph['flops'] / 1e9:>10.1f}{bound:>14}  {collectives}"
+    temporary, gigaflops = graph["temporary_bytes"] / GIB, graph["flops"] / 1e9
+    return f"{start}{temporary:>12.2f}{gigaflops:>10.1f}{bound:>14}  {collectives}"
 
 
 def describe(job: dict[str, Any]) -> str:
@@ -26,7 +27,8 @@ def describe(job: dict[str, Any]) -> str:
         f"{job['topology']}: {job['devices']} devices with {limit:.2f} GiB each",
         "shapes: "
         + ", ".join(f"{shape['shape']} ({shape['steps']} steps)" for shape in job["shapes"]),
-        f"real tokens: {job['real_share']:.1%}, or {job['real_share_with_filler']:.1%} with filler rows",
+        f"real tokens: {job['real_share']:.1%}, or {job['real_share_with_filler']:.1%} "
+        "with filler rows",
         *(f"notice: {notice}" for notice in job["notices"]),
     ]
     if "graphs" not in job:
@@ -35,11 +37,12 @@ def describe(job: dict[str, Any]) -> str:
         f"{job['weights']:,} trained weights; no host read or CPU fallback in the update",
         "",
         "The TPU compiler's figures for one device:",
-        f"  {'graph':<16}{'HBM, GiB':>10}{'temporary':>12}{'GFLOP':>10}{'ms, at least':>14}  collectives",
+        "  graph             HBM, GiB   temporary     GFLOP  ms, at least  collectives",
         *map(_graph_line, job["graphs"]),
         "The time is a lower bound, FLOPs over the chip's peak; a real step takes longer.",
         "",
-        f"{'fits' if job['fits'] else 'DOES NOT FIT'}: {job['memory_bytes'] / GIB:.2f} of {limit:.2f} GiB",
+        f"{'fits' if job['fits'] else 'DOES NOT FIT'}: {job['memory_bytes'] / GIB:.2f} of "
+        f"{limit:.2f} GiB",
         *(f"  - {advice}" for advice in job.get("advice", ())),
     ]
     if job.get("largest_max_tokens"):
@@ -72,7 +75,7 @@ def add_parser(commands: Any) -> None:
         help=summary,
         allow_abbrev=False,
         usage="%(prog)s --topology NAME [options] <fairseq-train arguments>",
-        description=f"{summary.capitalize().replace('tpu', 'TPU')}, and report its shapes, memory, FLOPs and collectives.",
+        description=f"C{summary[1:]}, and report its shapes, memory, FLOPs and collectives.",
         epilog="Exit status: 0 if the job fits, 1 if it does not, 2 if it cannot be compiled.",
     )
     parser.add_argument(

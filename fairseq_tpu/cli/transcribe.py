@@ -37,9 +37,8 @@ def _run(args: argparse.Namespace) -> None:
             with torch.no_grad():
                 logits = model.get_logits(model(source=source, padding_mask=None))
             letters = collapse(logits[:, 0].argmax(dim=-1), task.target_dictionary.bos())
-        print(
-            f"{path}\t{post_process(task.target_dictionary.string(letters), cfg.criterion.post_process)}"
-        )
+        text = post_process(task.target_dictionary.string(letters), cfg.criterion.post_process)
+        print(f"{path}\t{text}")
 
 
 def add_parser(commands: Any) -> None:

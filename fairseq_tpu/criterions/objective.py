@@ -19,7 +19,7 @@ class Objective:
         self.criterion = criterion
 
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        """One replica's details, and the statistics that `batch` lacks. `loss` is differentiated."""
+        """One replica's details, and the statistics that `batch` lacks."""
         raise NotImplementedError
 
     def host_statistics(self, sample: Any, details: Sequence[Tensor]) -> dict[str, Any]:

@@ -46,7 +46,7 @@ def _score(logits: Tensor, target: Tensor, counted: Tensor, smoothing: float) ->
 
 
 class _ProjectedLoss(torch.autograd.Function):
-    """Computes the gradients in the forward pass, so that no piece of the logits outlives its turn."""
+    """Computes the gradients in the forward pass, so that no logits are kept."""
 
     @staticmethod
     def forward(
@@ -63,7 +63,8 @@ class _ProjectedLoss(torch.autograd.Function):
         size = -(-len(features) // pieces)
         matrix = weight.to(dtype)
         sums: list[Tensor] = []
-        nlls, feature_grads = [], []
+        nlls: list[Tensor] = []
+        feature_grads: list[Tensor] = []
         for start in range(0, len(features), size):
             span = slice(start, start + size)
             x = features[span].to(dtype)

@@ -80,6 +80,7 @@ class DlrmModel(BaseFairseqModel):
 
     def _initialise(self, random: np.random.RandomState) -> None:
         """DLRM's own distributions and order, so that its seed gives its weights."""
+        table: Any
         for table in self.tables:
             bound = table.num_embeddings**-0.5
             for rows in table.weight.data.split(2**16):

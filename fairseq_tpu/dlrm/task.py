@@ -49,7 +49,8 @@ class DlrmTask(FairseqTask):
             self.table_sizes = sizes_in(cfg.arch_embedding_size, "--arch-embedding-size")
             if not cfg.batch_size or min(cfg.num_batches, cfg.num_indices_per_lookup) < 1:
                 raise UsageError(
-                    "random data needs --batch-size, --num-batches and --num-indices-per-lookup above 0"
+                    "random data needs --batch-size, --num-batches and "
+                    "--num-indices-per-lookup above 0"
                 )
             return
         self._description = read_description(Path(cfg.data_dir), "criteo")
@@ -60,7 +61,8 @@ class DlrmTask(FairseqTask):
             )
         if self._dense_width != (width := self._description["dense_width"]):
             raise UsageError(
-                f"{cfg.data_dir} has {width} dense features, so --arch-mlp-bot must begin with {width}"
+                f"{cfg.data_dir} has {width} dense features, so "
+                f"--arch-mlp-bot must begin with {width}"
             )
 
     def load_dataset(self, split: str, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""What convolutional models would do on the host: weight norm, `conv_tbc`, and a test for padding."""
+"""What convolutional models would do on the host: weight norm, `conv_tbc`, a test for padding."""
 
 from typing import Any
 

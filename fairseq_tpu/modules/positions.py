@@ -1,4 +1,4 @@
-"""Position embeddings from a table on the device. In a packed row they restart with each example."""
+"""Position embeddings from a table on the device. They restart with each packed example."""
 
 import functools
 from typing import Any

@@ -35,7 +35,8 @@ def _future_mask(self: Any, x: Tensor) -> Tensor:
 
 def mask_without_reading(static: StaticModel) -> None:
     for decoder in static.each(TransformerDecoderBase, exact=False):
-        # In the decoder itself this flag only skips the test for padding; its layers have their own.
+        # In the decoder itself this flag only skips the test for padding; its layers have their
+        # own.
         decoder.cross_self_attention = True
         if type(decoder).buffered_future_mask is TransformerDecoderBase.buffered_future_mask:
             override(decoder, "buffered_future_mask", _future_mask)

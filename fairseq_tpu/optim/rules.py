@@ -39,7 +39,7 @@ class Rule:
         """The host's share of an update."""
 
     def begin(self, rates: Tensor, steps: Tensor, active: Tensor) -> None:
-        """Work out what all weights share. `steps` has each weight's count, this update included."""
+        """Work out what all weights share. `steps` counts this update too."""
         self.lr = rates[0]
 
     def update(

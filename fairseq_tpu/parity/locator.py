@@ -72,7 +72,8 @@ class _Locator(XlaTrainer):
             self.get_model(), Settings(dtype, longest, self.options.pack, self.objective.masked_lm)
         )
         arrays |= {
-            name: np.float32([knob(self.get_num_updates())]) for name, knob in static.knobs.items()
+            name: np.array([knob(self.get_num_updates())], np.float32)
+            for name, knob in static.knobs.items()
         }
         inputs = dict(
             zip(
@@ -112,7 +113,8 @@ class _Locator(XlaTrainer):
             for name, y in stock_outputs.items()
             if name in outputs
         ]
-        # A wrong gradient spreads to all modules before it, so the last one is nearest to the fault.
+        # A wrong gradient spreads to all modules before it, so the last one is nearest to the
+        # fault.
         order = {name: place for place, name in enumerate(outputs)}
         typical = float(torch.stack([grad.norm() for grad in stock_grads.values()]).median())
         for name in sorted(stock_grads, key=lambda name: -order.get(name.rpartition(".")[0], -1)):

@@ -86,7 +86,7 @@ def parse(lines: Iterable[str]) -> Log:
 
 
 def _even_out(log: Log, last: int | None) -> None:
-    """Drop a last update that lacks some replicas, and what a resume left before an update's lines."""
+    """Drop a last update that lacks replicas, and the lines that a resume repeated."""
     if last is None:
         return
     usual = max(statistics.multimode(len(update.losses) for update in log.updates.values()))

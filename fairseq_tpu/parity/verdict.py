@@ -55,7 +55,8 @@ def _cause(a: Log, b: Log, verdict: Verdict, first: int) -> str:
     ours, theirs = a.updates[first], b.updates[first]
     if _other_batches(ours, theirs):
         return (
-            f"different batches: the sample sizes are {sum(ours.sample_sizes)} and {sum(theirs.sample_sizes)}. "
+            f"different batches: the sample sizes are {sum(ours.sample_sizes)} and "
+            f"{sum(theirs.sample_sizes)}. "
             "Use the same data, seed, batch flags and number of replicas (see --emulate-replicas)."
         )
     notes = a.notes | b.notes
@@ -68,7 +69,10 @@ def _cause(a: Log, b: Log, verdict: Verdict, first: int) -> str:
     if first == 1:
         return "the first loss differs before any update: other weights, precision or forward pass"
     if verdict.differences[first] > 30 * verdict.tolerance and first != min(verdict.differences):
-        return "a sudden jump after the runs had agreed: look at the gradient, the optimizer or a resume"
+        return (
+            "a sudden jump after the runs had agreed: look at the gradient, the optimizer or "
+            "a resume"
+        )
     return "no sign of other batches; rounding, which grows over the updates, looks like this"
 
 
@@ -93,14 +97,16 @@ def compare(a: Log, b: Log, tolerance: float) -> Verdict:
         if abs(x - y) > tolerance * abs(x) + 1.001 * _LOGGED_STEP
     ]
     if not common:
-        verdict.cause = f"no update in common: the logs have RAWLOSS lines of {len(a.updates)} and {len(b.updates)} updates"
+        verdict.cause = (
+            f"no update in common: the logs have RAWLOSS lines of {len(a.updates)} and "
+            f"{len(b.updates)} updates"
+        )
     elif problem := _not_finite((a, b)):
         verdict.cause = problem
     elif first is not None:
         verdict.cause = _cause(a, b, verdict, first)
     elif apart:
-        verdict.cause = "training agrees, but the loss on {!r} at update {} does not: other validation data?".format(
-            *apart[0]
-        )
+        subset, update = apart[0]
+        verdict.cause = f"training agrees, but the loss on {subset!r} at update {update} does not"
     verdict.passed = verdict.cause is None
     return verdict

@@ -75,7 +75,7 @@ def plan(
 def search(
     trial: Callable[[int], tuple[float, float]], start: int, step: int, limit: float
 ) -> int | None:
-    """The largest multiple of `step` that fits. A trial gives its memory, and the part that is fixed.
+    """The largest multiple of `step` that fits. A trial gives its memory and the fixed part.
 
     Memory grows about linearly with the batch, and a trial takes minutes, so we extrapolate.
     """

@@ -22,7 +22,8 @@ from jax.experimental import topologies
 from fairseq_tpu.chips import Topology, parse_topology
 
 _COLLECTIVE = re.compile(
-    r" = (\(.*?\)|\S+) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
+    r" = (\(.*?\)|\S+) "
+    r"(all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
 )
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 

@@ -114,7 +114,10 @@ class _Tracer(XlaTrainer):
         slots = zip(state.slots, state.splits, strict=True)
         return {
             "graphs": graphs,
-            "weights": sum(math.prod(weight.shape) for weight in self.forward.weights.trained),
+            "weights": sum(
+                math.prod(weight.shape)
+                for weight in (*self.forward.weights.trained, *static.tables)
+            ),
             "optimizer_bytes": sum(
                 4 * x.numel() // (1 if s is None else self.devices.count) for x, s in slots
             ),

@@ -17,7 +17,7 @@ from fairseq_tpu.text_files import read_lines
 logger = logging.getLogger(__name__)
 
 _CHECKED_AT_START = 2000
-"""Opening every file of a large corpus would take hours. The others are checked as they are read."""
+"""Opening all of a large corpus would take hours. The others are checked when read."""
 
 
 class Clips(FileAudioDataset):
@@ -38,7 +38,8 @@ class Clips(FileAudioDataset):
             name, _, size = line.strip().rpartition("\t")
             if not name or not size.strip().isdecimal():
                 raise UsageError(
-                    f"{manifest}, line {number}: {line[:80]!r} is not a path, a tab and a number of samples"
+                    f"{manifest}, line {number}: {line[:80]!r} is not a path, a tab and a "
+                    "number of samples"
                 )
             self.listed += 1
             if int(size) >= (self.min_sample_size or 0):

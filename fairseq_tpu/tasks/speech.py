@@ -78,7 +78,8 @@ class TpuAudioPretrainingTask(_Speech, AudioPretrainingTask):
         if training and (self.cfg.precompute_mask_indices or self.cfg.inferred_w2v_config):
             logger.warning(
                 "precompute_mask_indices and inferred_w2v_config have no effect: masks follow the "
-                f"model's config (mask_prob {model.mask_prob}, mask_channel_prob {model.mask_channel_prob})"
+                f"model's config (mask_prob {model.mask_prob}, mask_channel_prob "
+                f"{model.mask_channel_prob})"
             )
         return PretrainingSource(
             dataset, model, host_gumbel=training and self.plugin_options.parity

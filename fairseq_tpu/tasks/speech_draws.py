@@ -56,7 +56,7 @@ class Draws:
     seed: int
 
     def masks(self, frames: np.ndarray, extent: int, padded: bool) -> tuple[np.ndarray, np.ndarray]:
-        """[row, frame] and [row, channel], for rows of `frames` in a batch that is `extent` long."""
+        """[row, frame] and [row, channel], for rows of `frames` in a batch of `extent`."""
         model, rows = self.wav2vec, len(frames)
         width = len(model.mask_emb)
 
@@ -97,7 +97,7 @@ class Draws:
             )
 
     def negatives(self, rows: int, masked: int, pool: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each draw's masked frame (row x `masked` + place) and its negative (row x `pool` + place)."""
+        """Each draw's masked frame and its negative, both counted through all rows."""
         own, crossing = self.wav2vec.n_negatives, self.wav2vec.cross_sample_negatives
         if not own + crossing:
             return np.zeros(0, np.int64), np.zeros(0, np.int64)

@@ -39,7 +39,7 @@ class TokenSource(Source):
         elif inputs["src_tokens"].dim() != 2 or inputs["src_tokens"].is_floating_point():
             problem = "have a source that is not made of tokens"
         elif getattr(sample.get("target"), "shape", None) != (
-            inputs.get("prev_output_tokens", inputs["src_tokens"]).shape
+            inputs["prev_output_tokens" if "prev_output_tokens" in inputs else "src_tokens"].shape
         ):
             problem = "do not have one target for each position"
         else:
@@ -106,7 +106,8 @@ class TokenSource(Source):
             for name, values in tokens.items():
                 arrays[name] = pad_to(values[:, :length], size, self.pad_index)
                 if name != "target":
-                    # A filler row gets one token, since attention over nothing is NaN in stock code.
+                    # A filler row gets one token, since attention over nothing is NaN in stock
+                    # code.
                     arrays[name][len(values) :, 0] = self._eos
         if self._has_lengths:
             arrays["src_lengths"] = (arrays["src_tokens"] != self.pad_index).sum(axis=1)

@@ -43,11 +43,19 @@ def _facts(trainer: Any) -> dict[str, str]:
         b"".join(survey.lengths.tobytes() for survey in trainer.validation_surveys())
     )
     return {
-        "checkpoint": f"update {trainer.get_num_updates()}, step {iterator.iterations_in_epoch} of epoch {iterator.epoch}",
+        "checkpoint": (
+            f"update {trainer.get_num_updates()}, step {iterator.iterations_in_epoch} of "
+            f"epoch {iterator.epoch}"
+        ),
         **flags,
         "--log-interval": str(trainer.cfg.common.log_interval),
-        "data": f"{len(iterator.survey.examples)} examples, checksum {iterator.data_fingerprint:08x}{valid:08x}",
-        "plan": f"{iterator.layout.replicas} replicas of {' '.join(map(str, iterator.layout.shapes))}",
+        "data": (
+            f"{len(iterator.survey.examples)} examples, checksum "
+            f"{iterator.data_fingerprint:08x}{valid:08x}"
+        ),
+        "plan": (
+            f"{iterator.layout.replicas} replicas of {' '.join(map(str, iterator.layout.shapes))}"
+        ),
         "weights": f"checksum {weights:08x}",
     }
 

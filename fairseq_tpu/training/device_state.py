@@ -1,4 +1,4 @@
-"""The weights and optimizer state on the devices. The host's model and optimizer are their image."""
+"""The weights and optimizer state on the devices. The host's copies are for checkpoints."""
 
 from collections.abc import Sequence
 from typing import Any

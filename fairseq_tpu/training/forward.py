@@ -145,7 +145,8 @@ def _replay_policy(static: StaticModel, no_replay: bool) -> Policy:
 def _group_devices(static: StaticModel, devices: Devices, size: int) -> None:
     if size > 1 and not static.tables:
         raise UnsupportedError(
-            "--tpu-model-parallel-group-len shards embedding bags, and needs --optimizer sgd without "
+            "--tpu-model-parallel-group-len shards embedding bags, and needs "
+            "--optimizer sgd without "
             "--momentum, --weight-decay or --clip-norm; otherwise use --ddp-backend fully_sharded"
         )
     if devices.count % size:

@@ -41,13 +41,15 @@ class Pod(Hosts):
             raise UsageError(f"--coordinator {coordinator} is not ADDRESS:PORT")
         wait = timedelta(seconds=patience)
         try:
-            self._store = TCPStore(address, int(port), count, index == 0, wait)
+            self._store: Any = TCPStore(address, int(port), count, index == 0, wait)
             # A connection of its own, as the other one blocks while it waits for the hosts.
             self._pulse = TCPStore(address, int(port), None, False, wait)
         except DistError as error:
             raise UsageError(
-                f"the {count} hosts did not meet at {coordinator} within {patience:g} s. Start the same "
-                f"command on each, or see --coordinator and --host-timeout ({str(error).splitlines()[0]})"
+                f"the {count} hosts did not meet at {coordinator} within {patience:g} s. "
+                "Start the same "
+                "command on each, or see --coordinator and "
+                f"--host-timeout ({str(error).splitlines()[0]})"
             ) from None
         self._store.set_timeout(timedelta(days=7))
         self._round = 0

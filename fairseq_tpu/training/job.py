@@ -20,7 +20,9 @@ logger = logging.getLogger(__name__)
 
 _REFUSED = {
     "common.fp16": "a TPU has no fp16; replace --fp16 with --bf16 (common.bf16=true)",
-    "common.memory_efficient_fp16": "a TPU has no fp16; replace --memory-efficient-fp16 with --bf16",
+    "common.memory_efficient_fp16": (
+        "a TPU has no fp16; replace --memory-efficient-fp16 with --bf16"
+    ),
     "common.amp": "replace --amp with --bf16",
     "common.cpu": "drop --cpu; without a TPU, --tpu runs on XLA:CPU by itself",
     "common.quantization_config_path": "drop --quantization-config-path",

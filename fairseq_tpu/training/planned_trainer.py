@@ -98,10 +98,9 @@ class PlannedTrainer(Trainer):
         self.flush()
 
     def finish(self) -> None:
-        for iterator in filter(
-            lambda it: it is not None, (self.train_iterator, self._valid_iterator)
-        ):
-            iterator.close()
+        for iterator in (self.train_iterator, self._valid_iterator):
+            if iterator is not None:
+                iterator.close()
         try:
             self.writer.wait()
         finally:

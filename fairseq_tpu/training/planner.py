@@ -141,7 +141,8 @@ class Planner:
             worst = int(homeless[survey.lengths[homeless].max(axis=1).argmax()])
             raise UsageError(
                 f"{len(homeless)} examples of {survey.name!r} fit none of --input-shapes. The "
-                f"longest is {survey.source.describe(worst)}, with {survey.lengths[worst].tolist()}. "
+                f"longest is {survey.source.describe(worst)}, with "
+                f"{survey.lengths[worst].tolist()}. "
                 f"Add a shape of that length, or skip them with {survey.source.length_flags} "
                 f"{max(shapes[-1].lengths)}."
             )

@@ -68,7 +68,8 @@ def check_padding(
         model.train(training)
         static.root.train(training)
         torch.manual_seed(0)
-        stock = _figures(*objective.criterion(model, sample)[:2], weights)
+        stock_loss, stock_size, _ = objective.criterion(model, sample)
+        stock = _figures(stock_loss, stock_size, weights)
         loss: Any = 0
         sample_size: Any = 0
         for arrays in with_counts(source, sample, batch, shape):
@@ -87,6 +88,7 @@ def check_padding(
         raise UnsupportedError(
             f"--tpu does not support {name}: padding changes its result. On {len(batch.examples)} "
             f"examples, loss, sample size and gradient norm are {np.round(stock, 4).tolist()} as "
-            f"fairseq batches them, and {np.round(ours, 4).tolist()} in the shape {shape}. Make the "
+            f"fairseq batches them, and {np.round(ours, 4).tolist()} in the shape "
+            f"{shape}. Make the "
             "model ignore padding at the end of a row, or train it without --tpu."
         )

@@ -1,4 +1,4 @@
-"""Without `--tpu`: fairseq's own modules, criterion, optimizer and update, on our plan's batches."""
+"""Without `--tpu`: fairseq's own modules, criterion, optimizer and update, on our batches."""
 
 import logging
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""fairseq seeds NumPy's global generator for a moment. We load and save in threads, so it takes turns."""
+"""fairseq seeds NumPy's global generator for a moment, so our threads must take turns."""
 
 import contextlib
 import os

@@ -183,7 +183,8 @@ def check_world_size(requested: int, present: int) -> None:
     elif present % requested == 0:
         fix += (
             f" --update-freq {present // requested} on {requested} equals --update-freq 1 here, so "
-            f"divide --update-freq (or the batch) by {present // requested} to keep the update's size."
+            f"divide --update-freq (or the batch) by {present // requested} to keep the "
+            "update's size."
         )
     else:
         fix += f" To keep the update's size, scale --update-freq by {requested}/{present}."

@@ -115,4 +115,5 @@ class Program:
             ]
             for _, others in self._graphs
         ]
-        return ", and ".join(min(changes, key=len, default=[])) or "it has not run before"
+        nearest = sorted(changes, key=len)[0] if changes else []
+        return ", and ".join(nearest) or "it has not run before"

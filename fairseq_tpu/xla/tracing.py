@@ -23,7 +23,7 @@ def draw_from_stream(stream: int) -> None:
 
 
 def barrier(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """In a trace: the same values. XLA computes all of them before it uses any, and reuses nothing."""
+    """In a trace: the same values. XLA computes all before it uses any, and reuses nothing."""
     copies = [tensor.detach().clone() for tensor in tensors]
     if copies[0].device.type == "xla":
         load_torch_xla().core.xla_model.optimization_barrier_(copies)

@@ -1,0 +1,157 @@
+"""Run `fairseq-train` and measure it: `measured_train.py RESULT.json CAP STEADY ARGS`.
+
+It times the first epoch, for at most CAP seconds, and then STEADY more updates. Without
+--user-dir, stock `--tpu` gets the least mending that lets it run.
+"""
+
+import argparse
+import json
+import os
+import resource
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import fairseq_cli.train
+import torch
+from fairseq.tasks import FairseqTask
+from fairseq.tasks.audio_pretraining import AudioPretrainingTask, InferredW2vConfig
+from omegaconf import OmegaConf
+
+from fairseq_tpu.xla import diagnostics
+from fairseq_tpu.xla.loader import load_torch_xla
+
+RESULT, CAP, STEADY = Path(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3])
+sys.argv[1:] = sys.argv[4:]
+ON_XLA, PLUGIN = "--tpu" in sys.argv, "--user-dir" in sys.argv
+
+
+def mend_stock():
+    # The denoising tasks and BART both declare --max-source-positions.
+    argparse._ActionsContainer._handle_conflict_error = (
+        argparse._ActionsContainer._handle_conflict_resolve
+    )
+    if not ON_XLA:
+        return
+    load_torch_xla().core.xla_model.get_memory_info = lambda device: {"kb_free": 0, "kb_total": 0}
+    build_model = AudioPretrainingTask.build_model
+
+    def inferring_masks(task, cfg, **options):
+        names = InferredW2vConfig.__dataclass_fields__
+        task.cfg.inferred_w2v_config = OmegaConf.create({name: cfg[name] for name in names})
+        return build_model(task, cfg, **options)
+
+    AudioPretrainingTask.build_model = inferring_masks
+
+
+class Counts:
+    """Tokens as the criterion counts them, and slots as the collater fills them."""
+
+    def __init__(self, trainer):
+        self.trainer, self.tokens, self.real, self.slots = trainer, 0, 0, 0
+        if PLUGIN:
+            return
+        train_step = trainer.task.train_step
+
+        def counting(**arguments):
+            result = train_step(**arguments)
+            self.tokens += int(result[2]["ntokens"])
+            return result
+
+        trainer.task.train_step = counting
+
+    def real_tokens(self):
+        if PLUGIN:
+            self.trainer.flush()
+            return self.trainer.summary.totals["ntokens"]
+        return self.tokens
+
+    def real_share(self, iterator):
+        if PLUGIN:
+            return (
+                self.trainer.summary.totals["real_slots"]
+                / self.trainer.summary.totals["used_slots"]
+            )
+        for batch in iterator.frozen_batches[:: 1 + len(iterator.frozen_batches) // 200]:
+            inputs = iterator.collate_fn([iterator.dataset[i] for i in batch])["net_input"]
+            masks = [
+                inputs[name] != 1 for name in ("src_tokens", "prev_output_tokens") if name in inputs
+            ]
+            masks = masks or [
+                ~inputs.get("padding_mask", torch.zeros_like(inputs["source"], dtype=bool))
+            ]
+            self.real += sum(int(mask.sum()) for mask in masks)
+            self.slots += sum(mask.numel() for mask in masks)
+        return self.real / self.slots
+
+
+def now():
+    if ON_XLA:
+        load_torch_xla()._XLAC._xla_wait_device_ops([])
+    return time.perf_counter()
+
+
+def compiles():
+    return diagnostics.compiles()[0] if ON_XLA else 0
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+class Measurement:
+    def __init__(self, trainer, iterator):
+        self.counts, self.iterator, self.updates = Counts(trainer), iterator, len(iterator)
+        self.result, self.host_times, self.memory = {}, [], []
+        self.train_step, trainer.train_step = trainer.train_step, self.step
+        self.done, self.began = 0, now()
+
+    def step(self, samples):
+        before = time.thread_time()
+        output = self.train_step(samples)
+        self.host_times.append(time.thread_time() - before)
+        self.memory.append(resident_bytes())
+        self.done += 1
+        if self.done < self.updates and time.perf_counter() - self.began > CAP:
+            self.finish(
+                epoch_seconds=(now() - self.began) * self.updates / self.done, capped_at=self.done
+            )
+        if self.done == self.updates:
+            self.result = {"epoch_seconds": now() - self.began, "compiles": compiles()}
+        if self.done == self.updates + 1:  # After the loader has started again.
+            self.window = self.counts.real_tokens(), now(), compiles()
+        late = self.done > self.updates + 3 and time.perf_counter() - self.window[1] > CAP / 4
+        if self.done == self.updates + 1 + STEADY or late:
+            tokens, began, graphs = self.window
+            self.finish(
+                tokens_per_second=(self.counts.real_tokens() - tokens) / (now() - began),
+                seconds_per_update=(now() - began) / (self.done - self.updates - 1),
+                still_compiling=compiles() > graphs,
+            )
+        return output
+
+    def finish(self, **more):
+        steady = self.host_times[self.updates + 1 :] or self.host_times
+        result = {"compiles": compiles(), "updates": self.updates, **self.result, **more}
+        result["host_seconds"] = statistics.median(steady)
+        result["peak_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        result["resident_bytes"] = self.memory
+        result["real_share"] = self.counts.real_share(self.iterator)
+        RESULT.write_text(json.dumps(result))
+        os._exit(0)  # Stock's loader threads would keep the process alive.
+
+
+def measured(train):
+    def train_epoch(cfg, trainer, task: FairseqTask, iterator):
+        if "train_step" not in vars(trainer):
+            Measurement(trainer, iterator)
+        return train(cfg, trainer, task, iterator)
+
+    return train_epoch
+
+
+if not PLUGIN:
+    mend_stock()
+fairseq_cli.train.train = measured(fairseq_cli.train.train)
+fairseq_cli.train.cli_main()

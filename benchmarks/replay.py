@@ -1,0 +1,26 @@
+"""What replay saves the host, and that it holds on to no memory."""
+
+import statistics
+
+from runs import ADAM, PLUGIN, measure, transformer
+
+JOB = (
+    "--task dummy_mt --dict-size 96 --src-len 7 --tgt-len 7 --batch-size 2 "
+    f"--arch transformer {ADAM}"
+)
+EIGHT = f"{PLUGIN} --distributed-world-size 8"
+
+deep = f"{JOB} {transformer(6, 16)}"
+stock = measure(f"{deep} --tpu --dataset-size 8", steady=8)["host_seconds"]
+ours = measure(f"{deep} {EIGHT} --dataset-size 64", steady=40)["host_seconds"]
+print(f"host time per update of 6+6 layers: stock {1000 * stock:.0f} ms on 1 device, ", end="")
+print(f"replayed {1000 * ours:.1f} ms on 8, which is 1/{stock / ours:.0f}")
+
+resident = measure(f"{JOB} {transformer(1, 16)} {EIGHT} --dataset-size 3200", steady=2000)[
+    "resident_bytes"
+]
+early, late = (statistics.median(part) / 2**20 for part in (resident[200:300], resident[-100:]))
+print(
+    f"resident memory over 2,000 updates: {early:.0f} MiB, then {late:.0f} MiB "
+    f"({late / early:.3f} times)"
+)
