@@ -37,12 +37,13 @@ def kill_once(process, folder, during_save, chance):
     for _ in range(chance.randint(1, 8)):
         next(updates)
     deadline = time.monotonic() + (2 if during_save else chance.random() / 20)
-    while time.monotonic() < deadline and not (during_save and (folder / ".partial").exists()):
+    while time.monotonic() < deadline and not (during_save and any(folder.glob(".*.partial"))):
         time.sleep(0.0005)
     os.killpg(process.pid, signal.SIGKILL)
     process.wait()
-    interrupted = (folder / ".partial").exists()
-    (folder / ".partial").unlink(missing_ok=True)  # So that the next one is news.
+    interrupted = any(folder.glob(".*.partial"))
+    for path in folder.glob(".*.partial"):
+        path.unlink()  # So that the next one is news.
     return interrupted
 
 

@@ -230,6 +230,9 @@ def test_prepare_audio(audio, tmp_path, capsys):
     assert written["ltr"] == {"I T ' S | C A F É | T I M E |", "O K |"}
     assert (tmp_path / "data/dict.ltr.txt").read_text().startswith("| 4\n")
 
+    (tmp_path / "said.tsv").write_text("c.flac\tOK\tspeaker\n")
+    assert main([*job, str(tmp_path / "more")]) == 2
+    assert "line 1: there are 2 columns that could be the text" in capsys.readouterr().err
     (tmp_path / "said.tsv").write_text("c.flac\tOK\nd.flac\tno\n")
     assert main([*job, str(tmp_path / "more")]) == 2
     assert "said.tsv, line 2: 'd.flac' is no clip" in capsys.readouterr().err

@@ -65,6 +65,15 @@ def test_lines_without_rank_or_order_are_paired_by_size():
     assert compare(gpus, logs.parse([line(100, 60)]), 1e-9).passed
 
 
+def test_unranked_lines_may_cross_an_updates_end():
+    entries = [(1, 10), (1, 20), (2, 30), (2, 40)]
+    ordered, crossed = (
+        logs.parse(line(*entries[n], size=None) for n in order)
+        for order in ([0, 1, 2, 3], [0, 2, 1, 3])
+    )
+    assert compare(ordered, crossed, 0).passed
+
+
 def test_verdicts_and_causes():
     verdict = compare(log_of(10, 20, 30, 40), log_of(10, 20.001, 33, 44), 1e-4)
     assert (verdict.passed, verdict.first_divergence) == (False, 3)
@@ -91,6 +100,11 @@ def test_validation_losses_in_each_format():
     as_json = '[valid][INFO] - {"epoch": 1, "valid_en_loss": "%s", "valid_en_num_updates": "1"}\n'
     ours = logs.parse([line(1, 10), simple])
     assert ours.validation == {("valid_en", 1): 7.538}
+    precise = (logs.parse([line(1, 10), as_json % loss]) for loss in ("0.083001", "0.083999"))
+    assert not compare(*precise, 1e-4).passed
+    assert logs.parse([simple.replace("updates 1", "updates 1.2e+06")]).validation == {
+        ("valid_en", 1200000): 7.538
+    }
     assert compare(ours, logs.parse([line(1, 10), as_json % "7.539"]), 1e-5).passed
     assert (
         "'valid_en' at update 1"
@@ -118,7 +132,7 @@ def test_run_names_a_faulty_layer(pairs, part):
         TRANSLATION,
         ONE_SHAPE,
         TEST_PLUGIN,
-        "--arch habitual --max-update 4 --disable-validation",
+        "--arch habitual --updates 4 --disable-validation",
     )
     result = shell("fairseq-tpu parity --run", *job, env={"HABIT": f"wrong_{part}"}, fails=True)
     # fc2 passes a wrong gradient on to fc1, whose own is the first to show it.

@@ -63,6 +63,7 @@ def test_both_hosts_finish(pod):
     [
         ("--batch-size 8", "differ in their --batch-size: host 0 has 4, and host 1 has 8"),
         ("--num-batch-buckets 2", "differ in their plan"),
+        ("--dropout 0.3", "differ in their --dropout"),
         ("--seed 5", "differ in their data"),
         ("--save-dir elsewhere", "host 1 does not see in its --save-dir elsewhere"),
     ],
@@ -105,6 +106,11 @@ def test_a_dead_host_ends_the_other(pod, victim, message):
 def test_a_host_that_fails_gives_the_other_its_reason(pod):
     first, _ = pod("", "--source-lang xx --target-lang yy")
     assert "error: host 1 has failed: " in first.result().output
+
+
+def test_a_host_that_has_nothing_left_to_do_ends_the_other(pod):
+    first, _ = pod("", "--stop-min-lr 1")
+    assert "host 1 has finished early" in first.result().output
 
 
 def test_a_host_that_never_comes(pod):

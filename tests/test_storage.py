@@ -72,7 +72,11 @@ def test_saving_pruning_and_falling_back(folder, monkeypatch, tmp_path):
             with storage.writing(f"{folder}/{damaged}") as file:
                 file.write(b"PK\x03\x04")
         assert recovery.resumable(last, folder, "") == f"{folder}/{fallback}"
-    with pytest.raises(UsageError, match="is damaged or cut off"):
+    storage.remove(last)
+    assert recovery.resumable(last, folder, "") == f"{folder}/{kept[2]}"
+    with pytest.raises(UsageError, match="does not exist"):
+        recovery.resumable(f"{folder}/mistyped.pt", folder, "")
+    with pytest.raises(UsageError, match="is damaged; copy it again"):
         recovery.resumable(f"{folder}/{kept[0]}", folder, "")
 
 

@@ -37,7 +37,7 @@ _HARMFUL = {
 _SELF_TEST = (
     "--task dummy_lm --dict-size 96 --tokens-per-sample 16 --dataset-size 8192 --batch-size 2 "
     "--arch transformer_lm --decoder-layers 1 --decoder-embed-dim 32 --decoder-ffn-embed-dim 32 "
-    "--decoder-attention-heads 2 --optimizer adam --adam-eps 1e-6 --lr 1e-2 --max-update 5 "
+    "--decoder-attention-heads 2 --optimizer adam --adam-eps 1e-6 --lr 1e-2 "
     "--disable-validation --rawloss-per-replica --compile-cache off"
 )
 _SELF_TEST_TOLERANCE = 1e-3
@@ -88,7 +88,7 @@ def check_environment(environment: Mapping[str, str], chips: int) -> Iterator[Fi
 
 def self_test(chips: int) -> Iterator[Finding]:
     with tempfile.TemporaryDirectory() as scratch:
-        words = runs.comparable(_SELF_TEST.split(), Path(scratch))
+        words = runs.comparable(_SELF_TEST.split(), Path(scratch), updates=5)
         words += [] if chips else ["--distributed-world-size", "8"]
         try:
             paths = runs.run_both(words, Path(scratch))

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from fairseq_tpu.cli.prepare import positive
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.parity import logs, runs
 from fairseq_tpu.parity.verdict import Verdict, compare
@@ -22,6 +23,8 @@ def describe(verdict: Verdict) -> str:
             f"  largest difference:   {verdict.largest:.2e}, at update {worst}",
             f"  median difference:    {verdict.median:.2e}",
         ]
+    if len(set(verdict.last_updates)) > 1:
+        lines.append("  note: the logs end at updates {} and {}".format(*verdict.last_updates))
     if verdict.first_divergence is not None:
         lines.append(f"  first divergence:     update {verdict.first_divergence}")
     last = {subset: (update, a, b) for subset, update, a, b in verdict.validation}
@@ -51,7 +54,7 @@ def _compare(args: argparse.Namespace, folder: Path) -> int:
         raise UsageError(f"--tolerance is {tolerance}; it must be 0 or more")
     if args.run_both:
         folder.mkdir(parents=True, exist_ok=True)
-        words = runs.comparable(words, folder)
+        words = runs.comparable(words, folder, args.updates)
         paths, names = runs.run_both(words, folder), ["fairseq's own modules", "XLA"]
     elif len(words) == 2:
         paths, names = (Path(words[0]), Path(words[1])), words
@@ -100,10 +103,14 @@ def add_parser(commands: Any) -> None:
         "--run",
         dest="run_both",
         action="store_true",
-        help=(
-            "train on XLA and with fairseq's own modules, with "
-            f"--parity ({runs.DEFAULT_UPDATES} updates unless told)"
-        ),
+        help="train on XLA and with fairseq's own modules, both with --parity",
+    )
+    parser.add_argument(
+        "--updates",
+        type=positive,
+        default=20,
+        metavar="N",
+        help="how long --run trains (default: 20)",
     )
     parser.add_argument(
         "--tolerance",

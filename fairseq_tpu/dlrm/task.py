@@ -12,10 +12,17 @@ from omegaconf import II
 from fairseq_tpu.dlrm.data import PreparedData, RandomData, RandomRows, RowSource
 from fairseq_tpu.dlrm.model import described, sizes_in
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.options import flag_name
 from fairseq_tpu.preparing.folder import read_description
 
 GENERATIONS: Any = ChoiceEnum(["random", "dataset"])
 _VALID_BATCHES = 16
+_FOR_RANDOM_DATA = (
+    "num_batches",
+    "num_indices_per_lookup",
+    "num_indices_per_lookup_fixed",
+    "round_targets",
+)
 
 
 @dataclass
@@ -53,6 +60,11 @@ class DlrmTask(FairseqTask):
                     "--num-indices-per-lookup above 0"
                 )
             return
+        for name in _FOR_RANDOM_DATA:
+            if getattr(cfg, name) != getattr(DlrmTaskConfig, name):
+                raise UsageError(
+                    f"{flag_name(name)} is for random data; drop it, or see --max-update"
+                )
         self._description = read_description(Path(cfg.data_dir), "criteo")
         self.table_sizes = self._description["table_sizes"]
         if cfg.arch_embedding_size not in (None, "-".join(map(str, self.table_sizes))):

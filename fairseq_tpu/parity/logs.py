@@ -15,7 +15,7 @@ _RAWLOSS = re.compile(
     rf"RAWLOSS\s+@\s+([0-9]+)\s+tensor\(({_NUMBER})(?:,[^)]*)?\)(?:\s+sample_size=([0-9]+))?(?:\s+rank=([0-9]+))?"
 )
 _VALIDATION = re.compile(
-    rf"valid on '([^']+)' subset \| loss ({_NUMBER}) \|.*\| num_updates ([0-9]+)"
+    rf"valid on '([^']+)' subset \| loss ({_NUMBER}) \|.*\| num_updates ({_NUMBER})"
 )
 
 
@@ -38,7 +38,7 @@ class Log:
 
 def _read_validation(line: str, log: Log) -> None:
     if found := _VALIDATION.search(line):
-        log.validation[found[1], int(found[3])] = float(found[2])
+        log.validation[found[1], int(float(found[3]))] = float(found[2])
     elif (start := line.find('{"epoch"')) >= 0:
         try:
             record, _ = json.JSONDecoder().raw_decode(line[start:])
@@ -47,7 +47,7 @@ def _read_validation(line: str, log: Log) -> None:
         for key, updates in record.items():
             subset = key.removesuffix("_num_updates")
             if subset not in (key, "train") and f"{subset}_loss" in record:
-                log.validation[subset, int(updates)] = float(record[f"{subset}_loss"])
+                log.validation[subset, int(float(updates))] = float(record[f"{subset}_loss"])
 
 
 def _read_config(line: str, log: Log) -> None:
@@ -74,8 +74,12 @@ def parse(lines: Iterable[str]) -> Log:
                 if cut or (earlier.ranks and rank is None):
                     continue
             # An update that comes again, after a resume, replaces the first.
-            again = rank in earlier.ranks if rank is not None else size is not None
-            if number != previous or again:
+            again = (
+                rank in log.updates.get(number, earlier).ranks
+                if rank is not None
+                else size is not None
+            )
+            if number not in log.updates or again:
                 log.updates[number] = Update()
             update, previous = log.updates[number], number
             update.losses.append(float(found[2]))

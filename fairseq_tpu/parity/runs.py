@@ -10,8 +10,6 @@ from typing import Any
 
 from fairseq_tpu.errors import UsageError
 
-DEFAULT_UPDATES = 20
-
 
 def _has(words: Sequence[str], *flags: str) -> bool:
     return any(word.partition("=")[0] in flags for word in words)
@@ -27,7 +25,7 @@ def _without(
     ]
 
 
-def comparable(words: Sequence[str], folder: Path) -> list[str]:
+def comparable(words: Sequence[str], folder: Path, updates: int) -> list[str]:
     """The user's job without fp16 and dropout, touching none of its files."""
     outputs = (
         "--tensorboard-logdir",
@@ -43,8 +41,7 @@ def comparable(words: Sequence[str], folder: Path) -> list[str]:
     )
     if not _has(words, "--user-dir"):
         words += ["--user-dir", "fairseq_tpu"]
-    if not _has(words, "--max-update", "--max-epoch"):
-        words += ["--max-update", str(DEFAULT_UPDATES)]
+    words += ["--max-update", str(updates)]
     logging = ["--rawloss-interval", "1", "--log-format", "simple"]
     return [*words, *logging, "--parity", "--no-save", "--save-dir", str(folder / "checkpoints")]
 

@@ -6,9 +6,6 @@ from dataclasses import dataclass, field
 
 from fairseq_tpu.parity.logs import Log, Update
 
-_LOGGED_STEP = 1e-3
-"""fairseq rounds a validation loss to this."""
-
 
 @dataclass
 class Verdict:
@@ -16,6 +13,7 @@ class Verdict:
     differences: dict[int, float] = field(default_factory=dict)
     """By update, relative."""
     validation: list[tuple[str, int, float, float]] = field(default_factory=list)
+    last_updates: tuple[int, ...] = ()
     passed: bool = False
     largest: float | None = None
     median: float | None = None
@@ -27,6 +25,11 @@ def relative(a: float, b: float) -> float:
     if not (math.isfinite(a) and math.isfinite(b)):
         return math.inf
     return abs(a - b) / max(abs(a), abs(b)) if a != b else 0.0
+
+
+def _logged_step(*losses: float) -> float:
+    """Validation losses are rounded, to three decimals or more."""
+    return next((10.0**-n for n in range(3, 7) if all(round(x, n) == x for x in losses)), 0.0)
 
 
 def _difference(a: Update, b: Update) -> float:
@@ -78,6 +81,7 @@ def _cause(a: Log, b: Log, verdict: Verdict, first: int) -> str:
 
 def compare(a: Log, b: Log, tolerance: float) -> Verdict:
     verdict = Verdict(tolerance)
+    verdict.last_updates = tuple(max(log.updates, default=0) for log in (a, b))
     common = sorted(a.updates.keys() & b.updates.keys())
     verdict.differences = {n: _difference(a.updates[n], b.updates[n]) for n in common}
     shared = sorted(a.validation.keys() & b.validation.keys(), key=lambda key: key[::-1])
@@ -94,7 +98,7 @@ def compare(a: Log, b: Log, tolerance: float) -> Verdict:
     apart = [
         (subset, n)
         for subset, n, x, y in verdict.validation
-        if abs(x - y) > tolerance * abs(x) + 1.001 * _LOGGED_STEP
+        if abs(x - y) > tolerance * abs(x) + 1.001 * _logged_step(x, y)
     ]
     if not common:
         verdict.cause = (

@@ -17,6 +17,13 @@ _CLOSE_ENOUGH = 1.04
 
 def _advice(job: Report, state_share: float) -> list[str]:
     settings = job["settings"]
+    if job["graphs"][-1]["name"] == "validation":
+        return ["lower --max-tokens-valid or --batch-size-valid"]
+    if settings["tables"]:
+        return [
+            "raise --tpu-model-parallel-group-len, on more devices if need be",
+            "lower --batch-size",
+        ]
     smaller = [
         "lower --max-tokens and raise --update-freq to match; --fit finds the largest that fits"
     ]
@@ -58,6 +65,9 @@ def plan(
             figures["model_flops"] = shapes[graph["name"]]["model_flops"]
             if "flops" in figures:
                 figures["seconds_at_least"] = figures["flops"] / topology.generation.peak_flops
+        if graph["name"] == "validation":
+            # The sums of the gradients too, which are half of what the first graph reads.
+            figures["memory_bytes"] += job["optimizer_bytes"] + compiled[0]["argument_bytes"] // 2
         compiled.append(figures)
         if figures["memory_bytes"] > limit:
             break

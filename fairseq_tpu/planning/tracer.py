@@ -110,6 +110,14 @@ class _Tracer(XlaTrainer):
                     name = str(shape) if own else recorded.name
                     graphs.append({"name": name, "file": str(path), "donated": recorded.donated})
             policy.recorded.clear()
+        for _, valid, own_layout in self.work()[1:]:
+            # Without a backward pass, only a much larger batch can need more memory.
+            if (largest := largest_first(own_layout)[0]).slots > 2 * shapes[0].slots:
+                filler = self.dealer(False).filler(valid.source, own_layout, largest)
+                self.forward.start_evaluation(self.forward.upload(filler).turns[0])
+                path = self.folder / "validation.hlo"
+                path.write_bytes(policy.recorded[0].hlo)
+                graphs.append({"name": "validation", "file": str(path), "donated": []})
         state = self.updater.state
         slots = zip(state.slots, state.splits, strict=True)
         return {
@@ -121,7 +129,11 @@ class _Tracer(XlaTrainer):
             "optimizer_bytes": sum(
                 4 * x.numel() // (1 if s is None else self.devices.count) for x, s in slots
             ),
-            "settings": {**vars(self.settings), "recomputes": static.recomputes},
+            "settings": {
+                **vars(self.settings),
+                "recomputes": static.recomputes,
+                "tables": bool(static.tables),
+            },
         }
 
 

@@ -53,11 +53,22 @@ def _transcripts(path: Path, names: list[str]) -> dict[str, str]:
     for number, line in enumerate(read_lines(path), 1):
         if not line.strip():
             continue
-        fields = line.split("\t") if "\t" in line else line.split(" ", 1)
-        while len(fields) > 2 and not fields[-1].strip() and not fields[-2].strip().isdecimal():
-            fields.pop()  # A spreadsheet's empty columns.
-        key = os.path.normpath(fields[0].strip().strip('"'))
-        if key not in clips and number == 1 and not key.lower().endswith(_SUFFIXES):
+        name, *rest = line.split("\t") if "\t" in line else line.split(" ", 1)
+        # A manifest's count of samples, and a spreadsheet's empty columns, are no text.
+        fields = [
+            name,
+            *(x for x in rest[:-1] if x.strip() and not x.strip().isdecimal()),
+            *rest[-1:],
+        ]
+        fields = fields[:-1] if len(fields) > 2 and not fields[-1].strip() else fields
+        key = os.path.normpath(name.strip().strip('"'))
+        if len(fields) > 2:
+            raise UsageError(
+                f"{path}, line {number}: there are {len(fields) - 1} columns that could "
+                "be the text; "
+                "keep only a clip's path, a tab, and what is said"
+            )
+        if key not in clips and number == 1 and not any(x in key.lower() for x in _SUFFIXES):
             print(f"{path}: taking line 1 for a header")
         elif key not in clips or len(fields) < 2:
             raise UsageError(

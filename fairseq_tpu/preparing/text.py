@@ -75,7 +75,13 @@ class _Encoder:
         if job.vocab_from is None:
             _learn_pieces(training_files, job.vocab_size, folder / MODEL)
         else:
-            self._given = next(iter(sorted(job.vocab_from.glob("dict*.txt"))), None)
+            dictionaries = {path.read_bytes(): path for path in job.vocab_from.glob("dict*.txt")}
+            if len(dictionaries) > 1:
+                raise UsageError(
+                    f"--vocab-from {job.vocab_from} has different dictionaries; it needs "
+                    "a joint one"
+                )
+            self._given = next(iter(dictionaries.values()), None)
             models = [job.vocab_from / MODEL, *sorted(job.vocab_from.glob("*.model"))]
             model = next((path for path in models if path.exists()), None)
             if self._given is None or model is None:

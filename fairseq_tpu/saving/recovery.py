@@ -1,4 +1,4 @@
-"""Choose the checkpoint to resume from, when the last one is damaged."""
+"""Choose the checkpoint to resume from, when the last one is damaged or missing."""
 
 import logging
 import os
@@ -37,26 +37,29 @@ def _updates(path: str) -> int:
 
 
 def resumable(path: str, save_dir: str, suffix: str) -> str:
-    is_last = path == os.path.join(save_dir, f"checkpoint_last{suffix}.pt")
-    if not storage.exists(path):
-        if not is_last:
-            logger.warning("%s does not exist, so training starts afresh", path)
-        elif others := _numbered(save_dir, suffix):
-            logger.warning(
-                "training starts afresh; to go on instead, add --restore-file %s", others[0]
-            )
+    """A fresh start would overwrite the checkpoints in `save_dir`, so it needs there to be none."""
+    exists = storage.exists(path)
+    if exists and is_whole(path):
         return path
-    if is_whole(path):
-        return path
-    if not is_last:
-        raise UsageError(f"{path} is damaged or cut off; copy it again, or name another checkpoint")
+    problem = "is damaged" if exists else "does not exist"
+    if os.path.normpath(path) != os.path.normpath(
+        os.path.join(save_dir, f"checkpoint_last{suffix}.pt")
+    ):
+        raise UsageError(f"{path} {problem}; copy it again, or name another checkpoint")
     best = os.path.join(save_dir, f"checkpoint_best{suffix}.pt")
     candidates = [next(filter(is_whole, _numbered(save_dir, suffix)), None)]
     candidates.append(best if storage.exists(best) and is_whole(best) else None)
     newest = max(filter(None, candidates), key=_updates, default=None)
-    if newest is None:
+    if newest is not None:
+        logger.warning(
+            "%s %s; going on from %s, the newest good checkpoint. To start afresh, use "
+            "an empty --save-dir.",
+            path,
+            problem,
+            newest,
+        )
+    elif exists:
         raise UsageError(
             f"{path} is damaged, and {save_dir} has no other checkpoint; to start afresh, remove it"
         )
-    logger.warning("%s is damaged; going on from %s, the newest good checkpoint", path, newest)
-    return newest
+    return newest or path

@@ -60,8 +60,9 @@ def reading(path: str) -> Iterator[IO[bytes]]:
 @contextlib.contextmanager
 def _unfinished(path: str) -> Iterator[tuple[Any, str]]:
     system, name = _locate(path)
-    # One name per folder, so that what a killed run leaves behind is overwritten by the next.
-    partial = name.rpartition("/")[0] + "/.partial"
+    # What a killed run leaves behind, the resumed one overwrites when it comes to the same name.
+    folder, _, base = name.rpartition("/")
+    partial = f"{folder}/.{base}.partial"
     try:
         yield system, partial
         if is_url(path):

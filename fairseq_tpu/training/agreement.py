@@ -3,12 +3,14 @@
 import os
 import uuid
 import zlib
+from argparse import Namespace
 from typing import Any
 
 import torch
 from omegaconf import OmegaConf
 
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.options import GROUP, flag_name
 from fairseq_tpu.saving import storage
 from fairseq_tpu.training.hosts import Hosts
 
@@ -18,14 +20,31 @@ _FIXES = {
     "data": "copy the same data to every host, and use one --seed",
     "weights": "give every host the same model files and --seed",
 }
-# These say where things are on a host, or how it works through them.
-_LOCAL_FLAGS = (
+_COMPARED = (
+    "optimization",
+    "dataset",
+    "checkpoint",
+    "optimizer",
+    "lr_scheduler",
+    "criterion",
+    "model",
+    GROUP,
+)
+# How a host works through its share, and what the facts below say better.
+_OWN = (
     "num_workers",
     "data_buffer_size",
-    "save_dir",
-    "restore_file",
-    "finetune_from_model",
+    "distributed_rank",
+    "device_id",
+    "seed",
+    "num_batch_buckets",
 )
+
+
+def _is_shared(name: str, value: Any) -> bool:
+    """Text is left out, apart from a few flags, since it may be a path."""
+    plain = isinstance(value, int | float | list) or name in ("_name", "adam_betas", "valid_subset")
+    return plain and name.removeprefix(f"{GROUP}_") not in _OWN
 
 
 def _facts(trainer: Any) -> dict[str, str]:
@@ -33,12 +52,13 @@ def _facts(trainer: Any) -> dict[str, str]:
     weights = 0
     for weight in trainer.get_model().parameters():
         weights = zlib.crc32(weight.detach().contiguous().view(torch.uint8).numpy(), weights)
-    flags = {
-        f"--{name.replace('_', '-')}": str(value)
-        for group in ("optimization", "dataset", "checkpoint")
-        for name, value in OmegaConf.to_container(trainer.cfg[group]).items()
-        if name not in _LOCAL_FLAGS
-    }
+    flags = {"precision and sharding": str(trainer.settings)}
+    for group in _COMPARED:
+        own = trainer.cfg[group]
+        values = vars(own) if isinstance(own, Namespace) else OmegaConf.to_container(own)
+        flags |= {
+            flag_name(name): str(value) for name, value in values.items() if _is_shared(name, value)
+        }
     valid = zlib.crc32(
         b"".join(survey.lengths.tobytes() for survey in trainer.validation_surveys())
     )

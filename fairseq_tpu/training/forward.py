@@ -117,9 +117,12 @@ class Forward:
         details = [devices.leave(scores[name][None]) for name in self.objective.details]
         return [devices.lay_out(devices.leave(self.tally(scores)).sum(dim=0)), *details]
 
+    def start_evaluation(self, turn: Turn) -> list[Tensor]:
+        return self._evaluate(self.weights.all(), {**turn, **self.knobs()})
+
     def evaluate(self, turn: Turn) -> tuple[np.ndarray, list[Tensor]]:
         """The tally, and the objective's details with a first axis of devices."""
-        tally, *details = self._evaluate(self.weights.all(), {**turn, **self.knobs()})
+        tally, *details = self.start_evaluation(turn)
         (values,) = self.devices.download([tally])
         return values.double().numpy(), [self.devices.download_rows(part) for part in details]
 

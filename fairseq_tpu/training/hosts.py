@@ -74,7 +74,13 @@ class Pod(Hosts):
             while not self._leaving.wait(_BEAT_SECONDS):
                 self._pulse.add(f"beat/{self.index}", 1)
                 now = self._pulse.add(f"beat/{neighbour}", 0)
-                if now != beats or self._pulse.check([f"left/{neighbour}"]):
+                left = f"left/{neighbour}"
+                if self._pulse.check([left]) and int(self._pulse.get(left)) < self._round:
+                    reason = (
+                        f"host {neighbour} has finished early; it has another checkpoint or command"
+                    )
+                    self._pulse.compare_set("failure", "", reason)
+                elif now != beats or self._pulse.check([left]):
                     beats, heard = now, time.monotonic()
                 elif time.monotonic() - heard > self._patience:
                     self._pulse.set(
@@ -102,7 +108,7 @@ class Pod(Hosts):
         with contextlib.suppress(DistError):
             if failure is not None:
                 self._store.compare_set("failure", "", f"host {self.index} has failed: {failure}")
-            self._store.set(f"left/{self.index}", "")
+            self._store.set(f"left/{self.index}", str(self._round))
             if self.index == 0:  # The store lives in this process.
                 wait = timedelta(seconds=self._patience if failure is None else 8 * _BEAT_SECONDS)
                 self._store.wait([f"left/{host}" for host in range(self.count)], wait)

@@ -16,7 +16,7 @@ from fairseq_tpu.batching.plan import Layout
 from fairseq_tpu.command_line import PREFIX
 from fairseq_tpu.modules import dropout
 from fairseq_tpu.optim.stock_state import adopt_mixed_precision
-from fairseq_tpu.options import GROUP
+from fairseq_tpu.options import GROUP, flag_name
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.saving.recovery import resumable
 from fairseq_tpu.saving.writer import Writer
@@ -52,6 +52,13 @@ def _without_plugin(node: Any) -> Any:
     if kept.get("user_dir") and Path(kept["user_dir"]).name == GROUP:
         kept["user_dir"] = None
     return kept
+
+
+def _flags_against_resuming(cfg: Any) -> str:
+    resets = ("reset_optimizer", "reset_lr_scheduler", "reset_dataloader")
+    names = [name for name in resets if cfg[name]]
+    names += ["restore_file"] * (cfg.restore_file != "checkpoint_last.pt")
+    return " ".join(map(flag_name, names))
 
 
 class PlannedTrainer(Trainer):
@@ -119,18 +126,29 @@ class PlannedTrainer(Trainer):
     def stop_if_asked(self) -> None:
         """Called between updates, and between the batches of a validation."""
         self.writer.check()
-        if (signal := self.stop_signal()) is None:
+        if (signal := self.stop_signal()) is None or self._is_last_update():
             return
         self.flush()
-        checkpoint_utils.save_checkpoint(self.cfg.checkpoint, self, self.train_iterator, None)
+        cfg = self.cfg.checkpoint
+        cfg.no_last_checkpoints = False
+        checkpoint_utils.save_checkpoint(cfg, self, self.train_iterator, None)
         self.writer.wait()
-        saved = (
-            "--no-save keeps nothing"
-            if self.cfg.checkpoint.no_save
-            else "the same command goes on from there"
-        )
-        logger.warning("stopped by %s after update %d; %s", signal, self.get_num_updates(), saved)
+        outlook = "the same command goes on from there"
+        if cfg.no_save:
+            outlook = "--no-save keeps nothing"
+        elif flags := _flags_against_resuming(cfg):
+            outlook = f"to go on from there, run the command without {flags}"
+        logger.warning("stopped by %s after update %d; %s", signal, self.get_num_updates(), outlook)
         sys.exit(STOPPED_EARLY)
+
+    def _is_last_update(self) -> bool:
+        """Then the run validates and ends by itself, which a rerun would not do."""
+        limits, iterator = self.cfg.optimization, self.train_iterator
+        assert iterator is not None
+        return (
+            0 < limits.max_update <= self.get_num_updates()
+            or 0 < limits.max_epoch < iterator.next_epoch_idx
+        )
 
     def snapshot(self) -> dict[str, Any]:
         """The state, safe from the updates that follow while it is written."""
@@ -206,6 +224,12 @@ class PlannedTrainer(Trainer):
                 adopt_mixed_precision(state, self.optimizer, self.cfg.optimizer._name)
             return state
 
+        if flags := _flags_against_resuming(self.cfg.checkpoint):
+            logger.warning(
+                "with %s, this command does not go on from where it is stopped; "
+                "--finetune-from-model and --continue-once do",
+                flags,
+            )
         if self.is_data_parallel_master:
             filename = resumable(filename, self.cfg.checkpoint.save_dir, self.checkpoint_suffix)
         if self.data_parallel_world_size > 1:

@@ -106,10 +106,12 @@ def _donating(tensors: Sequence[Tensor]) -> Iterator[None]:
 def trace(function: Callable[[], list[Tensor]], allow_reads: bool = False) -> list[Tensor]:
     """The function's outputs, recorded but not computed."""
     draw_from_stream(0)
-    if allow_reads:
-        return function()
-    with _without_host_reads():
-        return function()
+    # autograd's threads for devices cannot count beyond 127, and a trace gains nothing from them.
+    with torch.autograd.set_multithreading_enabled(False):
+        if allow_reads:
+            return function()
+        with _without_host_reads():
+            return function()
 
 
 def _is_seed(value: Tensor) -> bool:
