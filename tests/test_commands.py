@@ -213,6 +213,8 @@ def test_models_and_tasks_that_are_refused_by_name(pairs, monolingual):
     stock_batches = train(*many, "--cpu")
     assert "uses fairseq's own batches" in stock_batches.output
     assert len(stock_batches.raw()) == 4
+    zipped = "--task multilingual_translation --arch multilingual_transformer --lang-pairs en-es"
+    assert len(train(pairs, SHORT, zipped, "--cpu").raw()) == 4
 
 
 @slow

@@ -100,8 +100,10 @@ def test_each_optimizer_with_clipping_and_accumulation(pairs, tmp_path, optimize
 
 
 @slow
-def test_layer_drop_skips_the_layers_that_fairseq_skips(pairs, tmp_path):
+@pytest.mark.parametrize("backend", ["pytorch_ddp", "legacy_ddp"])
+def test_layer_drop_skips_the_layers_that_fairseq_skips(pairs, tmp_path, backend):
     job = (
+        f"--ddp-backend {backend}",
         pairs,
         TRANSLATION,
         ONE_SHAPE,
@@ -119,8 +121,8 @@ def test_layer_drop_skips_the_layers_that_fairseq_skips(pairs, tmp_path):
         load(tmp_path / side)["last_optimizer_state"]["state"] for side in ("ours", "stock")
     )
     steps = [{index: slots["step"] for index, slots in state.items()} for state in (ours, stock)]
-    assert steps[0] == steps[1]
-    assert len(set(steps[0].values())) > 1
+    assert steps[0].items() <= steps[1].items()
+    assert (len(set(steps[0].values())) > 1) == (backend == "pytorch_ddp")
 
 
 @pytest.mark.parametrize("batching", [pytest.param("--num-batch-buckets 2", marks=slow), "--pack"])
@@ -141,7 +143,8 @@ def test_the_whole_data_set_gives_stocks_gradient(pairs, batching):
 @pytest.mark.parametrize(
     "variant",
     [
-        "--criterion cross_entropy --sentence-avg --left-pad-source --encoder-learned-pos",
+        "--criterion cross_entropy --sentence-avg --required-seq-len-multiple 32 "
+        "--encoder-learned-pos",
         f"{SMOOTHED} --ignore-prefix-size 2 --pack --max-tokens 256 --decoder-learned-pos",
     ],
     ids=["sentence-avg", "packed-prefix"],

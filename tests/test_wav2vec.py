@@ -17,6 +17,7 @@ from fairseq_tpu.criterions.ctc_loss import ctc_loss
 from fairseq_tpu.criterions.wav2vec import Wav2vec
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.modules import dropout, wav2vec2
+from fairseq_tpu.modules.layer_drop import draw_gates
 from fairseq_tpu.modules.passes import make_static
 from fairseq_tpu.modules.static_model import Settings
 from fairseq_tpu.options import PluginConfig
@@ -132,6 +133,13 @@ def test_features_do_not_depend_on_the_bucket(tmp_path, padding, mode):
         torch.testing.assert_close(
             x[wav2vec2.real_frames(inputs, x.size(1))], stock["x"][real], atol=1e-4, rtol=0
         )
+
+
+def test_each_replica_drops_layers_of_its_own(tmp_path):
+    model = Job(tmp_path, False).model
+    model.encoder.layerdrop = 0.3
+    kept = draw_gates(make_static(model, Settings()).gates, torch.Generator().manual_seed(1), 500)
+    assert kept.mean(axis=0) == pytest.approx([0.7, 0.7], abs=0.06)
 
 
 def test_negatives_are_other_masked_frames_of_the_same_row(tmp_path):

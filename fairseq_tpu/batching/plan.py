@@ -113,7 +113,8 @@ def _packed_plan(
 def make_plan(
     examples: np.ndarray, lengths: np.ndarray, layout: Layout, seed: tuple[int, ...] | None
 ) -> Plan:
-    """Deal out `examples`, which index `lengths` and must each fit a shape. No seed, no shuffle."""
+    """Deal out `examples`, which index `lengths` and must each fit a shape. Unseeded, short
+    first."""
     random = None if seed is None else np.random.default_rng([part % 2**63 for part in seed])
     if random is not None:
         examples = random.permutation(examples)
@@ -128,7 +129,7 @@ def make_plan(
         if not len(bucket):
             continue
         own = _spans(_batch_sizes(len(bucket), shape.rows, layout)) + dealt
-        if layout.alike:
+        if layout.alike or random is None:
             bucket = bucket[np.argsort(lengths[bucket, 0], kind="stable")]
             if random is not None:
                 # Each replica's batches in an order of their own, so that a group mixes lengths.

@@ -62,7 +62,7 @@ class Wav2vec(Objective):
         features = wav2vec2.extract(model, root, batch)
         frames, width = features.shape[1:]
         real_rows = (batch["masked_counts"] > 0)[:, None]
-        within = below(wav2vec2.frames_of(root, batch["extent"]), frames) & real_rows
+        within = below(batch["extent"], frames) & real_rows
         squares = ((features * features).sum(dim=-1) * within).sum()
         extras = {"features_pen": squares / (within.sum() * width).clamp(min=1)}
 
@@ -70,7 +70,7 @@ class Wav2vec(Objective):
         predictions = root.final_proj(_at(places, wav2vec2.contextualize(root, features, batch)))
         counted = below(batch["masked_counts"], places.size(1))
         if root.negatives_from_everywhere:
-            in_pool = below(wav2vec2.kept_frames(root, batch["extent"]), frames) & real_rows
+            in_pool = below(batch["kept_extent"], frames) & real_rows
         else:
             features, in_pool = _at(places, features), counted
         pool = root.dropout_features(features)

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from fairseq_tpu.modules.static_model import Gate, StaticModel, override
 
 
-def gate_stack(static: StaticModel, name: str, layers: nn.ModuleList, probability: float) -> None:
+def gate_stack(
+    static: StaticModel, name: str, layers: nn.ModuleList, probability: float, shared: bool = True
+) -> None:
     for layer in layers if probability > 0 else ():
         _gate_layer(static, layer, len(static.gates))
-        static.gates.append(Gate(name, probability, {id(p) for p in layer.parameters()}))
+        static.gates.append(Gate(name, probability, shared, {id(p) for p in layer.parameters()}))
 
 
 def _gate_layer(static: StaticModel, layer: nn.Module, index: int) -> None:
@@ -39,11 +41,12 @@ def gate_layers(static: StaticModel) -> None:
         gate_stack(static, name, layers, layers.p)
 
 
-def draw_gates(gates: Sequence[Gate], generator: torch.Generator) -> np.ndarray:
-    """Which layers run in one batch. From fairseq's seed, these are the draws of a GPU run."""
-    kept: list[bool] = []
-    for _, stack in itertools.groupby(gates, key=lambda gate: gate.stack):
-        chances = [gate.probability for gate in stack]
-        draws = torch.empty(len(chances)).uniform_(generator=generator)
-        kept += (draws > torch.tensor(chances)).tolist()
-    return np.array(kept, bool)
+def draw_gates(gates: Sequence[Gate], generator: torch.Generator, replicas: int) -> np.ndarray:
+    """[replica, gate]: which layers run. From fairseq's seed, shared draws are those of a GPU
+    run."""
+    kept = [torch.zeros(replicas, 0, dtype=torch.bool)]
+    for (_, shared), stack in itertools.groupby(gates, key=lambda gate: (gate.stack, gate.shared)):
+        chances = torch.tensor([gate.probability for gate in stack])
+        draws = torch.empty(1 if shared else replicas, len(chances)).uniform_(generator=generator)
+        kept.append((draws > chances).expand(replicas, -1))
+    return torch.cat(kept, dim=1).numpy()

@@ -31,6 +31,8 @@ class Gate:
 
     stack: str
     probability: float
+    shared: bool
+    """Whether all replicas make the same draw."""
     parameters: set[int] = field(default_factory=set)
 
 

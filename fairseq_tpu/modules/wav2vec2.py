@@ -22,7 +22,7 @@ def _after(convolution: nn.Conv1d, length: Any) -> Any:
 
 
 def frames_of(wav2vec: Any, samples: Any) -> Any:
-    """By the convolutions' own arithmetic, for a number, an array or a tensor."""
+    """By the convolutions' own arithmetic, for a number or an array."""
     for block in wav2vec.feature_extractor.conv_layers:
         samples = _after(block[0], samples)
     return samples
@@ -31,6 +31,15 @@ def frames_of(wav2vec: Any, samples: Any) -> Any:
 def kept_frames(wav2vec: Any, samples: Any) -> Any:
     frames = frames_of(wav2vec, samples)
     return frames - frames % wav2vec.crop_seq_to_multiple
+
+
+def extents(wav2vec: Any, samples: int) -> dict[str, int]:
+    """A batch's length along the way. The host counts, since XLA divides integers as floats."""
+    return {
+        "first_extent": _after(wav2vec.feature_extractor.conv_layers[0][0], samples),
+        "extent": frames_of(wav2vec, samples),
+        "kept_extent": kept_frames(wav2vec, samples),
+    }
 
 
 def below(limits: Tensor, size: int) -> Tensor:
@@ -46,7 +55,8 @@ def prepare_wav2vec(static: StaticModel) -> None:
             )
         if model.input_quantizer is not None:
             raise UnsupportedError("--tpu does not support --quantize-input; drop the flag")
-        gate_stack(static, name, model.encoder.layers, model.encoder.layerdrop)
+        # It draws from NumPy's generator, in which each GPU's masks leave it at another place.
+        gate_stack(static, name, model.encoder.layers, model.encoder.layerdrop, shared=False)
         if (quantizer := model.quantizer) is not None:
 
             def temperature(num_updates: int, quantizer: Any = quantizer) -> float:
@@ -71,7 +81,7 @@ class _ScaleGradient(torch.autograd.Function):
 
 
 def _group_norm(norm: Any, x: Tensor, length: Tensor) -> Tensor:
-    """The extractor's has one group per channel, so its statistics run over time."""
+    """It follows the first convolution, and has a group per channel: statistics run over time."""
     x, share = x.float(), below(length, x.size(-1)) / length
     centred = x - (x * share).sum(dim=-1, keepdim=True)
     variance = (centred * centred * share).sum(dim=-1, keepdim=True)
@@ -80,10 +90,9 @@ def _group_norm(norm: Any, x: Tensor, length: Tensor) -> Tensor:
 
 def extract(static: StaticModel, wav2vec: Any, batch: dict[str, Tensor]) -> Tensor:
     """The convolutions' output, as [row, frame, channel]."""
-    x, length = batch["source"][:, None], batch["extent"]
+    x, length = batch["source"][:, None], batch["first_extent"]
     with torch.set_grad_enabled(torch.is_grad_enabled() and wav2vec.feature_grad_mult > 0):
         for block in wav2vec.feature_extractor.conv_layers:
-            length = _after(block[0], length)
             for step in block:
                 x = _group_norm(step, x, length) if isinstance(step, Fp32GroupNorm) else step(x)
                 x = x.to(static.settings.dtype)
@@ -117,7 +126,7 @@ def contextualize(wav2vec: Any, features: Tensor, batch: dict[str, Tensor]) -> T
 
     positions = x.transpose(1, 2)
     if isinstance(encoder.pos_conv[0], nn.Sequential):
-        within = below(kept_frames(wav2vec, batch["extent"]), frames)
+        within = below(batch["kept_extent"], frames)
         for block in encoder.pos_conv:
             positions = torch.where(within, block(positions).float(), 0.0)
     else:

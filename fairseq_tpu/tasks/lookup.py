@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fairseq.data import RoundRobinZipDatasets
 from fairseq.tasks import FairseqTask
 
 from fairseq_tpu.errors import UnsupportedError
@@ -15,6 +16,8 @@ def source_for(task: Any, dataset: Any, model: Any, training: bool) -> Source:
         return task.batch_source(dataset, model, training)
     if type(task).get_batch_iterator is not FairseqTask.get_batch_iterator:
         raise UnsupportedError("it makes its batches in a get_batch_iterator of its own")
+    if isinstance(dataset, RoundRobinZipDatasets):
+        raise UnsupportedError("each of its batches is made of several")
     if getattr(dataset, "supports_prefetch", False):
         dataset.prefetch(range(len(dataset)))
     try:

@@ -12,7 +12,7 @@ from fairseq.data import data_utils
 from fairseq_tpu.batching.padding import pad_to
 from fairseq_tpu.batching.plan import Batch
 from fairseq_tpu.batching.shapes import Shape, parse_shapes, round_up
-from fairseq_tpu.modules.wav2vec2 import frames_of, kept_frames
+from fairseq_tpu.modules.wav2vec2 import extents, frames_of, kept_frames
 from fairseq_tpu.tasks.source import Arrays, Sample, Source
 from fairseq_tpu.tasks.speech_draws import Draws
 
@@ -81,7 +81,7 @@ class _SpeechSource(Source):
                 masks = Draws(model, sample["seed"]).masks(frames, extent, padded)
         arrays = {
             "source": pad_to(source, (rows, shape.lengths[0]), 0),
-            "extent": np.array(source.shape[1]),
+            **{name: np.array(n) for name, n in extents(model, source.shape[1]).items()},
             "padding_counts": room - pad_to(frames, (rows,), 0),
         }
         if self._masked:

@@ -87,6 +87,8 @@ class Forward:
             }
         )
         batch |= looked_up
+        if "gates" in batch:
+            batch["gates"] = batch["gates"].index_select(0, batch["replica"][None])[0]
         static.root.train(training)
         static.root.set_num_updates(self.num_updates)
         with (

@@ -45,6 +45,12 @@ _ANNOUNCED = {
     "model.offload_activations": "--offload-activations only recomputes activations here",
 }
 
+_REPLACED_BY_PLAN = (
+    "dataset.grouped_shuffling",
+    "dataset.update_ordered_indices_seed",
+    "distributed_training.fix_batches_to_gpus",
+)
+
 _SHARES = (
     *(f"model.{name}dropout" for name in ("", "attention_", "activation_")),
     *(f"model.{name}layerdrop" for name in ("", "encoder_", "decoder_")),
@@ -93,6 +99,7 @@ class XlaSettings:
     shard_weights: bool = False
     recompute: bool = False
     sparse_tables: bool = True
+    legacy_ddp: bool = False
 
 
 def lookup(cfg: Any, path: str) -> Any:
@@ -150,8 +157,7 @@ def settle_options(cfg: DictConfig) -> PluginConfig:
         if cfg.dataset.max_tokens is None:
             cfg.dataset.max_tokens = max(shape.rows * max(shape.lengths) for shape in shapes)
             cfg.dataset.max_tokens_valid = cfg.dataset.max_tokens_valid or cfg.dataset.max_tokens
-    if options.pack and (options.num_batch_buckets or 1) > 1:
-        logger.warning("--pack needs one shape, so --num-batch-buckets has no effect")
+    _announce_batch_flags(cfg, options)
     if cfg.checkpoint.write_checkpoints_asynchronously:
         logger.warning("--write-checkpoints-asynchronously is not needed: the plugin always does")
         cfg.checkpoint.write_checkpoints_asynchronously = False
@@ -162,6 +168,29 @@ def settle_options(cfg: DictConfig) -> PluginConfig:
     with open_dict(cfg):
         cfg[GROUP] = vars(options)
     return options
+
+
+def uses_legacy_ddp(cfg: DictConfig) -> bool:
+    """That backend gives a weight without a gradient one of zero, so the optimizer still moves
+    it."""
+    return cfg.distributed_training.ddp_backend in ("legacy_ddp", "no_c10d")
+
+
+def _announce_batch_flags(cfg: DictConfig, options: PluginConfig) -> None:
+    if options.pack and (options.num_batch_buckets or 1) > 1:
+        logger.warning("--pack needs one shape, so --num-batch-buckets has no effect")
+    if options.pack and cfg.dataset.batch_size:
+        logger.warning(
+            "with --pack, --batch-size counts rows, each of several examples; see --max-tokens"
+        )
+    if options.pack and cfg.dataset.curriculum:
+        logger.warning(
+            "with --pack, --curriculum keeps the data's order; it does not sort by length"
+        )
+    for path in _REPLACED_BY_PLAN:
+        if lookup(cfg, path):
+            flag = flag_name(path.partition(".")[2])
+            logger.warning("%s has no effect on planned batches, which each epoch deals anew", flag)
 
 
 def take_xla_settings(cfg: DictConfig) -> XlaSettings:
@@ -184,6 +213,7 @@ def take_xla_settings(cfg: DictConfig) -> XlaSettings:
         bf16=cfg.common.bf16 or cfg.common.memory_efficient_bf16,
         shard_optimizer=fully_sharded or distributed.zero_sharding == "os",
         shard_weights=fully_sharded,
+        legacy_ddp=uses_legacy_ddp(cfg),
         recompute=bool(lookup(cfg, "model.checkpoint_activations")),
     )
     set_everywhere(cfg, tpu=False, bf16=False, memory_efficient_bf16=False, zero_sharding="none")

@@ -54,6 +54,9 @@ def check_padding(
     source = survey.source
     batch, shape = _small_batch(survey, packed)
     sample = source.collate(batch, shape, (0,))
+    if not packed:  # --required-seq-len-multiple widens the stock batch too.
+        widths = (sample["net_input"]["src_tokens"].size(1), sample["target"].size(1))
+        shape = Shape(shape.rows, tuple(map(max, shape.lengths, widths)))
     name = type(model).__name__
     buffers = [buffer.clone() for buffer in model.buffers()]
     with (

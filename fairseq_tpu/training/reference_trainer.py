@@ -13,6 +13,7 @@ from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.training import rawloss
 from fairseq_tpu.training.groups import Dealer, Group
+from fairseq_tpu.training.job import uses_legacy_ddp
 from fairseq_tpu.training.planned_trainer import PlannedTrainer
 
 logger = logging.getLogger(__name__)
@@ -111,6 +112,13 @@ class ReferenceTrainer(PlannedTrainer):
             return loss, size, logged
 
         return step
+
+    def clip_grad_norm(self, clip_norm: float) -> Any:
+        if uses_legacy_ddp(self.cfg) and self.replicas > self.data_parallel_world_size == 1:
+            # As that backend would have, if the emulated replicas were processes.
+            for weight in self.optimizer.params:
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        return super().clip_grad_norm(clip_norm)
 
     def valid_step(self, sample: Any, raise_oom: bool = False) -> Any:
         if not isinstance(sample, Group):

@@ -36,6 +36,7 @@ class Updater:
         self.forward, self.weights, self.devices = forward, forward.weights, forward.devices
         self._clip_norm, self._seed = clip_norm, seed
         self._rule = rule
+        self._zero_for_missing = settings.legacy_ddp and forward.replicas > 1
         self.state = OptimizerState(self.weights, optimizer, self._rule, settings)
         weights, devices = self.weights, self.devices
         # A sharded weight's gradient is summed at once, or each device would hold all of it.
@@ -65,12 +66,12 @@ class Updater:
         """A rehearsal runs the same graphs and changes no weight."""
         static, number = self.forward.static, self.forward.num_updates
         generator = torch.Generator().manual_seed(self._seed + number)
-        active = np.zeros(len(self.weights.trained), bool)
+        active = np.full(len(self.weights.trained), self._zero_for_missing)
         first = True
         lookups: list[Turn] = []
         for step, group in enumerate(groups):
-            gates = draw_gates(static.gates, generator)
-            knobs = self.forward.knobs(**({"gates": gates} if len(gates) else {}))
+            gates = draw_gates(static.gates, generator, self.forward.replicas)
+            knobs = self.forward.knobs(**({"gates": gates} if gates.size else {}))
             entropy = np.random.SeedSequence([self._seed % 2**63, number, step])
             seed = int(entropy.generate_state(1, np.uint64)[0]) >> 2
             for turn in group.turns:
@@ -82,7 +83,9 @@ class Updater:
                     )
                 first = False
             # Like fairseq, leave a weight alone if it got no gradient.
-            active |= self._reached[static.phase(number)] & ~self._gated[~gates].any(axis=0)
+            active |= self._reached[static.phase(number)] & ~self._gated[~gates.any(axis=0)].any(
+                axis=0
+            )
         tally, norm, rate = self._apply(active & (not rehearsal))
         tables = self.weights.tables
         for lookup in lookups:
