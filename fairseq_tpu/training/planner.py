@@ -94,7 +94,8 @@ class Planner:
                 "--skip-invalid-size-inputs-valid-test"
             )
         longest, budget = survey.longest(), self.cfg.dataset.max_tokens_valid
-        if budget and (size := source.dataset.num_tokens(longest)) > budget:
+        size = min(source.dataset.num_tokens(longest), survey.lengths[longest].max())
+        if budget and size > budget:
             raise UsageError(
                 f"{source.describe(longest)} of {survey.name!r} is {size} long, more than a batch "
                 f"may hold; set --max-tokens-valid to {size} or more"
