@@ -13,6 +13,7 @@ import sys
 import time
 from pathlib import Path
 
+import fairseq.utils
 import fairseq_cli.train
 import torch
 from fairseq.tasks import FairseqTask
@@ -35,6 +36,18 @@ def mend_stock():
     if not ON_XLA:
         return
     load_torch_xla().core.xla_model.get_memory_info = lambda device: {"kb_free": 0, "kb_total": 0}
+    torch.autograd.set_multithreading_enabled(
+        False
+    )  # So that host time includes the backward pass.
+    tpu_data_loader = fairseq.utils.tpu_data_loader
+
+    def from_the_start(batches):
+        # Stock asks for the position after its prefetching thread has begun to advance it.
+        loader = tpu_data_loader(batches)
+        loader.n = 0
+        return loader
+
+    fairseq.utils.tpu_data_loader = from_the_start
     build_model = AudioPretrainingTask.build_model
 
     def inferring_masks(task, cfg, **options):

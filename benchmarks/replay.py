@@ -1,5 +1,6 @@
 """What replay saves the host, and that it holds on to no memory."""
 
+import os
 import statistics
 
 from runs import ADAM, PLUGIN, measure, transformer
@@ -9,6 +10,10 @@ JOB = (
     f"--arch transformer {ADAM}"
 )
 EIGHT = f"{PLUGIN} --distributed-world-size 8"
+
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_optimization_level=0"  # The device's speed is not at issue.
+)
 
 deep = f"{JOB} {transformer(6, 16)}"
 stock = measure(f"{deep} --tpu --dataset-size 8", steady=8)["host_seconds"]

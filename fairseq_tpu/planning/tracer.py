@@ -119,7 +119,7 @@ class _Tracer(XlaTrainer):
                 path.write_bytes(policy.recorded[0].hlo)
                 graphs.append({"name": "validation", "file": str(path), "donated": []})
         state = self.updater.state
-        slots = zip(state.slots, state.splits, strict=True)
+        slots = zip(state.slots, state.stacks.splits, strict=True)
         return {
             "graphs": graphs,
             "weights": sum(

@@ -76,7 +76,7 @@ class Forward:
         looked_up = weights.tables.look_up(state[in_tree:], inputs)
         trained = [
             x.requires_grad_(training)
-            for x in (*tensors[: len(weights.trained)], *looked_up.values())
+            for x in (*tensors[: weights.stacks.count], *looked_up.values())
         ]
         batch = unpack_counts(
             {

@@ -41,8 +41,8 @@ class Updater:
         weights, devices = self.weights, self.devices
         # A sharded weight's gradient is summed at once, or each device would hold all of it.
         self._sums = [
-            devices.zeros(w.shape, split) if split is not None else devices.zeros_on_each(w.shape)
-            for w, split in zip(weights.host_trained, weights.splits, strict=True)
+            devices.zeros(shape, split) if split is not None else devices.zeros_on_each(shape)
+            for shape, split in zip(weights.stacks.shapes, weights.stacks.splits, strict=True)
         ]
         self._tally = devices.zeros_on_each((forward.replicas, len(forward.columns)))
         self._first = dict(
@@ -56,7 +56,7 @@ class Updater:
                 for gate in forward.static.gates
             ],
             bool,
-        ).reshape(-1, len(weights.trained))
+        ).reshape(-1, weights.stacks.count)
         self.accumulation = forward.policy.program("the gradient", self._trace_gradient, devices)
         self.application = forward.policy.program("the optimizer", self._trace_optimizer, devices)
 
@@ -66,7 +66,7 @@ class Updater:
         """A rehearsal runs the same graphs and changes no weight."""
         static, number = self.forward.static, self.forward.num_updates
         generator = torch.Generator().manual_seed(self._seed + number)
-        active = np.full(len(self.weights.trained), self._zero_for_missing)
+        active = np.full(self.weights.stacks.count, self._zero_for_missing)
         first = True
         lookups: list[Turn] = []
         for step, group in enumerate(groups):
@@ -114,7 +114,8 @@ class Updater:
         with forward.on_one_replica(state[:count], inputs, training=True) as (trained, batch):
             scores = forward.score(batch)
             grads = torch.autograd.grad(scores["loss"], trained, allow_unused=True)
-        grads, of_lookups = grads[: len(sums)], grads[len(sums) :]
+        stacks = self.weights.stacks
+        grads, of_lookups = grads[: stacks.count], grads[stacks.count :]
         phase = forward.static.phase(forward.num_updates)
         self._reached[phase] = np.array([grad is not None for grad in grads])
 
@@ -128,7 +129,7 @@ class Updater:
             return devices.leave(total if part is None else total + part)
 
         restart = batch["first"] > 0
-        parts = zip(sums, grads, self.weights.splits, strict=True)
+        parts = zip(sums, stacks.join(grads), stacks.splits, strict=True)
         added = [*(add(*part) for part in parts), add(tally, forward.tally(scores))]
         return added + [devices.leave(grad[None]) for grad in of_lookups]
 
@@ -147,7 +148,8 @@ class Updater:
         return outputs[-3:]
 
     def _trace_optimizer(self, tensors: list[Tensor], inputs: dict[str, Tensor]) -> list[Tensor]:
-        devices, count, splits = self.devices, len(self._sums), self.weights.splits
+        stacks, slot_stacks = self.weights.stacks, self.state.stacks
+        devices, count, splits = self.devices, len(self._sums), stacks.splits
         tally = tensors[count].sum(dim=0)
         weights, (*slots, steps) = tensors[count + 1 : 2 * count + 1], tensors[2 * count + 1 :]
         grads = [
@@ -162,13 +164,21 @@ class Updater:
 
         active = inputs["active"] & (norm < float("inf"))
         self._rule.begin(inputs["rates"], (steps + 1).float(), active)
+        weights, grads = stacks.part(weights), stacks.part(grads)
         new_weights, new_slots = [], []
-        for index, old in enumerate(self.state.by_weight(slots)):
+        for index, old in enumerate(self.state.by_weight(slot_stacks.part(slots))):
             weight, new = self._rule.update(index, weights[index], grads[index] * scale, old)
             chosen = active[index]
             new_weights.append(torch.where(chosen, weight, weights[index]))
             new_slots += [torch.where(chosen, new[name], old[name]) for name in old]
         rate = torch.where(active.any(), inputs["rates"][:1] * scale, 0.0)
-        outputs = [*new_weights, *new_slots, steps + active.int(), tally, norm[None], rate]
-        places = [*splits, *self.state.splits, None, None, None, None]
+        outputs = [
+            *stacks.join(new_weights),
+            *slot_stacks.join(new_slots),
+            steps + active.int(),
+            tally,
+            norm[None],
+            rate,
+        ]
+        places = [*splits, *slot_stacks.splits, None, None, None, None]
         return [devices.lay_out(*pair) for pair in zip(outputs, places, strict=True)]
