@@ -15,10 +15,12 @@ os.environ["XLA_FLAGS"] = (
     "--xla_backend_optimization_level=0"  # The device's speed is not at issue.
 )
 
-deep = f"{JOB} {transformer(6, 16)}"
-stock = measure(f"{deep} --tpu --dataset-size 8", steady=8)["host_seconds"]
-ours = measure(f"{deep} {EIGHT} --dataset-size 64", steady=40)["host_seconds"]
-print(f"host time per update of 6+6 layers: stock {1000 * stock:.0f} ms on 1 device, ", end="")
+deep = f"{JOB} {transformer(6, 512)}"
+stock = measure(f"{deep} --tpu --dataset-size 4", steady=5)["host_seconds"]
+ours = measure(f"{deep} {EIGHT} --dataset-size 32", steady=9)["host_seconds"]
+print(
+    f"host time per update of Transformer base: stock {1000 * stock:.0f} ms on 1 device, ", end=""
+)
 print(f"replayed {1000 * ours:.1f} ms on 8, which is 1/{stock / ours:.0f}")
 
 resident = measure(f"{JOB} {transformer(1, 16)} {EIGHT} --dataset-size 3200", steady=2000)[

@@ -44,9 +44,9 @@ def gate_layers(static: StaticModel) -> None:
 def draw_gates(gates: Sequence[Gate], generator: torch.Generator, replicas: int) -> np.ndarray:
     """[replica, gate]: which layers run. From fairseq's seed, shared draws are those of a GPU
     run."""
-    kept = [torch.zeros(replicas, 0, dtype=torch.bool)]
+    kept = [np.zeros((replicas, 0), bool)]
     for (_, shared), stack in itertools.groupby(gates, key=lambda gate: (gate.stack, gate.shared)):
         chances = torch.tensor([gate.probability for gate in stack])
         draws = torch.empty(1 if shared else replicas, len(chances)).uniform_(generator=generator)
-        kept.append((draws > chances).expand(replicas, -1))
-    return torch.cat(kept, dim=1).numpy()
+        kept.append((draws > chances).expand(replicas, -1).numpy())
+    return np.concatenate(kept, axis=1)

@@ -1,5 +1,6 @@
 """The weights and optimizer state on the devices. The host's copies are for checkpoints."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -14,18 +15,22 @@ from fairseq_tpu.training.job import XlaSettings
 from fairseq_tpu.training.tables import Tables
 from fairseq_tpu.xla.devices import Devices
 
+_MOST_STACKED = 2**18
+"""1 MiB in fp32."""
+
 
 class Stacks:
-    """How a list of tensors lies on the devices: vectors of one length are stacked.
+    """How a list of tensors lies on the devices: small ones of one shape are stacked.
 
-    Running a graph costs the host by the tensor, and most of a model's are biases and norms.
+    Running a graph costs the host by the tensor. Large ones stay apart, since the gradients of a
+    stack must all exist before any is added up.
     """
 
     def __init__(self, shapes: Sequence[Sequence[int]], devices: Devices, sharded: bool) -> None:
         self._devices, self.count = devices, len(shapes)
         groups: dict[Hashable, list[int]] = defaultdict(list)
         for index, shape in enumerate(shapes):
-            groups[tuple(shape) if len(shape) == 1 else index].append(index)
+            groups[tuple(shape) if math.prod(shape) <= _MOST_STACKED else index].append(index)
         self._groups = list(groups.values())
         self.shapes: list[tuple[int, ...]] = []
         self.splits: list[int | None] = []
@@ -62,7 +67,7 @@ class Stacks:
             whole = devices.download(stacks)
         else:
             whole = [devices.download_split(stack) for stack in stacks]
-        return [x.clone() if x.dim() == 1 else x for x in self.part(whole)]
+        return [x.clone() if x._is_view() else x for x in self.part(whole)]
 
 
 class Weights:

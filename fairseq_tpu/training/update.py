@@ -48,6 +48,8 @@ class Updater:
         self._first = dict(
             zip((False, True), devices.upload([torch.zeros(1), torch.ones(1)]), strict=True)
         )
+        self._active: tuple[bytes, Any] = (b"", None)
+        """Which weights the last update changed, on the host and on the devices."""
         self._reached: dict[Hashable, np.ndarray] = {}
         """Per phase of the model, which weights get a gradient at all."""
         self._gated = np.array(
@@ -135,12 +137,12 @@ class Updater:
 
     def _apply(self, active: np.ndarray) -> list[Tensor]:
         weights, state = self.weights, self.state
-        rates, chosen = self.devices.upload(
-            [torch.tensor(self._rule.rates()), torch.from_numpy(active)]
-        )
+        (rates,) = self.devices.upload([torch.tensor(self._rule.rates())])
+        if active.tobytes() != self._active[0]:
+            self._active = active.tobytes(), self.devices.upload([torch.from_numpy(active)])[0]
         outputs = self.application(
             [*self._sums, self._tally],
-            {"rates": rates, "active": chosen},
+            {"rates": rates, "active": self._active[1]},
             used_up=[*weights.trained, *state.slots, state.steps],
         )
         count = len(weights.trained)
