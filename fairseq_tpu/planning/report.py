@@ -48,7 +48,7 @@ def plan(
     if shapes_only:
         return job
     shapes = {shape["shape"]: shape for shape in job["shapes"]}
-    compiled = []
+    compiled: list[Report] = []
     for graph in job.pop("graphs")[: 1 if largest_only else None]:
         figures = {"name": graph["name"], **processes.compile_graph(graph, topology)}
         parts = (
