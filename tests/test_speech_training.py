@@ -28,6 +28,17 @@ def test_pretraining_parity_on_8_devices(speech, padding):
     assert len(set(ours.values("train_inner", "temp"))) > 10
 
 
+def test_every_kind_of_negative_stays_on_the_device(speech):
+    kinds = (
+        "--cross-sample-negatives 3 --codebook-negatives 2 --negatives-from-everywhere --target-glu"
+    )
+    job = (
+        "--pos-conv-depth 2 --checkpoint-activations --batch-size 2 --num-batch-buckets 1 "
+        "--max-update 4"
+    )
+    assert_parity(speech, WAV2VEC, kinds, job, devices=2, tolerance=1e-3)
+
+
 def test_pretraining_is_really_sharded_and_has_no_tensor_per_negative(speech, tmp_path):
     job = (speech, WAV2VEC, "--max-sample-size 8000 --num-negatives 37")
     assert_really_sharded(tmp_path, *job, rows=1, length=8000)

@@ -1,12 +1,12 @@
-"""What convolutional models would do on the host: weight norm, `conv_tbc`, a test for padding."""
+"""What convolutional models would do on the host: weight norm, `conv_tbc`, GLU's gradient."""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from fairseq.models.fconv import FConvEncoder
+from fairseq.models.fconv import FConvDecoder, FConvEncoder
 from fairseq.modules import ConvTBC
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.overrides import TorchFunctionMode
 
@@ -41,17 +41,28 @@ def move_conv_tbc_to_device(static: StaticModel) -> None:
         override(module, "conv_tbc", _conv_tbc)
 
 
-class _AlwaysPadded(TorchFunctionMode):
+def _glu(x: Tensor, dim: int = -1) -> Tensor:
+    values, gates = x.chunk(2, dim)
+    return values * gates.sigmoid()
+
+
+def move_glu_to_device(static: StaticModel) -> None:
+    for module in static.each(nn.GLU):
+        override(module, "forward", lambda self, x: _glu(x, self.dim))
+
+
+class _OnDevice(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return True if func is Tensor.any else func(*args, **(kwargs or {}))
+        if func is Tensor.any:
+            return True  # fconv asks whether there is any padding, only to skip masking it.
+        return (_glu if func is F.glu else func)(*args, **(kwargs or {}))
 
 
-def _encode_with_mask(self: Any, *args: Any, **kwargs: Any) -> Any:
-    with _AlwaysPadded():
-        return FConvEncoder.forward(self, *args, **kwargs)
+def _forward_on_device(self: Any, *args: Any, **kwargs: Any) -> Any:
+    with _OnDevice():
+        return type(self).forward(self, *args, **kwargs)
 
 
-def always_mask_padding(static: StaticModel) -> None:
-    """fconv's encoder asks whether there is `any` padding, only to skip masking it."""
-    for encoder in static.each(FConvEncoder):
-        override(encoder, "forward", _encode_with_mask)
+def keep_fconv_on_device(static: StaticModel) -> None:
+    for module in static.each(FConvEncoder) + static.each(FConvDecoder):
+        override(module, "forward", _forward_on_device)

@@ -31,7 +31,8 @@ PASSES = (
     precision.keep_sums_in_fp32,
     convolution.move_weight_norm_to_device,
     convolution.move_conv_tbc_to_device,
-    convolution.always_mask_padding,
+    convolution.move_glu_to_device,
+    convolution.keep_fconv_on_device,
     bags.make_bags_static,
     layer_drop.gate_layers,
 )
