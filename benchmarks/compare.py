@@ -76,7 +76,7 @@ def main():
         "--no-bert", action="store_true", help="leave out the job that needs no data"
     )
     parser.add_argument(
-        "--cap", type=int, default=45, metavar="SECONDS", help="for runs that never stop compiling"
+        "--cap", type=int, default=30, metavar="SECONDS", help="for runs that never stop compiling"
     )
     args = parser.parse_args()
     print("| " + " | ".join(COLUMNS) + " |\n|" + "---|" * len(COLUMNS))

@@ -29,10 +29,9 @@ ON_XLA, PLUGIN = "--tpu" in sys.argv, "--user-dir" in sys.argv
 
 
 def mend_stock():
-    # The denoising tasks and BART both declare --max-source-positions.
-    argparse._ActionsContainer._handle_conflict_error = (
-        argparse._ActionsContainer._handle_conflict_resolve
-    )
+    if "multilingual_denoising" in sys.argv:  # It and BART both declare --max-source-positions.
+        flags = argparse._ActionsContainer
+        flags._handle_conflict_error = flags._handle_conflict_resolve
     if not ON_XLA:
         return
     load_torch_xla().core.xla_model.get_memory_info = lambda device: {"kb_free": 0, "kb_total": 0}
