@@ -50,8 +50,9 @@ def mend_stock():
     build_model = AudioPretrainingTask.build_model
 
     def inferring_masks(task, cfg, **options):
+        plain = OmegaConf.to_container(cfg, enum_to_str=True)
         names = InferredW2vConfig.__dataclass_fields__
-        task.cfg.inferred_w2v_config = OmegaConf.create({name: cfg[name] for name in names})
+        task.cfg.inferred_w2v_config = InferredW2vConfig(**{name: plain[name] for name in names})
         return build_model(task, cfg, **options)
 
     AudioPretrainingTask.build_model = inferring_masks
