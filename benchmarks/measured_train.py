@@ -52,7 +52,8 @@ def mend_stock():
     def inferring_masks(task, cfg, **options):
         plain = OmegaConf.to_container(cfg, enum_to_str=True)
         names = InferredW2vConfig.__dataclass_fields__
-        task.cfg.inferred_w2v_config = InferredW2vConfig(**{name: plain[name] for name in names})
+        inferred = {"inferred_w2v_config": {name: plain[name] for name in names}}
+        task.cfg = OmegaConf.create(OmegaConf.to_container(task.cfg, enum_to_str=True) | inferred)
         return build_model(task, cfg, **options)
 
     AudioPretrainingTask.build_model = inferring_masks
