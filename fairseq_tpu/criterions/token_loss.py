@@ -1,4 +1,4 @@
-"""Cross-entropy over a vocabulary, without a gather and without all the logits at once."""
+"""Cross-entropy over a vocabulary, without a scatter and without all the logits at once."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -29,20 +29,25 @@ def _score(logits: Tensor, target: Tensor, counted: Tensor, smoothing: float) ->
     words = logits.size(-1)
     each_other = smoothing / (words - 1)
     on_target = 1 - smoothing - each_other
-    # A comparison, since the backward of a gather is a tokens-by-vocabulary scatter on a TPU.
     hit = target[:, None] == torch.arange(words, dtype=target.dtype, device=target.device)
-    shifted = logits - logits.detach().amax(dim=-1, keepdim=True)
-    powers = shifted.exp()
-    total = powers.sum(dim=-1)
-    nll = (total.log() - torch.where(hit, shifted, 0.0).sum(dim=-1)) * counted
+    if logits.requires_grad:  # The backward of a gather is a tokens-by-vocabulary scatter on a TPU.
+        of_target = torch.where(hit, logits, 0.0).sum(dim=-1)
+    else:
+        of_target = logits.gather(1, target[:, None])[:, 0]
+    top = logits.detach().amax(dim=-1)
+    shifted = logits - top[:, None]
+    log_total = shifted.exp().sum(dim=-1).log()
+    nll = (log_total + (top - of_target)) * counted
     loss = nll.sum()
     wanted = hit.float()
     if smoothing:
-        spread = (words * total.log() - shifted.sum(dim=-1)) * counted
+        spread = (words * (log_total + top) - logits.sum(dim=-1)) * counted
         loss = on_target * loss + each_other * spread.sum()
         wanted = wanted * on_target + each_other
     correct = ((logits.argmax(dim=-1) == target) * counted).sum()
-    return loss, nll, correct, (powers / total[:, None] - wanted) * counted[:, None]
+    # From the logits again, so that the powers behind their total need not be kept.
+    chances = (shifted - log_total[:, None]).exp()
+    return loss, nll, correct, (chances - wanted) * counted[:, None]
 
 
 class _ProjectedLoss(torch.autograd.Function):
