@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,11 +14,15 @@ logger = logging.getLogger(__name__)
 
 Slots = dict[str, Tensor]
 """One weight's optimizer state, under fairseq's keys."""
+Picker = Callable[[Tensor], Tensor]
+"""Takes a weight's own entry from a vector that has one for each weight."""
 
 
 class Rule:
     counts_steps = False
     """Whether fairseq stores `step` with each weight."""
+    elementwise = True
+    """Whether it can update a stack of weights as if that were one."""
 
     def __init__(self, group: dict[str, Any]) -> None:
         self.group = group
@@ -43,7 +48,7 @@ class Rule:
         self.lr = rates[0]
 
     def update(
-        self, index: int, weight: Tensor, grad: Tensor, slots: Slots
+        self, own: Picker, weight: Tensor, grad: Tensor, slots: Slots
     ) -> tuple[Tensor, Slots]:
         raise NotImplementedError
 
@@ -69,12 +74,12 @@ class Adam(Rule):
         self._step_sizes = self.lr * second.sqrt() / first
 
     def update(
-        self, index: int, weight: Tensor, grad: Tensor, slots: Slots
+        self, own: Picker, weight: Tensor, grad: Tensor, slots: Slots
     ) -> tuple[Tensor, Slots]:
         beta1, beta2 = self.group["betas"]
         mean = slots["exp_avg"] * beta1 + grad * (1 - beta1)
         square = slots["exp_avg_sq"] * beta2 + grad * grad * (1 - beta2)
-        change = self._step_sizes[index] * (mean / (square.sqrt() + self.group["eps"]))
+        change = own(self._step_sizes) * (mean / (square.sqrt() + self.group["eps"]))
         return self._decayed(weight) - change, {"exp_avg": mean, "exp_avg_sq": square}
 
 
@@ -87,7 +92,7 @@ class Sgd(Rule):
         return {"momentum_buffer": shape} if self.group["momentum"] else {}
 
     def update(
-        self, index: int, weight: Tensor, grad: Tensor, slots: Slots
+        self, own: Picker, weight: Tensor, grad: Tensor, slots: Slots
     ) -> tuple[Tensor, Slots]:
         if self.group["weight_decay"]:
             grad = grad + weight * self.group["weight_decay"]
@@ -113,7 +118,7 @@ class Nag(Rule):
         self._carried = rates[1] * self.group["momentum"]
 
     def update(
-        self, index: int, weight: Tensor, grad: Tensor, slots: Slots
+        self, own: Picker, weight: Tensor, grad: Tensor, slots: Slots
     ) -> tuple[Tensor, Slots]:
         descent = self.lr * grad
         velocity = slots["momentum_buffer"] * self._carried - descent
@@ -127,6 +132,7 @@ def _rms(x: Tensor) -> Tensor:
 
 class Adafactor(Rule):
     counts_steps = True
+    elementwise = False
 
     def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         shapes = {} if self.group["beta1"] is None else {"exp_avg": shape}
@@ -140,14 +146,14 @@ class Adafactor(Rule):
         self._active = active
 
     def update(
-        self, index: int, weight: Tensor, grad: Tensor, slots: Slots
+        self, own: Picker, weight: Tensor, grad: Tensor, slots: Slots
     ) -> tuple[Tensor, Slots]:
         floor, least_scale = self.group["eps"]
         if self.group["scale_parameter"]:
             # fairseq writes the scaled rate back, so each weight scales the one before it.
             scaled = self.lr * _rms(weight).clamp(min=least_scale)
-            self.lr = torch.where(self._active[index], scaled, self.lr)
-        news = self._news[index]
+            self.lr = torch.where(own(self._active), scaled, self.lr)
+        news = own(self._news)
         square = grad * grad + floor
         if grad.dim() < 2:
             seen = {"exp_avg_sq": square}

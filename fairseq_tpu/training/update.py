@@ -67,13 +67,12 @@ class Updater:
     def update(self, groups: Sequence[Group], rehearsal: bool = False) -> Report:
         """A rehearsal runs the same graphs and changes no weight."""
         static, number = self.forward.static, self.forward.num_updates
-        generator = torch.Generator().manual_seed(self._seed + number)
+        generator = torch.Generator().manual_seed(self._seed + number) if static.gates else None
         active = np.full(self.weights.stacks.count, self._zero_for_missing)
         first = True
         lookups: list[Turn] = []
         for step, group in enumerate(groups):
-            gates = draw_gates(static.gates, generator, self.forward.replicas)
-            knobs = self.forward.knobs(**({"gates": gates} if gates.size else {}))
+            knobs, dropped = self._knobs(generator)
             entropy = np.random.SeedSequence([self._seed % 2**63, number, step])
             seed = int(entropy.generate_state(1, np.uint64)[0]) >> 2
             for turn in group.turns:
@@ -85,9 +84,7 @@ class Updater:
                     )
                 first = False
             # Like fairseq, leave a weight alone if it got no gradient.
-            active |= self._reached[static.phase(number)] & ~self._gated[~gates.any(axis=0)].any(
-                axis=0
-            )
+            active |= self._reached[static.phase(number)] & ~dropped
         tally, norm, rate = self._apply(active & (not rehearsal))
         tables = self.weights.tables
         for lookup in lookups:
@@ -95,6 +92,13 @@ class Updater:
         if not rehearsal:
             self._rule.finish_update()
         return tally, norm
+
+    def _knobs(self, generator: torch.Generator | None) -> tuple[Turn, Any]:
+        """A step's knobs, and which weights are in layers that every replica drops."""
+        if generator is None:
+            return self.forward.knobs(), np.False_
+        gates = draw_gates(self.forward.static.gates, generator, self.forward.replicas)
+        return self.forward.knobs(gates=gates), self._gated[~gates.any(axis=0)].any(axis=0)
 
     def _accumulate(self, inputs: Turn, seed: int) -> list[Tensor]:
         """Returns the gradient of what was looked up in tables, which is not added up."""
@@ -139,7 +143,8 @@ class Updater:
         weights, state = self.weights, self.state
         (rates,) = self.devices.upload([torch.tensor(self._rule.rates())])
         if active.tobytes() != self._active[0]:
-            self._active = active.tobytes(), self.devices.upload([torch.from_numpy(active)])[0]
+            in_order = torch.from_numpy(active[weights.stacks.order])
+            self._active = active.tobytes(), self.devices.upload([in_order])[0]
         outputs = self.application(
             [*self._sums, self._tally],
             {"rates": rates, "active": self._active[1]},
@@ -166,17 +171,9 @@ class Updater:
 
         active = inputs["active"] & (norm < float("inf"))
         self._rule.begin(inputs["rates"], (steps + 1).float(), active)
-        weights, grads = stacks.part(weights), stacks.part(grads)
-        new_weights, new_slots = [], []
-        for index, old in enumerate(self.state.by_weight(slot_stacks.part(slots))):
-            weight, new = self._rule.update(index, weights[index], grads[index] * scale, old)
-            chosen = active[index]
-            new_weights.append(torch.where(chosen, weight, weights[index]))
-            new_slots += [torch.where(chosen, new[name], old[name]) for name in old]
         rate = torch.where(active.any(), inputs["rates"][:1] * scale, 0.0)
         outputs = [
-            *stacks.join(new_weights),
-            *slot_stacks.join(new_slots),
+            *self._step(weights, [grad * scale for grad in grads], slots, active),
             steps + active.int(),
             tally,
             norm[None],
@@ -184,3 +181,25 @@ class Updater:
         ]
         places = [*splits, *slot_stacks.splits, None, None, None, None]
         return [devices.lay_out(*pair) for pair in zip(outputs, places, strict=True)]
+
+    def _step(
+        self, weights: list[Tensor], grads: list[Tensor], slots: list[Tensor], active: Tensor
+    ) -> list[Tensor]:
+        """In a trace: the new stacks of weights, and then of slots."""
+        stacks, state, whole = self.weights.stacks, self.state, self._rule.elementwise
+        if whole:
+            named = state.by_stack(slots)
+        else:
+            weights, grads = stacks.part(weights), stacks.part(grads)
+            named = state.by_weight(state.stacks.part(slots))
+        new_weights, new_slots = [], []
+        for own, weight, grad, old in zip(
+            stacks.pickers(whole), weights, grads, named, strict=True
+        ):
+            changed, new = self._rule.update(own, weight, grad, old)
+            chosen = own(active)
+            new_weights.append(torch.where(chosen, changed, weight))
+            new_slots += [torch.where(chosen, new[name], old[name]) for name in old]
+        if whole:
+            return new_weights + new_slots
+        return stacks.join(new_weights) + state.stacks.join(new_slots)
