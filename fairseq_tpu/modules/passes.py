@@ -12,6 +12,7 @@ from fairseq_tpu.modules import (
     positions,
     precision,
     recomputation,
+    shared_draws,
     transformer,
     wav2vec2,
 )
@@ -29,6 +30,7 @@ PASSES = (
     attention.make_attention_static,
     positions.make_positions_static,
     precision.keep_sums_in_fp32,
+    shared_draws.share_draws,
     convolution.move_weight_norm_to_device,
     convolution.move_conv_tbc_to_device,
     convolution.move_glu_to_device,

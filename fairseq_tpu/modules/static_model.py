@@ -60,6 +60,8 @@ class StaticModel:
         self.settings = settings
         self.inputs: dict[str, Tensor] = {}
         """The batch being traced, and the update's knobs, for rewritten forwards to read."""
+        self.unused_draws: dict[torch.Size, list[tuple[Tensor, int]]] = {}
+        """Per shape, random numbers of the current trace that a dropout may still use."""
         self.gates: list[Gate] = []
         self.knobs: dict[str, Callable[[int], float]] = {}
         """Numbers that change with the update count, and so must enter as tensors."""
@@ -107,7 +109,7 @@ class StaticModel:
             try:
                 yield
             finally:
-                self.inputs = {}
+                self.inputs, self.unused_draws = {}, {}
 
 
 @contextmanager

@@ -1,0 +1,55 @@
+"""Dropouts that share random numbers are as good as dropouts that do not."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from fairseq.modules import FairseqDropout
+from support.commands import xla
+from support.jobs import ONE_SHAPE, TRANSLATION
+from support.sharding import dump_graphs, read_graphs
+from torch import nn
+
+from fairseq_tpu.modules import shared_draws
+from fairseq_tpu.modules.static_model import Settings, StaticModel
+
+
+@pytest.mark.parametrize("rates", [(0.1,) * 4, (0.5,) * 4, (0.01, 0.3, 0.9, 0.25)])
+def test_over_all_draws_the_four_masks_are_independent(rates):
+    drawn = torch.arange(shared_draws.VALUES, dtype=torch.int32)
+    outcome = torch.zeros_like(drawn)
+    for multiplier, rate in zip(shared_draws.MULTIPLIERS, rates, strict=True):
+        outcome = 2 * outcome + shared_draws.keeps(drawn, multiplier, rate)
+    expected = [math.prod(chances) for chances in itertools.product(*((p, 1 - p) for p in rates))]
+    assert (outcome.bincount() / len(drawn)).tolist() == pytest.approx(expected, abs=2e-5)
+
+
+def test_a_chain_of_dropouts_keeps_and_scales_as_stocks_does():
+    torch.manual_seed(0)
+    stock = nn.Sequential(*(FairseqDropout(0.1) for _ in range(5)), nn.Dropout(0.3))
+    static = StaticModel(stock, Settings())
+    shared_draws.share_draws(static)
+    ones = torch.ones(1000, 1000)
+
+    def ours():
+        with static.given([], [], {}):
+            return static.root(ones)
+
+    first, second, expected = ours(), ours(), stock(ones)
+    kept = float((expected > 0).float().mean())
+    assert first.unique().tolist() == pytest.approx(expected.unique().tolist())
+    assert float((first > 0).float().mean()) == pytest.approx(kept, abs=3e-3)
+    assert float((first * second > 0).float().mean()) == pytest.approx(kept**2, abs=3e-3)
+    static.root.eval()
+    assert torch.equal(ours(), ones)
+
+
+@pytest.mark.slow
+def test_fp32_draws_less_often_than_it_drops(pairs, tmp_path):
+    def draws(name, flags):
+        dump_graphs(tmp_path / name, pairs, TRANSLATION, ONE_SHAPE, "--dropout 0.3", flags, xla(2))
+        gradient = read_graphs(tmp_path / name, "before")[0]
+        return [instruction.operation for instruction in gradient].count("rng-bit-generator")
+
+    assert 0 < draws("shared", "") < draws("apart", "--bf16")
