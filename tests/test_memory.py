@@ -17,9 +17,11 @@ from fairseq_tpu.modules.transformer import Projection
 slow = pytest.mark.slow
 
 
+@pytest.mark.parametrize("gathered", [19, 20])
 @pytest.mark.parametrize("at_once", [10**6, 150, 1])
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
-def test_the_loss_in_pieces_is_stocks(monkeypatch, at_once, smoothing):
+def test_the_loss_in_pieces_is_stocks(monkeypatch, gathered, at_once, smoothing):
+    monkeypatch.setattr(token_loss, "MOST_WORDS_TO_GATHER", gathered)
     monkeypatch.setattr(token_loss, "LOGITS_AT_ONCE", at_once)
     torch.manual_seed(0)
     tensors = [torch.randn(shape, requires_grad=True) for shape in ((3, 7, 5), (20, 5), (20,))]

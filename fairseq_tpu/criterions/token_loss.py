@@ -14,6 +14,8 @@ LOGITS_AT_ONCE = 2**27
 """512 MiB in fp32. Up to this a batch's logits are one piece."""
 _MOST_PIECES = 8
 """Each piece adds to the whole gradient of the projection, and to the compile time."""
+MOST_WORDS_TO_GATHER = 81920
+"""Up to this torch_xla gives a TPU a comparison for a gather. A real one needs more memory."""
 
 
 @dataclass
@@ -30,7 +32,8 @@ def _score(logits: Tensor, target: Tensor, counted: Tensor, smoothing: float) ->
     each_other = smoothing / (words - 1)
     on_target = 1 - smoothing - each_other
     hit = target[:, None] == torch.arange(words, dtype=target.dtype, device=target.device)
-    if logits.requires_grad:  # The backward of a gather is a tokens-by-vocabulary scatter on a TPU.
+    # The backward of a gather is a tokens-by-vocabulary scatter on a TPU.
+    if logits.requires_grad or words > MOST_WORDS_TO_GATHER:
         of_target = torch.where(hit, logits, 0.0).sum(dim=-1)
     else:
         of_target = logits.gather(1, target[:, None])[:, 0]
