@@ -55,12 +55,10 @@ def _attend(
         blocked = asking[:, :, None] != asked[:, None, :]
     if blocked is not None:
         scores = scores + (blocked.float() * BLOCKED)[:, None]
-    # Dividing after the mix spares a pass over the scores, and a sum over them in the backward.
-    powers = (scores - scores.detach().amax(dim=-1, keepdim=True)).exp()
-    total = powers.sum(dim=-1, keepdim=True)
-    mixed = torch.einsum("bhqk,bhkd->bhqd", self.dropout_module(powers.to(values.dtype)), values)
-    output = self.out_proj((mixed / total).to(values.dtype).permute(2, 0, 1, 3).flatten(2))
-    weights = powers / total
+    # Dividing after the mix would be faster, but in bf16 it ruins the gradient of a peaked head.
+    weights = scores.softmax(dim=-1)
+    mixed = torch.einsum("bhqk,bhkd->bhqd", self.dropout_module(weights.to(values.dtype)), values)
+    output = self.out_proj(mixed.permute(2, 0, 1, 3).flatten(2))
     if need_head_weights:
         return output, weights.transpose(0, 1)
     return output, weights.mean(dim=1) if need_weights else None
