@@ -2,11 +2,12 @@
 
 import itertools
 import math
+import sys
 
 import pytest
 import torch
 from fairseq.modules import FairseqDropout
-from support.commands import xla
+from support.commands import shell, xla
 from support.jobs import ONE_SHAPE, TRANSLATION
 from support.sharding import dump_graphs, read_graphs
 from torch import nn
@@ -45,11 +46,29 @@ def test_a_chain_of_dropouts_keeps_and_scales_as_stocks_does():
     assert torch.equal(ours(), ones)
 
 
+ON_XLA = """
+import torch
+from fairseq_tpu.modules.shared_draws import MULTIPLIERS, VALUES, keeps
+from fairseq_tpu.xla.devices import open_devices
+
+device, drawn = open_devices(1).device, torch.arange(VALUES, dtype=torch.int32)
+pairs = [(keeps(drawn.to(device), m, 0.3).cpu(), keeps(drawn, m, 0.3)) for m in MULTIPLIERS]
+print("equal masks:", sum(torch.equal(*pair) for pair in pairs))
+"""
+
+
+@pytest.mark.slow
+def test_xla_overflows_to_the_same_masks(tmp_path):
+    (tmp_path / "masks.py").write_text(ON_XLA)
+    assert "equal masks: 4" in shell(sys.executable, tmp_path / "masks.py").output
+
+
 @pytest.mark.slow
 def test_fp32_draws_less_often_than_it_drops(pairs, tmp_path):
     def draws(name, flags):
         dump_graphs(tmp_path / name, pairs, TRANSLATION, ONE_SHAPE, "--dropout 0.3", flags, xla(2))
         gradient = read_graphs(tmp_path / name, "before")[0]
+        assert all(math.prod(i.shapes[0]) < 999 for i in gradient if i.type.startswith("s64"))
         return [instruction.operation for instruction in gradient].count("rng-bit-generator")
 
     assert 0 < draws("shared", "") < draws("apart", "--bf16")

@@ -20,7 +20,9 @@ four results fill their cube evenly, which makes the masks independent."""
 
 
 def keeps(drawn: Tensor, multiplier: int, rate: float) -> Tensor:
-    return (drawn * multiplier) & (VALUES - 1) >= round(rate * VALUES)
+    # Against a Python number, torch_xla would compare in 64 bits.
+    least = drawn.new_full((), round(rate * VALUES))
+    return (drawn * multiplier) & (VALUES - 1) >= least
 
 
 def _drop(static: StaticModel, self: Any, x: Tensor, inplace: bool = False) -> Tensor:
