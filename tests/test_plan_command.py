@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.commands import TEST_PLUGIN, words
-from support.jobs import LM, ONE_SHAPE, TRANSLATION
+from support.jobs import LM, ONE_SHAPE, TRANSLATION, WAV2VEC
 
 from fairseq_tpu.chips import parse_topology, peak_flops
 from fairseq_tpu.cli.main import main
@@ -114,3 +114,10 @@ def test_a_host_read_is_reported_with_its_line(plan, pairs, monkeypatch):
         "--topology v5e-8", pairs, TRANSLATION, ONE_SHAPE, TEST_PLUGIN, "--arch habitual", status=2
     )
     assert re.search(r"user_plugin/__init__\.py:\d+ .* reads a tensor's value", printed)
+
+
+@pytest.mark.slow
+def test_wav2vec_traces_without_weights(speech, tmp_path):
+    job = words(speech, WAV2VEC, "--batch-size 2 --num-batch-buckets 1 --user-dir fairseq_tpu")
+    traced = processes.trace(job, parse_topology("v5e-8"), tmp_path, shapes_only=False)
+    assert [graph["name"] for graph in traced["graphs"]][1:] == ["the optimizer"]

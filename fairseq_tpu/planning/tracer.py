@@ -34,6 +34,19 @@ class _StayWithoutData(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _emptied(model: torch.nn.Module) -> torch.nn.Module:
+    """`torch.FloatTensor` ignores the default device, and such a weight stacks with no other."""
+    empty = {
+        id(weight): torch.nn.Parameter(weight.to("meta"), weight.requires_grad)
+        for weight in model.parameters()
+        if not weight.is_meta
+    }
+    for module in model.modules():
+        own = module._parameters
+        own.update({name: empty[id(weight)] for name, weight in own.items() if id(weight) in empty})
+    return model
+
+
 def _without_weights(setup_task: Callable[..., Any]) -> Callable[..., Any]:
     def setup(cfg: Any) -> Any:
         task = setup_task(cfg)
@@ -41,7 +54,7 @@ def _without_weights(setup_task: Callable[..., Any]) -> Callable[..., Any]:
 
         def build(*args: Any, **kwargs: Any) -> Any:
             with torch.device("meta"), _StayWithoutData():
-                return build_model(*args, **kwargs)
+                return _emptied(build_model(*args, **kwargs))
 
         task.build_model = build
         return task
