@@ -1,3 +1,5 @@
+import contextlib
+import io
 import json
 
 import pytest
@@ -8,8 +10,10 @@ from support.jobs import ONE_SHAPE, TRANSLATION
 
 from fairseq_tpu.cli import doctor
 from fairseq_tpu.cli.main import main
+from fairseq_tpu.options import PluginConfig
 from fairseq_tpu.parity import logs
 from fairseq_tpu.parity.verdict import compare
+from fairseq_tpu.training import rawloss
 
 
 def line(update, loss, size=100, rank=None):
@@ -53,6 +57,25 @@ def test_what_surrounds_the_lines_does_not_matter(
     path.write_bytes(text.encode())
     read = {n: (sum(u.losses), sum(u.sample_sizes)) for n, u in logs.read(path).updates.items()}
     assert read == {n: (loss * replicas, 100 * replicas) for n, (loss, _) in enumerate(entries, 1)}
+
+
+SAVED = "2026-01-02 03:04:05 | INFO | fairseq.checkpoint_utils | Saved checkpoint\n"
+
+
+def test_another_threads_logging_cannot_split_a_line():
+    class Contested(io.StringIO):
+        def write(self, text):
+            return super().write(text + SAVED)
+
+    with contextlib.redirect_stdout(Contested()) as stream:
+        rawloss.print_update(PluginConfig(), 7, [1.5, 2.0], [60, 42], "xla:0")
+    assert stream.getvalue().replace(SAVED, "|") == f"{line(7, 3.5, 102)}|"
+
+
+@pytest.mark.parametrize("rank", [None, 3])
+def test_a_glued_log_line_adds_no_digits(rank):
+    whole = line(7, 3.5, 102, rank)
+    assert logs.parse([whole[:-1] + SAVED, "\n"]) == logs.parse([whole])
 
 
 def test_lines_without_rank_or_order_are_paired_by_size():

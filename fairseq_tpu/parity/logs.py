@@ -10,6 +10,7 @@ from pathlib import Path
 from fairseq_tpu.text_files import find, open_text
 
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
+_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2} ")
 _NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*(?:e[-+]?[0-9]+)?|nan|inf)"
 _RAWLOSS = re.compile(
     rf"RAWLOSS\s+@\s+([0-9]+)\s+tensor\(({_NUMBER})(?:,[^)]*)?\)(?:\s+sample_size=([0-9]+))?(?:\s+rank=([0-9]+))?"
@@ -64,7 +65,8 @@ def parse(lines: Iterable[str]) -> Log:
         _read_config(line, log)
         if ended:
             _read_validation(line, log)
-        for found in _RAWLOSS.finditer(line):
+        # The date of a log line that is glued to ours would lengthen our last number.
+        for found in _RAWLOSS.finditer(_DATE.sub(" ", line)):
             number, size, rank = (int(x) if x else None for x in (found[1], found[3], found[4]))
             assert number is not None
             earlier = log.updates[previous] if previous is not None else Update()

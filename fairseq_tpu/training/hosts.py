@@ -12,6 +12,7 @@ from typing import Any
 from torch.distributed import DistError, TCPStore
 
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.training.output import write_whole
 
 LOST_HOST = 76
 """The exit status of the hosts that outlive another."""
@@ -93,11 +94,7 @@ class Pod(Hosts):
                 self._end("host 0 has died, or cannot be reached")
 
     def _end(self, reason: str) -> None:
-        print(
-            f"error: {reason}. Run the same command on every host to go on.",
-            file=sys.stderr,
-            flush=True,
-        )
+        write_whole(f"error: {reason}. Run the same command on every host to go on.", sys.stderr)
         if self.index == 0:
             time.sleep(4 * _BEAT_SECONDS)  # So that the others can still read the reason.
         os._exit(LOST_HOST)

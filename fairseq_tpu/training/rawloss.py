@@ -1,8 +1,10 @@
 """RAWLOSS lines: the criterion's summed loss, before it is normalised."""
 
+import sys
 from collections.abc import Sequence
 
 from fairseq_tpu.options import PluginConfig
+from fairseq_tpu.training.output import write_whole
 
 
 def is_due(options: PluginConfig, update: int) -> bool:
@@ -27,4 +29,4 @@ def print_update(
     if options.rawloss_per_replica:
         pairs = enumerate(zip(losses, sample_sizes, strict=True))
         lines = [f"{_line(update, *pair, device)} rank={rank}" for rank, pair in pairs]
-    print("\n".join(lines), flush=True)
+    write_whole("\n".join(lines), sys.stdout)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,6 +26,7 @@ from fairseq_tpu.training.groups import Dealer, Group
 from fairseq_tpu.training.hosts import Hosts
 from fairseq_tpu.training.job import XlaSettings, lookup
 from fairseq_tpu.training.loader import Loader
+from fairseq_tpu.training.output import write_whole
 from fairseq_tpu.training.planned_trainer import PlannedTrainer
 from fairseq_tpu.training.profiling import Profile
 from fairseq_tpu.training.summary import Summary
@@ -238,7 +240,7 @@ class XlaTrainer(PlannedTrainer):
     def before_reading_meters(self, name: str) -> None:
         self.flush()
         if name == "train" and self.options.metrics_debug:
-            print(diagnostics.metrics_report(), flush=True)
+            write_whole(diagnostics.metrics_report(), sys.stdout)
 
     def begin_valid_epoch(self, epoch: int) -> None:
         super().begin_valid_epoch(epoch)
