@@ -1,5 +1,6 @@
 """Make batches ahead of time: in worker processes, then onto the devices in a thread."""
 
+import contextlib
 import queue
 import signal
 import threading
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.training.groups import Group
+from fairseq_tpu.training.stopping import STOP_SIGNALS
 
 _ON_DEVICE = 2
 
@@ -33,8 +35,18 @@ def _unchanged(item: Any) -> Any:
 
 def _leave_signals_to_parent(worker: int) -> None:
     """A signal to the whole process group must not end the workers before the update is saved."""
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+
+
+@contextlib.contextmanager
+def _signals_held() -> Iterator[None]:
+    """Workers inherit the hold. Until they ignore SIGTERM, torch's own handler would end them."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 class Loader:
@@ -70,7 +82,8 @@ class Loader:
             multiprocessing_context="fork" if self._workers else None,
             generator=torch.Generator(),  # Or it would draw from the one behind dropout.
         )
-        self._made = iter(loader)
+        with _signals_held():
+            self._made = iter(loader)
         if self._upload is not None:
             self._thread = threading.Thread(
                 target=self._prefetch, args=(self._upload,), daemon=True
