@@ -37,6 +37,22 @@ def test_the_loss_in_pieces_is_stocks(monkeypatch, gathered, at_once, smoothing)
     )
 
 
+@pytest.mark.parametrize("at_once", [10**6, 150])
+def test_the_loss_adds_a_running_sum_to_its_gradient_once(monkeypatch, at_once):
+    monkeypatch.setattr(token_loss, "LOGITS_AT_ONCE", at_once)
+    torch.manual_seed(0)
+    features, weight = torch.randn(21, 5), torch.randn(20, 5, requires_grad=True)
+    target, earlier = torch.randint(0, 20, (21,)), torch.randn(20, 5)
+    model = StaticModel(torch.nn.Identity(), Settings())
+    model.running_sums[id(weight)] = earlier
+    ours = token_loss.token_loss(Projection(features, weight), target, target != 1, 0.1, model)
+    log_probs = (features @ weight.t()).log_softmax(dim=-1)
+    stock, _ = label_smoothed_nll_loss(log_probs, target, 0.1, ignore_index=1)
+    (total,), (own,) = (torch.autograd.grad(loss, weight) for loss in (ours.loss, stock))
+    torch.testing.assert_close(total, earlier + own)
+    assert not model.running_sums
+
+
 @slow
 def test_recomputed_layers_keep_their_dropout(pairs, tmp_path):
     job = (

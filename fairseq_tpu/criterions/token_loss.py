@@ -66,6 +66,7 @@ class _ProjectedLoss(torch.autograd.Function):
         counted: Tensor,
         smoothing: float,
         dtype: torch.dtype,
+        running_sum: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         pieces = min(_MOST_PIECES, -(-len(features) * len(weight) // LOGITS_AT_ONCE))
         size = -(-len(features) // pieces)
@@ -85,7 +86,11 @@ class _ProjectedLoss(torch.autograd.Function):
             if bias is not None:
                 logits = logits + bias
             loss, nll, correct, grad = _score(logits, target[span], counted[span], smoothing)
-            parts = [loss, correct, (grad.to(dtype).t() @ x).float(), grad.sum(dim=0)]
+            weight_grad = (grad.to(dtype).t() @ x).float()
+            if running_sum is not None and not sums:
+                # So the pieces add up in that sum's memory, not in a second matrix of its size.
+                weight_grad = running_sum + weight_grad
+            parts = [loss, correct, weight_grad, grad.sum(dim=0)]
             sums = [a + b for a, b in zip(sums, parts, strict=True)] if sums else parts
             nlls.append(nll)
             feature_grads.append((grad.to(dtype) @ matrix).to(features.dtype))
@@ -98,7 +103,7 @@ class _ProjectedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         grads = (None if g is None else (g * upstream[0]).to(g.dtype) for g in ctx.grads)
-        return (*grads, None, None, None, None)
+        return (*grads, None, None, None, None, None)
 
 
 def token_loss(
@@ -108,11 +113,15 @@ def token_loss(
     smoothing: float,
     model: StaticModel,
 ) -> TokenLoss:
-    """`scores` are logits or log-probabilities; `counted` says which targets count."""
+    """`scores` are logits or log-probabilities; `counted` says which targets count.
+
+    The loss must not be scaled before it is differentiated: its gradient carries a running sum.
+    """
     target, counted = target.flatten().int(), counted.flatten().float()
     if isinstance(scores, Projection):
         features = scores.features.flatten(end_dim=-2)
         model.count_products(features.numel() * len(scores.weight))
         arguments = (features, scores.weight, scores.bias, target, counted, smoothing)
-        return TokenLoss(*_ProjectedLoss.apply(*arguments, model.settings.dtype))
+        running_sum = model.running_sums.pop(id(scores.weight), None)
+        return TokenLoss(*_ProjectedLoss.apply(*arguments, model.settings.dtype, running_sum))
     return TokenLoss(*_score(scores.flatten(end_dim=-2).float(), target, counted, smoothing)[:3])

@@ -62,6 +62,9 @@ class StaticModel:
         """The batch being traced, and the update's knobs, for rewritten forwards to read."""
         self.unused_draws: dict[torch.Size, list[tuple[Tensor, int]]] = {}
         """Per shape, random numbers of the current trace that a dropout may still use."""
+        self.running_sums: dict[int, Tensor] = {}
+        """By a weight's id, the gradient of the update's earlier batches. Whoever takes one out
+        must include it in that weight's gradient."""
         self.gates: list[Gate] = []
         self.knobs: dict[str, Callable[[int], float]] = {}
         """Numbers that change with the update count, and so must enter as tensors."""
@@ -109,7 +112,7 @@ class StaticModel:
             try:
                 yield
             finally:
-                self.inputs, self.unused_draws = {}, {}
+                self.inputs, self.unused_draws, self.running_sums = {}, {}, {}
 
 
 @contextmanager

@@ -54,6 +54,14 @@ class Stacks:
             even = (axis + stacked for axis, size in enumerate(own) if size % devices.count == 0)
             self.splits.append(next(even, None) if sharded and devices.count > 1 else None)
 
+    def whole_and_alone(self) -> list[tuple[int, int]]:
+        """The index of each tensor that is neither stacked nor sharded, and that of its stack."""
+        return [
+            (group[0], place)
+            for place, group in enumerate(self.groups)
+            if len(group) == 1 and self.splits[place] is None
+        ]
+
     def join(self, tensors: Sequence[Tensor | None]) -> list[Any]:
         """A missing tensor counts as zeros, and a stack of nothing but those is missing."""
         joined = []

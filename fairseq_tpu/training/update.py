@@ -114,29 +114,36 @@ class Updater:
         return outputs[count:]
 
     def _trace_gradient(self, state: list[Tensor], inputs: Turn) -> list[Tensor]:
-        forward, devices = self.forward, self.devices
-        count = len(self.weights.all())
-        *sums, tally = state[count:]
+        forward, devices, stacks = self.forward, self.devices, self.weights.stacks
+        count, splits = len(self.weights.all()), [*stacks.splits, None]
         with forward.on_one_replica(state[:count], inputs, training=True) as (trained, batch):
+            so_far = [
+                torch.where(batch["first"] > 0, 0.0, devices.enter(total, 0))
+                if split is None
+                else torch.where(inputs[KNOB + "first"] > 0, 0.0, total)
+                for total, split in zip(state[count:], splits, strict=True)
+            ]
+            places = {id(trained[index]): place for index, place in stacks.whole_and_alone()}
+            offered = forward.static.running_sums
+            offered.update({weight: so_far[place][0] for weight, place in places.items()})
             scores = forward.score(batch)
             grads = torch.autograd.grad(scores["loss"], trained, allow_unused=True)
-        stacks = self.weights.stacks
+        taken = {place for weight, place in places.items() if weight not in offered}
         grads, of_lookups = grads[: stacks.count], grads[stacks.count :]
         phase = forward.static.phase(forward.num_updates)
         self._reached[phase] = np.array([grad is not None for grad in grads])
 
-        def add(total: Tensor, part: Tensor | None, split: Any = None) -> Tensor:
-            if split is not None:
-                total = torch.where(inputs[KNOB + "first"] > 0, 0.0, total)
-                if part is not None:
-                    total = total + devices.lay_out(devices.leave(part[None]).sum(dim=0), split)
-                return devices.lay_out(total, split)
-            total = torch.where(restart, 0.0, devices.enter(total, 0))
-            return devices.leave(total if part is None else total + part)
+        def add(place: int, part: Any) -> Tensor:
+            total, split = so_far[place], splits[place]
+            if place in taken:
+                return devices.leave(part[None])
+            if split is None:
+                return devices.leave(total if part is None else total + part)
+            if part is not None:
+                total = total + devices.lay_out(devices.leave(part[None]).sum(dim=0), split)
+            return devices.lay_out(total, split)
 
-        restart = batch["first"] > 0
-        parts = zip(sums, stacks.join(grads), stacks.splits, strict=True)
-        added = [*(add(*part) for part in parts), add(tally, forward.tally(scores))]
+        added = [add(*pair) for pair in enumerate([*stacks.join(grads), forward.tally(scores)])]
         return added + [devices.leave(grad[None]) for grad in of_lookups]
 
     def _apply(self, active: np.ndarray) -> list[Tensor]:
