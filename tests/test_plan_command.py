@@ -63,6 +63,13 @@ def test_the_search_ends_near_the_largest_batch_that_fits(fixed, slope, power, s
     assert found == largest or 0.9 * largest <= found <= largest
 
 
+@pytest.mark.slow
+def test_largest_only_takes_the_longest_rows_too(plan, pairs):
+    job = (pairs, TRANSLATION, "--input-shapes 16x12 4x24 2x48")
+    compiled = json.loads(plan("--topology v5e-8 --largest-only --json", *job))
+    assert [graph["name"] for graph in compiled["graphs"]] == ["16x12", "2x48"]
+
+
 def test_shapes_only(plan, pairs):
     job = json.loads(
         plan(

@@ -83,7 +83,11 @@ def add_parser(commands: Any) -> None:
     )
     scope = parser.add_mutually_exclusive_group()
     scope.add_argument("--shapes-only", action="store_true", help="compile nothing; needs no extra")
-    scope.add_argument("--largest-only", action="store_true", help="compile only the largest shape")
+    scope.add_argument(
+        "--largest-only",
+        action="store_true",
+        help="compile only the shapes with the most slots and the longest rows",
+    )
     scope.add_argument(
         "--fit", action="store_true", help="search for the largest --max-tokens that fits"
     )

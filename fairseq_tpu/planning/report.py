@@ -35,6 +35,11 @@ def _advice(job: Report, state_share: float) -> list[str]:
     return [*ordered, "choose a TPU with more memory, such as v4, v6e or v5p"]
 
 
+def largest_shapes(shapes: Sequence[Report]) -> set[str]:
+    """The first, which has the most slots, and the longest, whose slots each cost the most."""
+    return {shapes[0]["shape"], max(shapes, key=lambda shape: shape["length"])["shape"]}
+
+
 def plan(
     words: Sequence[str],
     topology: Topology,
@@ -49,7 +54,10 @@ def plan(
         return job
     shapes = {shape["shape"]: shape for shape in job["shapes"]}
     compiled: list[Report] = []
-    for graph in job.pop("graphs")[: 1 if largest_only else None]:
+    graphs = job.pop("graphs")
+    if largest_only:
+        graphs = [graph for graph in graphs if graph["name"] in largest_shapes(job["shapes"])]
+    for graph in graphs:
         figures = {"name": graph["name"], **processes.compile_graph(graph, topology)}
         parts = (
             "argument_bytes",
@@ -137,7 +145,7 @@ def fit(words: Sequence[str], topology: Topology, folder: Path) -> Report:
 
     best = search(trial, first["max_tokens"], step, topology.generation.memory) or step
     while True:
-        # The trials compiled the largest shape alone; the other graphs need a little room too.
+        # The trials compiled the largest shapes alone; the other graphs need a little room too.
         report = plan(with_tokens(best), topology, folder / str(best))
         if report["fits"] or best == step:
             return {**report, "largest_max_tokens": best if report["fits"] else None}
