@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.commands import TEST_PLUGIN, shell, words
-from support.jobs import ONE_SHAPE, TRANSLATION
+from support.jobs import ONE_SHAPE, TRANSLATION, WAV2VEC
 
 from fairseq_tpu.cli import doctor
 from fairseq_tpu.cli.main import main
@@ -161,6 +161,14 @@ def test_run_names_a_faulty_layer(pairs, part):
     # fc2 passes a wrong gradient on to fc1, whose own is the first to show it.
     layer = "fc2" if part == "output" else "fc1"
     assert f"first module whose {part} differs: decoder.layers.0.{layer} " in result.output
+
+
+@pytest.mark.slow
+def test_run_names_a_faulty_convolution_of_the_waveform(speech):
+    job = (speech, WAV2VEC, TEST_PLUGIN, "--batch-size 1 --num-batch-buckets 1")
+    job += ("--updates 2 --disable-validation",)
+    result = shell("fairseq-tpu parity --run", *job, env={"HABIT": "wrong_convolution"}, fails=True)
+    assert "output differs: feature_extractor.conv_layers.1.0 " in result.output
 
 
 def test_doctor_gives_each_problem_its_fix(monkeypatch, capsys):

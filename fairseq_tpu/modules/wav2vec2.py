@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from fairseq.models.wav2vec import Wav2Vec2Model, Wav2VecEncoder
-from fairseq.modules import Fp32GroupNorm
 from torch import Tensor, nn
 
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.modules.layer_drop import gate_stack
 from fairseq_tpu.modules.static_model import StaticModel
+from fairseq_tpu.modules.waveform import convolve
 
 
 def _after(convolution: nn.Conv1d, length: Any) -> Any:
@@ -80,23 +80,13 @@ class _ScaleGradient(torch.autograd.Function):
         return grad * ctx.factor, None
 
 
-def _group_norm(norm: Any, x: Tensor, length: Tensor) -> Tensor:
-    """It follows the first convolution, and has a group per channel: statistics run over time."""
-    x, share = x.float(), below(length, x.size(-1)) / length
-    centred = x - (x * share).sum(dim=-1, keepdim=True)
-    variance = (centred * centred * share).sum(dim=-1, keepdim=True)
-    return centred * (torch.rsqrt(variance + norm.eps) * norm.weight[:, None]) + norm.bias[:, None]
-
-
 def extract(static: StaticModel, wav2vec: Any, batch: dict[str, Tensor]) -> Tensor:
     """The convolutions' output, as [row, frame, channel]."""
-    x, length = batch["source"][:, None], batch["first_extent"]
+    clips, blocks = batch["source"], wav2vec.feature_extractor.conv_layers
     with torch.set_grad_enabled(torch.is_grad_enabled() and wav2vec.feature_grad_mult > 0):
-        for block in wav2vec.feature_extractor.conv_layers:
-            for step in block:
-                x = _group_norm(step, x, length) if isinstance(step, Fp32GroupNorm) else step(x)
-                x = x.to(static.settings.dtype)
-    return _ScaleGradient.apply(x.float(), wav2vec.feature_grad_mult).transpose(1, 2)
+        x = convolve(blocks, clips, batch["first_extent"], static.settings.dtype)
+    x = x[:, : frames_of(wav2vec, clips.size(1))]
+    return _ScaleGradient.apply(x.float(), wav2vec.feature_grad_mult)
 
 
 def real_frames(batch: dict[str, Tensor], frames: int) -> Tensor:

@@ -56,6 +56,11 @@ def _difference(stock: Tensor, ours: Tensor, floor: float = 1e-12) -> float | No
     return float(torch.nan_to_num(gap / max(float(stock.norm()), floor), nan=1e30))
 
 
+def _comparable(name: str, stock: Tensor, ours: Tensor) -> Tensor:
+    """Our convolutions over a waveform run on windows, of which the first is the clip's start."""
+    return stock[tuple(map(slice, ours.shape))] if "feature_extractor." in name else stock
+
+
 class _Locator(XlaTrainer):
     result: Path
     tolerance: float
@@ -109,7 +114,7 @@ class _Locator(XlaTrainer):
         )
 
         found = [
-            ("output", name, _difference(y, outputs[name]))
+            ("output", name, _difference(_comparable(name, y, outputs[name]), outputs[name]))
             for name, y in stock_outputs.items()
             if name in outputs
         ]

@@ -64,6 +64,14 @@ class WrongOnXla(torch.nn.Linear):
 
 register_model_architecture("habitual", "habitual")(base_architecture)
 
+if HABIT == "wrong_convolution":
+    from fairseq_tpu.modules import precision
+
+    def convolve(static, self, x, right=precision._convolve):
+        return right(static, self, x) * (1.5 if x.is_xla and self.stride == (16,) else 1.0)
+
+    precision._convolve = convolve
+
 if os.environ.get("VOUCH"):
     from fairseq_tpu.modules.known import KNOWN
 
