@@ -64,10 +64,11 @@ def test_the_search_ends_near_the_largest_batch_that_fits(fixed, slope, power, s
 
 
 @pytest.mark.slow
-def test_largest_only_takes_the_longest_rows_too(plan, pairs):
-    job = (pairs, TRANSLATION, "--input-shapes 16x12 4x24 2x48")
+def test_largest_only_takes_the_shape_with_the_most_attention_too(plan, pairs):
+    job = (pairs, TRANSLATION, "--input-shapes 16x12 4x44 2x48")
     compiled = json.loads(plan("--topology v5e-8 --largest-only --json", *job))
-    assert [graph["name"] for graph in compiled["graphs"]] == ["16x12", "2x48"]
+    assert [graph["name"] for graph in compiled["graphs"]] == ["16x12", "4x44"]
+    assert "only the largest shapes were compiled" in compiled["notices"][-1]
 
 
 def test_shapes_only(plan, pairs):

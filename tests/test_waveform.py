@@ -6,6 +6,8 @@ from fairseq.models.wav2vec.wav2vec2 import ConvFeatureExtractionModel
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fairseq_tpu.modules.precision import keep_sums_in_fp32
+from fairseq_tpu.modules.static_model import Settings, StaticModel
 from fairseq_tpu.modules.waveform import convolve
 
 
@@ -36,3 +38,24 @@ def test_windows_give_stocks_features_and_gradients(layers, mode, rows, samples,
         for y in (ours, expected)
     )
     assert (found - wanted).norm() <= 1e-4 * wanted.norm()
+
+
+def test_bf16_keeps_the_first_gradient_of_a_waveform_with_an_offset():
+    torch.manual_seed(0)
+    stock = ConvFeatureExtractionModel([(16, 10, 5), (16, 3, 2)])
+    static = StaticModel(stock, Settings(torch.bfloat16))
+    keep_sums_in_fp32(static)
+    clips = torch.randn(2, 100_000) + 1
+    expected = stock(clips).transpose(1, 2)
+    ours = convolve(static.root.conv_layers, clips, torch.tensor(19_999), torch.bfloat16)
+    upstream, weight = torch.randn_like(expected), stock.conv_layers[0][0].weight
+    (found,), (wanted,) = (
+        torch.autograd.grad(y[:, : expected.size(1)].float(), weight, upstream)
+        for y in (ours, expected)
+    )
+    assert (found - wanted).norm() <= 0.02 * wanted.norm()
+
+
+def test_a_replica_without_clips_stays_finite():
+    blocks = ConvFeatureExtractionModel([(4, 8, 8)]).conv_layers
+    assert convolve(blocks, torch.zeros(2, 400), torch.tensor(0), torch.float32).isfinite().all()

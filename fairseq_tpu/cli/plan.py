@@ -86,7 +86,7 @@ def add_parser(commands: Any) -> None:
     scope.add_argument(
         "--largest-only",
         action="store_true",
-        help="compile only the shapes with the most slots and the longest rows",
+        help="compile only the shapes with the most slots and the most attention",
     )
     scope.add_argument(
         "--fit", action="store_true", help="search for the largest --max-tokens that fits"

@@ -83,10 +83,12 @@ class _ScaleGradient(torch.autograd.Function):
 def extract(static: StaticModel, wav2vec: Any, batch: dict[str, Tensor]) -> Tensor:
     """The convolutions' output, as [row, frame, channel]."""
     clips, blocks = batch["source"], wav2vec.feature_extractor.conv_layers
+    frames, flops = frames_of(wav2vec, clips.size(1)), static.flops
     with torch.set_grad_enabled(torch.is_grad_enabled() and wav2vec.feature_grad_mult > 0):
         x = convolve(blocks, clips, batch["first_extent"], static.settings.dtype)
-    x = x[:, : frames_of(wav2vec, clips.size(1))]
-    return _ScaleGradient.apply(x.float(), wav2vec.feature_grad_mult)
+    # The frames that only fill the last windows are not the model's work.
+    static.flops = flops + (static.flops - flops) * frames // x.size(1)
+    return _ScaleGradient.apply(x[:, :frames].float(), wav2vec.feature_grad_mult)
 
 
 def real_frames(batch: dict[str, Tensor], frames: int) -> Tensor:

@@ -66,7 +66,8 @@ def _group_norm(norm: Any, x: Tensor, share: Tensor) -> Tensor:
         sums = (values * share).sum(dim=-1).reshape(-1, count, values.size(1))
         return sums.sum(dim=1, keepdim=True).expand_as(sums).reshape(len(values), -1, 1)
 
-    centred = x.float() - mean(x.float())
+    x = x.float()  # Once, or the mean's small gradient would be added in bf16, and lost.
+    centred = x - mean(x)
     variance = mean(centred * centred)
     return centred * (torch.rsqrt(variance + norm.eps) * norm.weight[:, None]) + norm.bias[:, None]
 
@@ -79,7 +80,7 @@ def convolve(blocks: Any, clips: Tensor, first_extent: Tensor, dtype: torch.dtyp
         for step in block:
             if isinstance(step, Fp32GroupNorm):
                 owned = windows.owned(block[0].stride[0], x.size(-1), first_extent)
-                x = _group_norm(step, x, owned / first_extent).to(dtype)
+                x = _group_norm(step, x, owned / first_extent.clamp(min=1)).to(dtype)
             else:
                 x = step(x).to(dtype)
     return windows.join(x)

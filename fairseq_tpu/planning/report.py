@@ -36,8 +36,9 @@ def _advice(job: Report, state_share: float) -> list[str]:
 
 
 def largest_shapes(shapes: Sequence[Report]) -> set[str]:
-    """The first, which has the most slots, and the longest, whose slots each cost the most."""
-    return {shapes[0]["shape"], max(shapes, key=lambda shape: shape["length"])["shape"]}
+    """The first, which has the most slots, and the one with the most attention."""
+    attending = max(shapes, key=lambda shape: shape["rows"] * shape["length"] ** 2)
+    return {shapes[0]["shape"], attending["shape"]}
 
 
 def plan(
@@ -57,6 +58,7 @@ def plan(
     graphs = job.pop("graphs")
     if largest_only:
         graphs = [graph for graph in graphs if graph["name"] in largest_shapes(job["shapes"])]
+        job["notices"].append("only the largest shapes were compiled; other graphs may need more")
     for graph in graphs:
         figures = {"name": graph["name"], **processes.compile_graph(graph, topology)}
         parts = (
