@@ -115,15 +115,23 @@ class StaticModel:
                 self.inputs, self.unused_draws, self.running_sums = {}, {}, {}
 
 
-@contextmanager
-def substituted(
+def substitute(
     root: nn.Module, originals: Sequence[Tensor], values: Sequence[Tensor]
-) -> Iterator[None]:
+) -> list[tuple[Any, str, Tensor]]:
+    """Returns each place that changed, with what it held."""
     value_of = {id(original): value for original, value in zip(originals, values, strict=True)}
     tables: list[Any] = [t for m in root.modules() for t in (m._parameters, m._buffers)]
     places = [(t, name, old) for t in tables for name, old in t.items() if id(old) in value_of]
     for table, name, old in places:
         table[name] = value_of[id(old)]
+    return places
+
+
+@contextmanager
+def substituted(
+    root: nn.Module, originals: Sequence[Tensor], values: Sequence[Tensor]
+) -> Iterator[None]:
+    places = substitute(root, originals, values)
     try:
         yield
     finally:

@@ -57,7 +57,8 @@ def plan(
     compiled: list[Report] = []
     graphs = job.pop("graphs")
     if largest_only:
-        graphs = [graph for graph in graphs if graph["name"] in largest_shapes(job["shapes"])]
+        largest = largest_shapes(job["shapes"])
+        graphs = [graph for graph in graphs if graph["name"] in largest]
         job["notices"].append("only the largest shapes were compiled; other graphs may need more")
     for graph in graphs:
         figures = {"name": graph["name"], **processes.compile_graph(graph, topology)}

@@ -17,6 +17,7 @@ from fairseq.trainer import Trainer
 from torch.overrides import TorchFunctionMode
 
 import fairseq_tpu
+from fairseq_tpu.modules.static_model import substitute
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.training import job, launch
 from fairseq_tpu.training.hosts import Hosts
@@ -36,14 +37,8 @@ class _StayWithoutData(TorchFunctionMode):
 
 def _emptied(model: torch.nn.Module) -> torch.nn.Module:
     """`torch.FloatTensor` ignores the default device, and such a weight stacks with no other."""
-    empty = {
-        id(weight): torch.nn.Parameter(weight.to("meta"), weight.requires_grad)
-        for weight in model.parameters()
-        if not weight.is_meta
-    }
-    for module in model.modules():
-        own = module._parameters
-        own.update({name: empty[id(weight)] for name, weight in own.items() if id(weight) in empty})
+    filled = [weight for weight in model.parameters() if not weight.is_meta]
+    substitute(model, filled, [torch.nn.Parameter(x.to("meta"), x.requires_grad) for x in filled])
     return model
 
 
