@@ -1,7 +1,7 @@
 """wav2vec 2.0's convolutions over the waveform, which run on overlapping windows of each clip.
 
-A TPU convolves 8 rows at a time. Its compiler pads other numbers, or cuts up the clips by itself,
-with several copies of the model's largest tensors at each layer. We cut the waveform once.
+The TPU compiler estimates the fewest cycles for a multiple of 8 rows. Given few rows, it cuts up
+the clips by itself, and copies the model's largest tensors at each layer. We cut the waveform once.
 """
 
 import math
