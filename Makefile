@@ -1,9 +1,10 @@
 # Each target sets up what it needs: uv in .tools, then the environment in .venv.
 PYTHON ?= python3
-# `plan` brings libtpu, as `tpu` does. `make install EXTRAS=tpu` leaves the tools out.
-EXTRAS ?= dev,plan
+# libtpu comes only where there are chips, or with `EXTRAS=dev,plan` or `EXTRAS=tpu`.
+EXTRAS ?= dev
 UV := .tools/bin/uv
 READY := .venv/.ready-$(EXTRAS)
+HAS_CHIPS := .venv/bin/python -c 'import fairseq_tpu.chips as c; exit(not c.count_tpu_chips())'
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: install demo test test-quick lint
@@ -30,4 +31,5 @@ $(UV):
 $(READY): pyproject.toml fairseq_tpu_startup.pth | $(UV)
 	test -x .venv/bin/python || $(UV) venv --python '>=3.10,<3.13' .venv
 	$(UV) pip install --python .venv --editable '.[$(EXTRAS)]'
+	if $(HAS_CHIPS); then $(UV) pip install --python .venv --editable '.[tpu]'; fi
 	touch $@

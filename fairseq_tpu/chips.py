@@ -1,7 +1,8 @@
-"""TPU generations, and Cloud TPU's names for their slices."""
+"""This machine's TPU chips, TPU generations, and Cloud TPU's names for their slices."""
 
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from fairseq_tpu.errors import UsageError
@@ -9,6 +10,18 @@ from fairseq_tpu.errors import UsageError
 GIB = 2**30
 _PLANES = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 _CUBES = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8", 256: "4x8x8"}
+_GOOGLE = 0x1AE0
+# Google's network and disk controllers have the same vendor, so the device matters too.
+_TPU_MODELS = {0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76}
+
+
+def count_tpu_chips(pci_devices: Path = Path("/sys/bus/pci/devices")) -> int:
+    """torch_xla can count them too, but its environment has to be set before it is imported."""
+    return sum(
+        int(vendor.read_text(), 16) == _GOOGLE
+        and int(vendor.with_name("device").read_text(), 16) in _TPU_MODELS
+        for vendor in pci_devices.glob("*/vendor")
+    )
 
 
 @dataclass(frozen=True)

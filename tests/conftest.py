@@ -4,7 +4,7 @@ import shutil
 import pytest
 from hypothesis import settings
 
-from fairseq_tpu.xla.loader import count_tpu_chips
+from fairseq_tpu.chips import count_tpu_chips
 
 if not count_tpu_chips():
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"

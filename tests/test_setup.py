@@ -9,9 +9,9 @@ import pytest
 
 import fairseq_tpu
 from fairseq_tpu import patches
+from fairseq_tpu.chips import count_tpu_chips
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.xla import devices
-from fairseq_tpu.xla.loader import count_tpu_chips
 
 
 def python(code):

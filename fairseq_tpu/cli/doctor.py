@@ -12,10 +12,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from fairseq_tpu.chips import count_tpu_chips
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.parity import logs, runs
 from fairseq_tpu.parity.verdict import compare
-from fairseq_tpu.xla.loader import count_tpu_chips
 
 _TESTED = {
     "fairseq": "0.12.2",

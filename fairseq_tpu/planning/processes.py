@@ -12,9 +12,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from fairseq_tpu.chips import Topology
+from fairseq_tpu.chips import Topology, count_tpu_chips
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.xla.loader import count_tpu_chips
 
 _COMPILER_ENVIRONMENT = {
     # With these four, libtpu has no question for a cloud metadata server.
@@ -42,7 +41,8 @@ def check_compiler() -> None:
     if sys.version_info < (3, 11) or not (find_spec("jax") and find_spec("libtpu")):
         raise UsageError(
             "the TPU compiler needs Python 3.11 or later and the `plan` extra "
-            "(`uv pip install '.[plan]'` in a checkout); --shapes-only needs neither"
+            "(`make install EXTRAS=dev,plan` or `uv pip install '.[plan]'` in a checkout); "
+            "--shapes-only needs neither"
         )
 
 

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fairseq_tpu.chips import count_tpu_chips
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.xla.loader import count_tpu_chips, load_torch_xla
+from fairseq_tpu.xla.loader import load_torch_xla
 
 logger = logging.getLogger(__name__)
 

@@ -7,23 +7,10 @@ import logging
 import os
 import sys
 import sysconfig
-from pathlib import Path
 from typing import Any
 
+from fairseq_tpu.chips import count_tpu_chips
 from fairseq_tpu.errors import UsageError
-
-_GOOGLE = 0x1AE0
-# Google's network and disk controllers have the same vendor, so the device matters too.
-_TPU_MODELS = {0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76}
-
-
-def count_tpu_chips(pci_devices: Path = Path("/sys/bus/pci/devices")) -> int:
-    """torch_xla can count them too, but its environment has to be set before it is imported."""
-    return sum(
-        int(vendor.read_text(), 16) == _GOOGLE
-        and int(vendor.with_name("device").read_text(), 16) in _TPU_MODELS
-        for vendor in pci_devices.glob("*/vendor")
-    )
 
 
 def _preload_libpython() -> None:
