@@ -70,7 +70,7 @@ class PluginConfig:
     )
     compile_cache: Optional[str] = flag(
         None,
-        "keep compiled graphs in this folder, or `off` (default on a TPU: ~/.cache/fairseq_tpu)",
+        "keep compiled graphs in this folder, or `off` (the default)",
         metavar="FOLDER",
     )
     profile_dir: Optional[str] = flag(

@@ -8,6 +8,8 @@ from fairseq_tpu.chips import count_tpu_chips
 
 if not count_tpu_chips():
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+# Without a token, gcsfs would ask a cloud metadata server for one.
+os.environ["FSSPEC_GS"] = os.environ["FSSPEC_GCS"] = '{"token": "anon", "project": "test"}'
 # Each of the many processes would otherwise compile torch's sources anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -29,6 +29,13 @@ def plan(capsys):
     return run
 
 
+def test_without_the_compiler_plan_says_what_to_install(monkeypatch, capsys):
+    monkeypatch.setattr(processes, "find_spec", lambda name: None)
+    monkeypatch.setattr(processes, "count_tpu_chips", lambda: 0)
+    assert main(words("plan --topology v5e-8 data")) == 2
+    assert "make install EXTRAS=dev,plan" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("name", "devices", "grid"),
     [

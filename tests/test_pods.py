@@ -54,6 +54,12 @@ def test_a_signal_to_one_host_stops_both_and_one_writes(pod, tmp_path):
     assert not second.raw()
 
 
+def test_one_hosts_failing_loader_lets_the_other_save(pod, tmp_path):
+    first, second = (host.result() for host in pod("", "--task failing_data --num-workers 1"))
+    assert (first.status, second.status) == (76, 1)
+    assert load(tmp_path)["optimizer_history"][-1]["num_updates"] == len(first.raw()) > 0
+
+
 def test_both_hosts_finish(pod):
     assert [host.result().status for host in pod(*["--max-update 3"] * 2)] == [0, 0]
 

@@ -1,8 +1,12 @@
 """The start-up hook, the patch table, and the choice of devices."""
 
 import ast
+import os
+import re
+import shutil
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -10,6 +14,7 @@ import pytest
 import fairseq_tpu
 from fairseq_tpu import patches
 from fairseq_tpu.chips import count_tpu_chips
+from fairseq_tpu.cli.doctor import check_environment
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.xla import devices
 
@@ -63,6 +68,32 @@ def test_only_one_package_imports_torch_xla():
         if path.parent.name == "batching":
             assert "torch" not in imported
             assert "fairseq" not in imported.replace("fairseq_tpu", "")
+
+
+@pytest.mark.parametrize(("chips", "extras"), [("false", ["dev"]), ("true", ["dev", "tpu"])])
+def test_make_asks_for_libtpu_only_where_there_are_chips(tmp_path, chips, extras):
+    root = Path(__file__).parents[1]
+    for name in ("Makefile", "pyproject.toml", "fairseq_tpu_startup.pth"):
+        shutil.copy(root / name, tmp_path)
+    (tmp_path / ".venv").mkdir()
+    command = ["make", "-s", "install", f"UV={shutil.which('echo')}", f"HAS_CHIPS={chips}"]
+    env = {"PATH": os.environ["PATH"]}
+    printed = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stdout
+    assert re.findall(r"\.\[(.*)\]", printed) == extras
+    needed = [line for line in metadata.requires("fairseq-tpu") if line.startswith("libtpu")]
+    assert sorted(line.split("'")[-2] for line in needed) == ["plan", "tpu"]
+
+
+@pytest.mark.parametrize(
+    ("environment", "named"),
+    [
+        ({"TPU_LIBRARY_PATH": "/lib/libtpu.so"}, "TPU_LIBRARY_PATH"),
+        ({"TPU_PROCESS_ADDRESSES": "local"}, "TPU_PROCESS_ADDRESSES"),
+        ({"TPU_PROCESS_ADDRESSES": "job-0.svc:8471,job-1.svc:8471"}, "environment"),
+    ],
+)
+def test_the_doctor_tells_a_pods_settings_from_harmful_ones(environment, named):
+    assert [finding.subject for finding in check_environment(environment, chips=4)] == [named]
 
 
 def test_chips_are_told_from_googles_other_devices(tmp_path):

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,6 @@ _HARMFUL = {
     "XRT_TPU_CONFIG": "belongs to the retired XRT runtime",
     "XLA_USE_BF16": "makes every fp32 tensor bf16, the optimizer's too; use --bf16",
     "XLA_DOWNCAST_BF16": "makes every fp32 tensor bf16, the optimizer's too; use --bf16",
-    "TPU_PROCESS_ADDRESSES": "is left by notebooks, and makes the runtime wait for other processes",
     "XLA_AUTO_SPMD": "lets the compiler reshard what we shard by hand",
     "XLA_USE_EAGER_DEBUG_MODE": "compiles each operation alone",
 }
@@ -70,6 +70,11 @@ def check_versions(chips: int) -> Iterator[Finding]:
         yield Finding(package, found or "not installed", None if fits else fix)
 
 
+def _is_installed_libtpu(path: str) -> bool:
+    spec = find_spec("libtpu")
+    return spec is not None and Path(path).parent == Path(spec.origin or "").parent
+
+
 def check_environment(environment: Mapping[str, str], chips: int) -> Iterator[Finding]:
     harmful = dict(_HARMFUL)
     if chips:
@@ -80,6 +85,13 @@ def check_environment(environment: Mapping[str, str], chips: int) -> Iterator[Fi
             harmful["PJRT_DEVICE"] = "passes over the TPU's chips"
         if "TPU_ACCELERATOR_TYPE" in environment:  # As in GKE and notebooks, which give them all.
             del harmful["TPU_SKIP_MDS_QUERY"]
+    # GKE lists a pod's hosts there. A notebook leaves one word, such as `local`.
+    if "," not in environment.get("TPU_PROCESS_ADDRESSES", ""):
+        harmful["TPU_PROCESS_ADDRESSES"] = (
+            "is left by notebooks, and makes the runtime wait for other processes"
+        )
+    if not _is_installed_libtpu(environment.get("TPU_LIBRARY_PATH", "")):
+        harmful["TPU_LIBRARY_PATH"] = f"loads another library in place of libtpu {_LIBTPU}"
     left = [name for name in harmful if environment.get(name, "0") not in ("", "0")]
     yield from (Finding(name, f"is set, and {harmful[name]}", f"unset {name}") for name in left)
     if not left:

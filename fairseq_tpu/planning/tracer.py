@@ -65,8 +65,8 @@ class _Tracer(XlaTrainer):
         with _StayWithoutData():
             super().__init__(*args)
 
-    def load_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        return None
+    def resume(self, stock_load: Callable[..., Any], cfg: Any, **options: Any) -> Any:
+        return None, self.get_train_iterator(epoch=1)
 
     def begin_epoch(self, epoch: int) -> None:
         (_, survey, layout), *_ = self.work()
@@ -153,8 +153,7 @@ def main(folder: Path, devices: int, shapes_only: bool, words: list[str]) -> Non
         job.set_everywhere(
             cfg, tensorboard_logdir=None, wandb_project=None, aim_repo=None, log_file=None
         )
-        XlaTrainer.launched = (EmptyDevices(devices), settings, Hosts())
-        return XlaTrainer.launched
+        return EmptyDevices(devices), settings, Hosts()
 
     fairseq_tpu.activate()
     _Tracer.folder, _Tracer.shapes_only = folder, shapes_only

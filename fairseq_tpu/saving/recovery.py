@@ -1,65 +1,133 @@
-"""Choose the checkpoint to resume from, when the last one is damaged or missing."""
+"""Choose where a run starts: never behind its newest checkpoint, unless it is told to."""
 
+import contextlib
+import itertools
 import logging
 import os
-import re
-import zipfile
-
-from fairseq import checkpoint_utils
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.options import flag_name
 from fairseq_tpu.saving import storage
+from fairseq_tpu.saving.catalog import Header, Saved, checkpoints_in
 
 logger = logging.getLogger(__name__)
 
-
-def is_whole(path: str) -> bool:
-    """torch does not verify the checksums in its files, so a changed byte would load."""
-    with storage.reading(path) as file:
-        if file.read(2) == b"\x80\x02":
-            return True  # The format before torch 1.6, which has none.
-        try:
-            return zipfile.ZipFile(file).testzip() is None
-        except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
-            return False
+RESETS = ("reset_optimizer", "reset_lr_scheduler", "reset_dataloader", "reset_meters")
+_LAST = "checkpoint_last.pt"
 
 
-def _numbered(folder: str, suffix: str) -> list[str]:
-    """Newest first. An epoch's own checkpoint comes after those within it."""
-    pattern = re.compile(rf"checkpoint(?:([0-9]+)|_([0-9]+)_([0-9]+)){re.escape(suffix)}\.pt")
-    found = filter(None, map(pattern.fullmatch, storage.names_in(folder)))
-    order = sorted(((int(m[1] or m[2]), float(m[3] or "inf"), m[0]) for m in found), reverse=True)
-    return [os.path.join(folder, name) for *_, name in order]
+@dataclass(frozen=True)
+class Start:
+    path: str
+    """It does not exist if the run starts afresh."""
+    goes_on: bool = False
+    """Whether it is the job's own newest checkpoint, from which nothing is reset."""
 
 
-def _updates(path: str) -> int:
-    return checkpoint_utils.load_checkpoint_to_cpu(path)["optimizer_history"][-1]["num_updates"]
+def _newest(saved: list[Saved], last_path: str) -> Saved | None:
+    last = next((file for file in saved if file.path == last_path), None)
+    least = last.header if last else Header()
+    # A run that went back on purpose has fewer updates than the one before it, and yet is newer.
+    rivals = [
+        f for f in saved if f.updates >= least.updates and (not last or f.header.runs >= least.runs)
+    ]
+    for files in (rivals, [file for file in saved if file not in rivals]):
+        by_updates = sorted(files, key=lambda file: file.updates, reverse=True)
+        for _, equals in itertools.groupby(by_updates, key=lambda file: file.updates):
+            for file in sorted(equals, key=lambda f: (not f.header.has_optimizer, f is not last)):
+                if file.header.updates >= 0 and file.is_whole():
+                    return file
+                logger.warning("%s is damaged", file.path)
+    return None
 
 
-def resumable(path: str, save_dir: str, suffix: str) -> str:
-    """A fresh start would overwrite the checkpoints in `save_dir`, so it needs there to be none."""
-    exists = storage.exists(path)
-    if exists and is_whole(path):
-        return path
-    problem = "is damaged" if exists else "does not exist"
-    if os.path.normpath(path) != os.path.normpath(
-        os.path.join(save_dir, f"checkpoint_last{suffix}.pt")
-    ):
-        raise UsageError(f"{path} {problem}; copy it again, or name another checkpoint")
-    best = os.path.join(save_dir, f"checkpoint_best{suffix}.pt")
-    candidates = [next(filter(is_whole, _numbered(save_dir, suffix)), None)]
-    candidates.append(best if storage.exists(best) and is_whole(best) else None)
-    newest = max(filter(None, candidates), key=_updates, default=None)
+def _named(path: str, flag: str) -> Start:
+    if not storage.exists(path):
+        raise UsageError(f"{flag} {path} does not exist; copy it again, or name another checkpoint")
+    if not Saved(path).is_whole():
+        raise UsageError(f"{flag} {path} is damaged; copy it again, or name another checkpoint")
+    return Start(path)
+
+
+def choose_start(cfg: Any, suffix: str, command: str) -> Start:
+    """`cfg` is fairseq's checkpoint config, and `command` a digest of what the job trains."""
+    last = os.path.join(cfg.save_dir, f"checkpoint_last{suffix}.pt")
+    named = cfg.restore_file.replace(".pt", f"{suffix}.pt")
+    elsewhere = cfg.restore_file != _LAST and not storage.same_file(named, last)
+    flags = [flag_name(name) for name in RESETS if cfg[name]] + ["--restore-file"] * elsewhere
+    if flags and cfg.finetune_from_model:
+        raise UsageError(f"--finetune-from-model resets all by itself; drop {' '.join(flags)}")
+    saved = checkpoints_in(cfg.save_dir, suffix)
+    newest = _newest(saved, last)
+    if newest is not None and flags and newest.header.command == command:
+        has_moved_on = elsewhere and not cfg.reset_optimizer and storage.exists(named)
+        if not (has_moved_on and Saved(named).updates > newest.updates):
+            logger.warning(
+                "this command has applied %s before, and goes on from its own %s. To start "
+                "again, use an empty --save-dir.",
+                " ".join(flags),
+                newest.path,
+            )
+            return Start(newest.path, goes_on=True)
+    if elsewhere:
+        return _named(named, "--restore-file")
     if newest is not None:
-        logger.warning(
-            "%s %s; going on from %s, the newest good checkpoint. To start afresh, use "
-            "an empty --save-dir.",
-            path,
-            problem,
-            newest,
-        )
-    elif exists:
+        if newest.path != last:
+            _announce(newest, last)
+        return Start(newest.path, goes_on=not flags)
+    if saved:
         raise UsageError(
-            f"{path} is damaged, and {save_dir} has no other checkpoint; to start afresh, remove it"
+            f"{saved[-1].path} is damaged, and {cfg.save_dir} has no other checkpoint that is "
+            "whole; to start afresh, remove the damaged files"
         )
-    return newest or path
+    for name in ("continue_once", "finetune_from_model") if cfg.restore_file == _LAST else ():
+        if cfg[name] is not None:
+            return _named(cfg[name], flag_name(name))
+    return Start(last)
+
+
+def _announce(newest: Saved, last: str) -> None:
+    problem = "does not exist"
+    if storage.exists(last):
+        updates = Saved(last).updates
+        problem = f"is of update {updates}" if 0 <= updates < newest.updates else "is damaged"
+    logger.warning(
+        "%s %s; going on from %s, the newest good checkpoint. To go back, name another with "
+        "--restore-file; to start afresh, use an empty --save-dir.",
+        last,
+        problem,
+        newest.path,
+    )
+
+
+@contextlib.contextmanager
+def setting_aside(
+    start: Start, suffix: str, updates: int, epoch: int, runs: int, first_save: str
+) -> Iterator[None]:
+    """Around a run's first save: move away what lies ahead of where it has started.
+
+    The run would overwrite those files, prune its own in their favour, or resume from them.
+    """
+    save_dir = os.path.dirname(first_save)
+    ahead = [
+        file.path
+        for file in checkpoints_in(save_dir, suffix)
+        if file.updates > updates or (file.named_epoch or 0) >= epoch or file.header.runs > runs
+    ]
+    # Killed during this save, the same command must still find what it has started from.
+    kept = [path for path in ahead if storage.same_file(path, start.path)]
+    if ahead:
+        taken = storage.names_in(save_dir)
+        number = next(n for n in itertools.count(1) if f"earlier-{n}" not in taken)
+        folder = os.path.join(save_dir, f"earlier-{number}")
+        logger.warning("this run has gone behind %d checkpoints; they go to %s", len(ahead), folder)
+        storage.make_folder(folder)
+        for path in ahead:
+            target = os.path.join(folder, os.path.basename(path))
+            (storage.copy if path in kept else storage.move)(path, target)
+    yield
+    for path in set(kept) - {first_save}:
+        storage.remove(path)

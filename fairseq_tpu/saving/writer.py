@@ -3,6 +3,8 @@
 import functools
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,27 +13,62 @@ from fairseq import checkpoint_utils
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.saving import storage
+from fairseq_tpu.saving.lock import Lock
+
+
+class SaveError(UsageError):
+    """A checkpoint could not be written."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where an epoch's iterator stood. To fairseq's saving, it is that iterator."""
+
+    epoch: int
+    at_end: bool
+    state: dict[str, Any]
+
+    @classmethod
+    def of(cls, iterator: Any) -> "Place":
+        return cls(iterator.epoch, iterator.end_of_epoch(), iterator.state_dict())
+
+    def end_of_epoch(self) -> bool:
+        return self.at_end
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.state
 
 
 class Writer:
-    def __init__(self) -> None:
+    def __init__(self, lock: Lock) -> None:
+        self._lock = lock
         self._thread: threading.Thread | None = None
-        self._failure: UsageError | None = None
+        self._failure: SaveError | None = None
+        self.around_first_save: Callable[[str], AbstractContextManager[Any]] = nullcontext
+        self.resumable_at: int | None = None
+        """The update of the last save that wrote all that a restart needs."""
 
     def start(self, save: Callable[[], None], save_dir: str) -> None:
         def run() -> None:
             try:
+                self._lock.confirm()
                 save()
             except Exception as error:
                 # torch hides a failed write behind an error about the file's length.
-                cause = error.__context__ if isinstance(error.__context__, OSError) else error
-                self._failure = UsageError(
-                    f"could not write a checkpoint to {save_dir}: {cause}. The older ones are "
-                    "intact; mend the cause, and the same command goes on from them."
+                hidden = isinstance(error, RuntimeError) and isinstance(error.__context__, OSError)
+                self._failure = SaveError(
+                    f"could not write a checkpoint to {save_dir}: "
+                    f"{error.__context__ if hidden else error}. The older ones are intact; mend "
+                    "the cause, and the same command goes on from them."
                 )
 
         self._thread = threading.Thread(target=run)
         self._thread.start()
+
+    def write(self, path: str, state: dict[str, Any]) -> None:
+        around, self.around_first_save = self.around_first_save, nullcontext
+        with around(path):
+            storage.write(path, lambda file: torch.save(state, file))
 
     def check(self) -> None:
         failure, self._failure = self._failure, None
@@ -41,19 +78,16 @@ class Writer:
     def wait(self) -> None:
         if self._thread is not None:
             self._thread.join()
-        if self._failure is not None:
-            self.check()
+        self.check()
 
 
-def _frozen(trainer: Any, iterator: Any) -> tuple[Any, Any]:
-    """What fairseq's saving asks of a trainer and an iterator, as they are now."""
+def _frozen(trainer: Any) -> Any:
+    """What fairseq's saving asks of a trainer, as it is now."""
     state, updates = trainer.snapshot(), trainer.get_num_updates()
-    position, at_end = iterator.state_dict(), iterator.end_of_epoch()
 
     def save(path: str, extra_state: dict[str, Any]) -> None:
         state["extra_state"].update(extra_state)
-        with storage.writing(path) as file:
-            torch.save(state, file)
+        trainer.writer.write(path, state)
 
     return SimpleNamespace(
         data_parallel_rank=None,  # Rank 0 would make a local folder of a URL.
@@ -62,8 +96,6 @@ def _frozen(trainer: Any, iterator: Any) -> tuple[Any, Any]:
         consolidate_optimizer=lambda: None,
         get_num_updates=lambda: updates,
         save_checkpoint=save,
-    ), SimpleNamespace(
-        epoch=iterator.epoch, end_of_epoch=lambda: at_end, state_dict=lambda: position
     )
 
 
@@ -72,7 +104,8 @@ def in_background(stock_save: Callable[..., None]) -> Callable[..., None]:
     def save(cfg: Any, trainer: Any, epoch_itr: Any, val_loss: float | None) -> None:
         if not hasattr(trainer, "writer"):
             return stock_save(cfg, trainer, epoch_itr, val_loss)
-        trainer.writer.wait()
+        with trainer.stopper.without_heartbeat():
+            trainer.writer.wait()
         if val_loss is not None:
             # fairseq keeps this on the function, and the training loop reads it at once.
             better = max if cfg.maximize_best_checkpoint_metric else min
@@ -82,9 +115,11 @@ def in_background(stock_save: Callable[..., None]) -> Callable[..., None]:
             return
         trainer.consolidate_optimizer()
         if trainer.should_save_checkpoint_on_current_rank:
-            frozen = _frozen(trainer, epoch_itr)
+            frozen = _frozen(trainer), Place.of(epoch_itr)
             trainer.writer.start(lambda: stock_save(cfg, *frozen, val_loss), cfg.save_dir)
         elif trainer.always_call_state_dict_during_save_checkpoint:
             trainer.state_dict()
+        if not (cfg.no_last_checkpoints or cfg.no_save_optimizer_state):
+            trainer.writer.resumable_at = trainer.get_num_updates()
 
     return save

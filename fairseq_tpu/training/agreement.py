@@ -83,8 +83,7 @@ def _facts(trainer: Any) -> dict[str, str]:
 def _check_save_dir(hosts: Hosts, save_dir: str) -> None:
     mark = f".hosts-{uuid.uuid4().hex}"
     if hosts.index == 0:
-        with storage.writing(os.path.join(save_dir, mark)):
-            pass
+        storage.write(os.path.join(save_dir, mark), lambda file: None)
     path = os.path.join(save_dir, hosts.gather(mark)[0])
     views = hosts.gather([storage.exists(path), save_dir])
     if hosts.index == 0:

@@ -1,23 +1,32 @@
 """Where fairseq's commands enter the plugin."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from fairseq.trainer import Trainer
 from omegaconf import DictConfig
+from torch.multiprocessing import ProcessExitedException
 
+import fairseq_tpu
 from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.options import PluginConfig
-from fairseq_tpu.training import evaluation, job, planned_trainer
+from fairseq_tpu.saving.lock import lock_save_dir
+from fairseq_tpu.training import evaluation, job
 from fairseq_tpu.training.hosts import Hosts, Pod
+from fairseq_tpu.training.planned_trainer import PlannedTrainer
+from fairseq_tpu.training.process import Process
 from fairseq_tpu.training.reference_trainer import ReferenceTrainer
 from fairseq_tpu.training.xla_trainer import XlaTrainer
 from fairseq_tpu.xla.devices import Devices, keep_compiled_graphs, open_devices, use_full_precision
 
 _PORT = 12390
+
+Main = Callable[..., Any]
 
 
 def meet_hosts(devices: Devices, options: PluginConfig) -> Hosts:
@@ -28,7 +37,7 @@ def meet_hosts(devices: Devices, options: PluginConfig) -> Hosts:
 
 
 def start_xla(cfg: DictConfig) -> tuple[Devices, job.XlaSettings, Hosts]:
-    """From here on the config describes the host's side, and each Trainer is an XlaTrainer."""
+    """From here on the config describes the host's side."""
     settings, options = job.take_xla_settings(cfg), job.options_of(cfg)
     devices = open_devices(cfg.distributed_training.distributed_world_size)
     job.count_replicas(options, devices.count)
@@ -37,12 +46,50 @@ def start_xla(cfg: DictConfig) -> tuple[Devices, job.XlaSettings, Hosts]:
     keep_compiled_graphs(devices, options.compile_cache, "highest" if options.parity else "default")
     hosts = meet_hosts(devices, options)
     job.set_everywhere(cfg, distributed_world_size=devices.count, distributed_rank=hosts.index)
-    XlaTrainer.launched = (devices, settings, hosts)
-    return XlaTrainer.launched
+    return devices, settings, hosts
 
 
-def _run_on_xla(cfg: DictConfig, main: Callable[..., Any], **kwargs: Any) -> None:
-    command = Path(main.__code__.co_filename).stem
+def _command(main: Main) -> str:
+    return Path(main.__code__.co_filename).stem
+
+
+def _new_trainer(process: Process | None) -> Any:
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        own = process or Process()
+        if cls is Trainer:
+            cls = ReferenceTrainer if own.devices is None else XlaTrainer
+        trainer: Any = object.__new__(cls)
+        if isinstance(trainer, PlannedTrainer):
+            trainer.process = own
+        return trainer
+
+    return staticmethod(new)
+
+
+def choosing_trainer(new: Callable[..., Any]) -> Any:
+    """For a script that calls fairseq's `main` itself, and so passes `_run` by."""
+    return _new_trainer(None)
+
+
+def _run(process: Process, main: Main, cfg: DictConfig, **kwargs: Any) -> None:
+    process.loop, saving = sys.modules.get(main.__module__), cfg.checkpoint
+    writes = _command(main) == "train" and not saving.no_save
+    if writes and cfg.distributed_training.distributed_rank == 0:
+        process.lock = lock_save_dir(saving.save_dir, saving.checkpoint_suffix or "")
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(process.lock.release)
+        cleanup.callback(lambda: process.trainer and process.trainer.finish())
+        cleanup.enter_context(mock.patch.object(Trainer, "__new__", _new_trainer(process)))
+        try:
+            main(cfg, **kwargs)
+        except Exception as error:
+            if process.trainer is not None:
+                process.trainer.stopper.rescue(error)
+            raise
+
+
+def _run_on_xla(cfg: DictConfig, main: Main, **kwargs: Any) -> None:
+    command = _command(main)
     if command not in ("train", "validate", "eval_lm"):
         raise UnsupportedError(f"--tpu does not support fairseq's {command}; drop the flag")
     devices, settings, hosts = start_xla(cfg)
@@ -53,44 +100,39 @@ def _run_on_xla(cfg: DictConfig, main: Callable[..., Any], **kwargs: Any) -> Non
         elif command == "eval_lm":
             evaluation.evaluate_language_model(cfg, devices, settings, main)
         else:
-            main(cfg, **kwargs)
+            _run(Process(devices, settings, hosts), main, cfg, **kwargs)
     except (Exception, KeyboardInterrupt) as error:
         failure = str(error).rstrip(".") or type(error).__name__
         raise
     finally:
-        XlaTrainer.launched = None
         hosts.leave(failure)
 
 
-def in_one_process(call_main: Callable[..., Any]) -> Callable[..., Any]:
+@contextlib.contextmanager
+def _without_traceback() -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, FileNotFoundError) as error:
+        sys.exit(f"error: {error}")
+    except ProcessExitedException as error:  # That rank has said why, unless it was killed.
+        sys.exit(error.exit_code if error.exit_code > 0 else f"error: {error}")
+
+
+def _run_rank(main: Main, cfg: DictConfig, **kwargs: Any) -> None:
+    """Without `--tpu`. With several GPUs, fairseq calls this in each process that it spawns."""
+    fairseq_tpu.activate()
+    with _without_traceback():
+        _run(Process(), main, cfg, **kwargs)
+
+
+def in_one_process(call_main: Main) -> Main:
     @functools.wraps(call_main)
-    def launch(cfg: DictConfig, main: Callable[..., Any], **kwargs: Any) -> None:
-        try:
-            try:
-                job.settle_options(cfg)
-                (_run_on_xla if cfg.common.tpu else call_main)(cfg, main, **kwargs)
-            finally:
-                planned_trainer.finish_current()
-        except (UsageError, FileNotFoundError) as error:
-            sys.exit(f"error: {error}")
+    def launch(cfg: DictConfig, main: Main, **kwargs: Any) -> None:
+        with _without_traceback():
+            job.settle_options(cfg)
+            if cfg.common.tpu:
+                _run_on_xla(cfg, main, **kwargs)
+            else:
+                call_main(cfg, functools.partial(_run_rank, main), **kwargs)
 
     return launch
-
-
-def choosing_trainer(new: Callable[..., Any]) -> Any:
-    def choose(cls: type, *args: Any, **kwargs: Any) -> Any:
-        if cls is Trainer:
-            cls = ReferenceTrainer if XlaTrainer.launched is None else XlaTrainer
-        return new(cls)
-
-    return staticmethod(choose)
-
-
-def after_flush(get_smoothed_values: Callable[[str], Any]) -> Callable[[str], Any]:
-    @functools.wraps(get_smoothed_values)
-    def flushed(name: str) -> Any:
-        if planned_trainer.current is not None:
-            planned_trainer.current.before_reading_meters(name)
-        return get_smoothed_values(name)
-
-    return flushed

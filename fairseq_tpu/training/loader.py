@@ -1,21 +1,33 @@
 """Make batches ahead of time: in worker processes, then onto the devices in a thread."""
 
 import contextlib
+import logging
 import queue
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.data._utils.signal_handling import _remove_worker_pids
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.training.groups import Group
-from fairseq_tpu.training.stopping import STOP_SIGNALS
 
+logger = logging.getLogger(__name__)
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _ON_DEVICE = 2
+_POLL_SECONDS = 0.1
+_SILENT_SECONDS = 30
+
+
+class Watcher(Protocol):
+    def while_waiting(self, seconds: float) -> None: ...
+
+    def loader_failed(self) -> None: ...
 
 
 class _Groups(Dataset):
@@ -59,13 +71,16 @@ class Loader:
         workers: int,
         upload: Callable[[Group], Group] | None = None,
         waited: Callable[[float], None] | None = None,
+        watcher: Watcher | None = None,
     ) -> None:
-        self._make, self._steps, self._upload, self._waited = make, steps, upload, waited
+        self._make, self._steps, self._upload = make, steps, upload
+        self._waited, self._watcher = waited, watcher
         self._workers = min(workers, len(steps))
         self._left = len(steps)
         self._made: Any = None
         self._ready: queue.Queue[Group | BaseException] = queue.Queue(_ON_DEVICE)
-        self._closing = threading.Event()
+        self._closed = False
+        self._uploading = threading.Lock()
         self._thread: threading.Thread | None = None
 
     def __iter__(self) -> Iterator[Group]:
@@ -84,36 +99,71 @@ class Loader:
         )
         with _signals_held():
             self._made = iter(loader)
-        if self._upload is not None:
-            self._thread = threading.Thread(
-                target=self._prefetch, args=(self._upload,), daemon=True
-            )
+        if self._workers:
+            # torch would report a worker's death from a signal handler, in the middle of an update.
+            _remove_worker_pids(id(self._made))
+            self._made._worker_pids_set = False
+        if self._upload is not None or self._workers:
+            self._thread = threading.Thread(target=self._prefetch, args=(self._made,), daemon=True)
             self._thread.start()
 
-    def _next_made(self) -> Group:
-        group = next(self._made)
-        if isinstance(group, UsageError):
-            raise group
-        return group
+    def _prefetch(self, made: Iterator[Any]) -> None:
+        for _ in self._steps:
+            try:
+                group = next(made)
+                with self._uploading:
+                    if self._upload and not self._closed and isinstance(group, Group):
+                        group = self._upload(group)
+            except BaseException as error:
+                group = error
+            if self._closed:
+                return
+            self._ready.put(group)
+            if isinstance(group, BaseException):
+                return
 
-    def _prefetch(self, upload: Callable[[Group], Group]) -> None:
-        try:
-            for _ in self._steps:
-                if self._closing.is_set():
-                    return
-                self._ready.put(upload(self._next_made()))
-        except BaseException as error:
-            self._ready.put(error)
+    def _check_workers(self) -> None:
+        for worker in self._made._workers if self._workers else ():
+            if worker.exitcode is not None:
+                raise UsageError(
+                    f"the data worker {worker.pid} has died with status {worker.exitcode}. If it "
+                    "was killed for memory (-9), lower --num-workers."
+                )
+
+    def _wait(self, began: float) -> Group | BaseException:
+        warn_at = _SILENT_SECONDS
+        while True:
+            with contextlib.suppress(queue.Empty):
+                group = self._ready.get(timeout=_POLL_SECONDS)
+                if isinstance(group, BaseException):
+                    self._check_workers()  # The likelier cause, and a clearer message.
+                return group
+            self._check_workers()
+            seconds = time.perf_counter() - began
+            if self._watcher is not None:
+                self._watcher.while_waiting(seconds)
+            if seconds > warn_at:
+                logger.warning(
+                    "no batch has come for %d s: a data worker is stopped or slow, or its disk is. "
+                    "SIGTERM saves and stops the run; --heartbeat-timeout does so by itself.",
+                    warn_at,
+                )
+                warn_at *= 2
 
     def __next__(self) -> Group:
         if not self._left:
             raise StopIteration
         began = time.perf_counter()
-        if self._made is None:
-            self._start()
-        group = self._next_made() if self._thread is None else self._ready.get()
-        if isinstance(group, BaseException):
-            raise group
+        try:
+            if self._made is None:
+                self._start()
+            group = next(self._made) if self._thread is None else self._wait(began)
+            if isinstance(group, BaseException):
+                raise group
+        except Exception:
+            if self._watcher is not None:
+                self._watcher.loader_failed()
+            raise
         self._left -= 1
         if not self._left:
             self.close()
@@ -122,14 +172,15 @@ class Loader:
         return group
 
     def close(self) -> None:
-        self._left = 0
-        self._closing.set()
-        while self._thread is not None and self._thread.is_alive():
-            while not self._ready.empty():
-                self._ready.get()
-            self._thread.join(0.01)
-        if self._workers and self._made is not None:
-            self._made._shutdown_workers()
-            for worker in self._made._workers:
-                worker.kill()  # One that is still busy; it ignores torch's SIGTERM.
-        self._made = None
+        """Waits for no worker, and for no thread that may be waiting for one."""
+        with self._uploading:
+            self._left, self._closed = 0, True
+        while not self._ready.empty():
+            self._ready.get()
+        made, self._made = self._made, None
+        if self._workers and made is not None:
+            made._shutdown = True  # torch's own shutdown asks the workers, and waits.
+            for worker, requests in zip(made._workers, made._index_queues, strict=True):
+                worker.kill()
+                worker.join(1)
+                requests.close()

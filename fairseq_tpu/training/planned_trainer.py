@@ -1,72 +1,45 @@
 """What a run has with and without `--tpu`: planned batches, and checkpoints in stock's format."""
 
+import contextlib
 import copy
 import functools
 import logging
 import sys
-from argparse import Namespace
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from fairseq import checkpoint_utils, utils
+from fairseq.logging import metrics
 from fairseq.trainer import Trainer
 
 from fairseq_tpu.batching.plan import Layout
-from fairseq_tpu.command_line import PREFIX
 from fairseq_tpu.modules import dropout
 from fairseq_tpu.optim.stock_state import adopt_mixed_precision
-from fairseq_tpu.options import GROUP, flag_name
+from fairseq_tpu.options import GROUP
 from fairseq_tpu.patches import replaced
-from fairseq_tpu.saving.recovery import resumable
+from fairseq_tpu.saving.contents import check_can_save, plain_config
 from fairseq_tpu.saving.writer import Writer
+from fairseq_tpu.training import resuming
 from fairseq_tpu.training.groups import Dealer, Group
 from fairseq_tpu.training.iterator import PlannedIterator
 from fairseq_tpu.training.job import count_replicas, options_of
 from fairseq_tpu.training.loader import Loader
 from fairseq_tpu.training.planner import Planner, Survey
-from fairseq_tpu.training.stopping import STOPPED_EARLY, StopRequest
+from fairseq_tpu.training.process import Process
+from fairseq_tpu.training.stopping import Stopper
 
 logger = logging.getLogger(__name__)
 
-current: "PlannedTrainer | None" = None
-"""The trainer of this process, for patches that fairseq calls without one."""
-
-
-def finish_current() -> None:
-    global current
-    trainer, current = current, None
-    if trainer is not None:
-        trainer.finish()
-
-
-def _without_plugin(node: Any) -> Any:
-    """A saved config that does not lead stock fairseq to look for us."""
-    if isinstance(node, Namespace):
-        return Namespace(**_without_plugin(vars(node)))
-    if not isinstance(node, dict):
-        return node
-    kept = {
-        k: _without_plugin(v) for k, v in node.items() if k != GROUP and not k.startswith(PREFIX)
-    }
-    if kept.get("user_dir") and Path(kept["user_dir"]).name == GROUP:
-        kept["user_dir"] = None
-    return kept
-
-
-def _flags_against_resuming(cfg: Any) -> str:
-    resets = ("reset_optimizer", "reset_lr_scheduler", "reset_dataloader")
-    names = [name for name in resets if cfg[name]]
-    names += ["restore_file"] * (cfg.restore_file != "checkpoint_last.pt")
-    return " ".join(map(flag_name, names))
-
 
 class PlannedTrainer(Trainer):
+    process: Process
+    """Set before `__init__`, whose arguments are fairseq's."""
+
     def __init__(
         self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
     ) -> None:
-        global current
         super().__init__(cfg, task, model, criterion, quantizer)
+        self.command = resuming.command_digest(self.cfg)
         self.options = options_of(self.cfg)
         task.plugin_options = self.options
         if self.options.parity:
@@ -74,11 +47,33 @@ class PlannedTrainer(Trainer):
         self._add_parts_of_subsets()
         self.replicas = count_replicas(self.options, self.device_count())
         task.replicas = self.replicas
-        self.writer, self.stop_request = Writer(), StopRequest()
+        self.writer, self.stopper = Writer(self.process.lock), Stopper(self)
         self.planner = Planner(self.cfg, self.options, task, model, self.replicas)
         self.train_iterator: PlannedIterator | None = None
         self._valid_iterator: PlannedIterator | None = None
-        current = self
+        self.epoch_iterator: Any = None
+        """`train_iterator`, or fairseq's own if the batches are not planned."""
+        self._gathered_optim_state = None  # fairseq sets it only at the first save.
+        self.started, self.started_at = False, 0
+        self._hooks = contextlib.ExitStack()
+        self._hook(metrics, "get_smoothed_values", self._read_meters)
+        self._hook(self.process.loop, "validate_and_save", self._validate_and_save)
+        self.process.trainer = self
+
+    def _hook(self, module: Any, name: str, method: Callable[..., Any]) -> None:
+        if hasattr(module, name):
+            hooked = functools.partial(method, getattr(module, name))
+            self._hooks.enter_context(replaced(module, name, hooked))
+
+    def _read_meters(self, stock: Callable[[str], Any], name: str) -> Any:
+        self.before_reading_meters(name)
+        return stock(name)
+
+    def _validate_and_save(self, stock: Callable[..., Any], *args: Any) -> Any:
+        self.stopper.validating = True
+        result = stock(*args)
+        self.stopper.validating = False
+        return result
 
     def _add_parts_of_subsets(self) -> None:
         if hasattr(self.task, "parts_of"):
@@ -95,7 +90,7 @@ class PlannedTrainer(Trainer):
         raise NotImplementedError
 
     def open_loader(self, training: bool, make: Callable[[int], Group], steps: range) -> Loader:
-        return Loader(make, steps, self.cfg.dataset.num_workers)
+        return Loader(make, steps, self.cfg.dataset.num_workers, watcher=self.stopper)
 
     def flush(self) -> None:
         """Read what the updates so far have left on the device, and log it."""
@@ -105,13 +100,33 @@ class PlannedTrainer(Trainer):
         self.flush()
 
     def finish(self) -> None:
+        self._hooks.close()
         for iterator in (self.train_iterator, self._valid_iterator):
             if iterator is not None:
                 iterator.close()
         try:
-            self.writer.wait()
+            with self.stopper.without_heartbeat():
+                self.writer.wait()
         finally:
-            self.stop_request.close()
+            self.stopper.close()
+
+    def resume(self, stock_load: Callable[..., Any], cfg: Any, **options: Any) -> Any:
+        return resuming.resume(stock_load, cfg, self, **options)
+
+    def start(self) -> None:
+        """What comes once, before the first update or validation."""
+        if self.started:
+            return
+        # fairscale's sharded state can only be read by all ranks together.
+        sharded = self.is_fsdp or self.cfg.distributed_training.zero_sharding == "os"
+        if not self.cfg.checkpoint.no_save and not sharded:
+            check_can_save(self.state_dict(), self.cfg.checkpoint.save_dir)
+        self.prepare()
+        self.stopper.listen()
+        self.started = True
+
+    def prepare(self) -> None:
+        """Get the devices ready."""
 
     def begin_epoch(self, epoch: int) -> None:
         if 0 < self.cfg.optimization.max_update <= self.get_num_updates():
@@ -119,36 +134,7 @@ class PlannedTrainer(Trainer):
             logger.info("done: the checkpoint has reached --max-update")
             sys.exit(0)
         super().begin_epoch(epoch)
-
-    def stop_signal(self) -> str | None:
-        return self.stop_request.signal
-
-    def stop_if_asked(self) -> None:
-        """Called between updates, and between the batches of a validation."""
-        self.writer.check()
-        if (signal := self.stop_signal()) is None or self._is_last_update():
-            return
-        self.flush()
-        cfg = self.cfg.checkpoint
-        cfg.no_last_checkpoints = False
-        checkpoint_utils.save_checkpoint(cfg, self, self.train_iterator, None)
-        self.writer.wait()
-        outlook = "the same command goes on from there"
-        if cfg.no_save:
-            outlook = "--no-save keeps nothing"
-        elif flags := _flags_against_resuming(cfg):
-            outlook = f"to go on from there, run the command without {flags}"
-        logger.warning("stopped by %s after update %d; %s", signal, self.get_num_updates(), outlook)
-        sys.exit(STOPPED_EARLY)
-
-    def _is_last_update(self) -> bool:
-        """Then the run validates and ends by itself, which a rerun would not do."""
-        limits, iterator = self.cfg.optimization, self.train_iterator
-        assert iterator is not None
-        return (
-            0 < limits.max_update <= self.get_num_updates()
-            or 0 < limits.max_epoch < iterator.next_epoch_idx
-        )
+        self.start()
 
     def snapshot(self) -> dict[str, Any]:
         """The state, safe from the updates that follow while it is written."""
@@ -173,6 +159,7 @@ class PlannedTrainer(Trainer):
         self.train_iterator = self._iterator(survey, layout, True, epoch, update_freq[:epoch][-1])
         if previous is None:
             self.planner.announce(survey, self.train_iterator.plan(shuffle=True))
+        self.epoch_iterator = self.train_iterator
         return self.train_iterator
 
     def validation_surveys(self) -> list[Survey]:
@@ -207,7 +194,8 @@ class PlannedTrainer(Trainer):
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
-        state["cfg"] = _without_plugin(state["cfg"])
+        state["cfg"] = plain_config(state["cfg"])
+        state["extra_state"][GROUP] = resuming.run_state(self)
         return state
 
     def load_checkpoint(
@@ -224,14 +212,6 @@ class PlannedTrainer(Trainer):
                 adopt_mixed_precision(state, self.optimizer, self.cfg.optimizer._name)
             return state
 
-        if flags := _flags_against_resuming(self.cfg.checkpoint):
-            logger.warning(
-                "with %s, this command does not go on from where it is stopped; "
-                "--finetune-from-model and --continue-once do",
-                flags,
-            )
-        if self.is_data_parallel_master:
-            filename = resumable(filename, self.cfg.checkpoint.save_dir, self.checkpoint_suffix)
         if self.data_parallel_world_size > 1:
             self.optimizer  # noqa: B018 (building it wraps the model, which all ranks must do)
         with replaced(checkpoint_utils, "load_checkpoint_to_cpu", load_and_adapt):

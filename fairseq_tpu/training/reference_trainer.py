@@ -50,12 +50,8 @@ class ReferenceTrainer(PlannedTrainer):
                 if self.data_parallel_world_size > 1:
                     self._keep_dummy_batch(iterator)
                 return iterator
-        return Trainer.get_train_iterator(self, epoch, *args, **kwargs)
-
-    def begin_epoch(self, epoch: int) -> None:
-        super().begin_epoch(epoch)
-        if self._planned and self.data_parallel_world_size == 1:
-            self.stop_request.listen()
+        self.epoch_iterator = Trainer.get_train_iterator(self, epoch, *args, **kwargs)
+        return self.epoch_iterator
 
     def _keep_dummy_batch(self, iterator: Any) -> None:
         """A rank without examples in a step still has to take part in it."""
@@ -84,11 +80,10 @@ class ReferenceTrainer(PlannedTrainer):
         records: dict[int, tuple[int, Any, Any]] = {}
         before = self.get_num_updates()
         step = self._recording(self.task.train_step, [replica for replica, _ in work], records)
-        with replaced(self.task, "train_step", step):
+        with self.stopper.updating(), replaced(self.task, "train_step", step):
             output = super().train_step([sample for _, sample in work], raise_oom)
         if self.get_num_updates() > before and rawloss.is_due(self.options, before + 1):
             self._pending.append((before + 1, list(records.values())))
-        self.stop_if_asked()
         return output
 
     def _recording(
@@ -121,6 +116,7 @@ class ReferenceTrainer(PlannedTrainer):
         return super().clip_grad_norm(clip_norm)
 
     def valid_step(self, sample: Any, raise_oom: bool = False) -> Any:
+        self.stopper.stop_if_asked()
         if not isinstance(sample, Group):
             return super().valid_step(sample, raise_oom)
         for own in sample.samples.values():

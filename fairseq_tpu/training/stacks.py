@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from fairseq_tpu.xla.devices import Devices
+from fairseq_tpu.xla.downloads import SplitDownloads
 
 _MOST_STACKED = 2**18
 """1 MiB in fp32."""
@@ -43,6 +44,7 @@ class Stacks:
         sharded: bool,
     ) -> None:
         self._devices, self.count, self.groups = devices, len(shapes), groups
+        self._downloads = SplitDownloads(devices)
         self.order = [index for group in groups for index in group]
         """The tensors' indices, stack by stack."""
         self.shapes: list[tuple[int, ...]] = []
@@ -96,8 +98,8 @@ class Stacks:
 
     def download(self, stacks: Sequence[Tensor]) -> list[Tensor]:
         devices = self._devices
-        if devices.hosts > 1 or all(split is None for split in self.splits):
+        if all(split is None for split in self.splits):
             whole = devices.download(stacks)
         else:
-            whole = [devices.download_split(stack) for stack in stacks]
+            whole = [self._downloads(*pair) for pair in zip(stacks, self.splits, strict=True)]
         return [x.clone() if x._is_view() else x for x in self.part(whole)]

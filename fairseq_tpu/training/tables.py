@@ -15,6 +15,7 @@ from fairseq_tpu.batching.shapes import round_up
 from fairseq_tpu.modules.bags import BAG_INPUTS, bag_mask, pool
 from fairseq_tpu.training.groups import Turn
 from fairseq_tpu.xla.devices import ACROSS_GROUPS, WITHIN_GROUP, Devices
+from fairseq_tpu.xla.downloads import SplitDownloads
 
 _COLUMNS = (None, WITHIN_GROUP)
 
@@ -22,6 +23,7 @@ _COLUMNS = (None, WITHIN_GROUP)
 class Tables:
     def __init__(self, weights: Sequence[Tensor], devices: Devices) -> None:
         self._weights, self._devices = weights, devices
+        self._downloads = SplitDownloads(devices)
         self.tensors: list[Tensor] = []
         """The joined table on the devices, if the model has any."""
         if weights:
@@ -68,12 +70,7 @@ class Tables:
 
     def copy_to_host(self) -> None:
         for tensor in self.tensors:
-            devices = self._devices
-            joined = (
-                devices.download([tensor])[0]
-                if devices.hosts > 1
-                else devices.download_split(tensor)
-            )
+            joined = self._downloads(tensor, _COLUMNS)
             for weight, rows in zip(
                 self._weights, joined.split([len(w) for w in self._weights]), strict=True
             ):

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from fairseq.logging import metrics
@@ -15,7 +15,6 @@ from fairseq_tpu.batching.plan import Layout
 from fairseq_tpu.batching.shapes import Shape
 from fairseq_tpu.chips import peak_flops
 from fairseq_tpu.criterions.registry import objective_for
-from fairseq_tpu.errors import UsageError
 from fairseq_tpu.optim.rules import rule_for
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.tasks.lookup import check_hooks
@@ -23,20 +22,21 @@ from fairseq_tpu.training import rawloss
 from fairseq_tpu.training.agreement import confirm_same_job
 from fairseq_tpu.training.forward import Forward, Work, build_forward, dealer_for
 from fairseq_tpu.training.groups import Dealer, Group
-from fairseq_tpu.training.hosts import Hosts
-from fairseq_tpu.training.job import XlaSettings, lookup
+from fairseq_tpu.training.job import lookup
 from fairseq_tpu.training.loader import Loader
 from fairseq_tpu.training.output import write_whole
 from fairseq_tpu.training.planned_trainer import PlannedTrainer
 from fairseq_tpu.training.profiling import Profile
+from fairseq_tpu.training.stopping import DivergedError
 from fairseq_tpu.training.summary import Summary
 from fairseq_tpu.training.update import Report, Updater
 from fairseq_tpu.training.validation import validate_group
 from fairseq_tpu.xla import diagnostics
-from fairseq_tpu.xla.devices import Devices
 from fairseq_tpu.xla.program import Policy
 
 logger = logging.getLogger(__name__)
+
+_UPDATES_AHEAD = 2
 
 
 def largest_first(layout: Layout) -> list[Shape]:
@@ -44,23 +44,23 @@ def largest_first(layout: Layout) -> list[Shape]:
 
 
 class XlaTrainer(PlannedTrainer):
-    launched: ClassVar[tuple[Devices, XlaSettings, Hosts] | None] = None
     forward: Forward
     updater: Updater
 
     def __init__(
         self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
     ) -> None:
-        assert self.launched is not None
-        self.devices, self.settings, self.hosts = self.launched
+        process = self.process
+        assert process.devices is not None
+        self.devices, self.settings, self.hosts = process.devices, process.settings, process.hosts
         self.objective = objective_for(criterion, model)
         check_hooks(task, cfg.task._name)
         with replaced(torch.cuda, "is_available", lambda: False):
             super().__init__(cfg, task, model, criterion, quantizer)
         self.summary = Summary()
         self._profile = Profile(self.options.profile_dir, self.devices)
-        self._started = False
         self._pending: list[tuple[int, Report]] = []
+        """The reports of the updates since the last log point. The newest are on the devices."""
         self._skipped_in_a_row = 0
         self._host_weights_at = self._host_optimizer_at = -1
 
@@ -82,14 +82,6 @@ class XlaTrainer(PlannedTrainer):
             self.settings.shard_optimizer or self.devices.group_size > 1
         )  # All hosts gather them.
 
-    def stop_signal(self) -> str | None:
-        """All hosts get the same answer, and host 0's clock for --stop-time-hours."""
-        views = self.hosts.gather(
-            [self.stop_request.signal, self._local_cumulative_training_time()]
-        )
-        self._cumulative_training_time = views[0][1]
-        return next((signal for signal, _ in views if signal), None)
-
     def snapshot(self) -> dict[str, Any]:
         return self.state_dict()  # A later download replaces the host's tensors; it changes none.
 
@@ -102,17 +94,17 @@ class XlaTrainer(PlannedTrainer):
     def open_loader(self, training: bool, make: Callable[[int], Group], steps: range) -> Loader:
         waited = self.summary.add_wait if training else None
         workers = self.cfg.dataset.num_workers
-        return Loader(make, steps, workers, lambda group: self.forward.upload(group), waited)
+        return Loader(
+            make, steps, workers, lambda group: self.forward.upload(group), waited, self.stopper
+        )
+
+    def prepare(self) -> None:
+        confirm_same_job(self.hosts, self)
+        self.move_to_devices()
+        self.compile_all()
 
     def begin_epoch(self, epoch: int) -> None:
-        if not self._started:
-            confirm_same_job(self.hosts, self)
         super().begin_epoch(epoch)
-        if not self._started:
-            self.move_to_devices()
-            self.compile_all()
-            self.stop_request.listen()
-            self._started = True
         # A speed meter drops its first value, and ours come a log interval at a time.
         with metrics.aggregate("train_inner"):
             for name, priority, digits in (("wps", 90, 1), ("ups", 100, 2)):
@@ -161,6 +153,9 @@ class XlaTrainer(PlannedTrainer):
                     self._rehearse(group)
                 else:
                     self.forward.evaluate(group.turns[0])
+        if self.devices.hosts > 1 and self.always_call_state_dict_during_save_checkpoint:
+            self.forward.weights.copy_to_host()  # On a pod, that takes graphs too.
+            self.updater.state.copy_to_host()
         self.forward.policy.planning = False
         self.summary.planned_graphs, seconds = diagnostics.compiles()
         logger.info("compiled %d graphs in %.1f s", self.summary.planned_graphs, seconds)
@@ -173,18 +168,26 @@ class XlaTrainer(PlannedTrainer):
 
     @metrics.aggregate("train")
     def train_step(self, samples: list[Group], raise_oom: bool = False) -> dict[str, Any]:
-        began = time.perf_counter()
-        metrics.log_start_time("train_wall", priority=800, round=0)
-        self.forward.num_updates = self.get_num_updates()
-        report = self.updater.update(samples)
-        self.set_num_updates(self.get_num_updates() + 1)
-        self._pending.append((self.get_num_updates(), report))
-        metrics.log_stop_time("train_wall")
-        self.summary.updates += 1
-        self.summary.working += time.perf_counter() - began
-        self._profile.after_update(self.summary.updates)
-        self.stop_if_asked()
+        with self.stopper.updating():
+            began = time.perf_counter()
+            metrics.log_start_time("train_wall", priority=800, round=0)
+            self.forward.num_updates = self.get_num_updates()
+            report = self.updater.update(samples)
+            self.set_num_updates(self.get_num_updates() + 1)
+            self._pending.append((self.get_num_updates(), report))
+            self._keep_near_the_devices()
+            metrics.log_stop_time("train_wall")
+            self.summary.updates += 1
+            self.summary.working += time.perf_counter() - began
+            self._profile.after_update(self.summary.updates)
         return {}
+
+    def _keep_near_the_devices(self) -> None:
+        """Far ahead, the host would block in torch_xla with the GIL, deaf to signals and peers."""
+        if len(self._pending) > _UPDATES_AHEAD:
+            update, report = self._pending[-1 - _UPDATES_AHEAD]
+            tally, norm = self.devices.download(report)
+            self._pending[-1 - _UPDATES_AHEAD] = update, (tally, norm)
 
     def flush(self) -> None:
         if not self._pending:
@@ -231,7 +234,7 @@ class XlaTrainer(PlannedTrainer):
         for update in updates:
             self._skipped_in_a_row = (self._skipped_in_a_row + 1) * (update in skipped)
             if 0 < self.options.max_skipped_updates <= self._skipped_in_a_row:
-                raise UsageError(
+                raise DivergedError(
                     f"the gradient was not finite in {self._skipped_in_a_row} updates in a row, up "
                     f"to update {update}. No checkpoint holds them. Lower --lr, check the data, or "
                     "raise --max-skipped-updates."
@@ -249,29 +252,28 @@ class XlaTrainer(PlannedTrainer):
 
     @metrics.aggregate("valid")
     def valid_step(self, sample: Group, raise_oom: bool = False) -> None:
-        self.stop_if_asked()
+        self.stopper.stop_if_asked()
         outputs = validate_group(self.forward, sample, self.task, self.get_model(), self.hosts)
         if outputs[0]["sample_size"]:
             self._reduce_and_log_stats(outputs, outputs[0]["sample_size"])
 
     def _copy_to_host(self, optimizer: bool) -> None:
         now = self.get_num_updates()
-        if self._started and self._host_weights_at != now:
+        if self.started and self._host_weights_at != now:
             self.forward.weights.copy_to_host()
             self._host_weights_at = now
-        if self._started and optimizer and self._host_optimizer_at != now:
+        if self.started and optimizer and self._host_optimizer_at != now:
             self.updater.state.copy_to_host()
             self._host_optimizer_at = now
 
     def state_dict(self) -> dict[str, Any]:
         self.flush()
         self._copy_to_host(optimizer=not self.cfg.checkpoint.no_save_optimizer_state)
-        self._gathered_optim_state = None
         return super().state_dict()
 
     def finish(self) -> None:
-        if self._started:
+        if self.started:
             self._profile.finish()
         super().finish()
-        if self._started:
+        if self.started:
             self.summary.log()

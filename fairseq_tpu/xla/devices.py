@@ -240,15 +240,14 @@ def use_full_precision() -> None:
 
 
 def keep_compiled_graphs(devices: Devices, folder: str | None, precision: str) -> None:
-    if folder == "off" or (folder is None and devices.kind != "TPU"):
+    if folder is None or folder == "off":
         return
-    if devices.kind != "TPU":
-        logger.warning("XLA:CPU writes to --compile-cache, but cannot read it again")
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    # A graph's key leaves out the matmul precision, and hosts must not write to the same file.
-    path = os.path.join(
-        folder or os.path.join(home, "fairseq_tpu"), precision, f"host{devices.host}"
+    logger.warning(
+        "torch_xla 2.9 writes to --compile-cache, but fails to read it again (on XLA:CPU, and on "
+        "TPUs by pytorch/xla issue 9094); expect every start to compile"
     )
+    # A graph's key leaves out the matmul precision, and hosts must not write to the same file.
+    path = os.path.join(folder, precision, f"host{devices.host}")
     try:
         os.makedirs(path, exist_ok=True)
     except OSError as error:

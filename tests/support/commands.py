@@ -18,6 +18,7 @@ import numpy as np
 
 PLUGIN = "--user-dir fairseq_tpu"
 TEST_PLUGIN = ["--user-dir", Path(__file__).parents[1] / "user_plugin"]
+FAULTY = ["--user-dir", Path(__file__).parents[1] / "faulty_plugin"]
 LOGGING = "--log-format json --log-interval 1"
 TIMEOUT = 900
 
@@ -109,7 +110,7 @@ def _child(command, arguments, environment, folder, log):
 
 
 def _checked(result, fails):
-    assert (result.status != 0) == fails, f"exit status {result.status}\n{result.output[-5000:]}"
+    assert (result.status != 0) == fails, f"exit status {result.status}\n{result.output[-2500:]}"
     return result
 
 
@@ -141,9 +142,16 @@ class Started:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, number)
 
-    def result(self):
-        self.process.join(TIMEOUT)
+    def wait_until_silent(self, seconds):
+        size = None
+        while size != (size := self._log.stat().st_size):
+            time.sleep(seconds)
+
+    def result(self, timeout=TIMEOUT):
+        self.process.join(timeout)
         self.process.kill()
+        while self.process.exitcode is None:  # `join` would wait for its workers too.
+            time.sleep(0.02)
         return Run(self.process.exitcode, self._log.read_text())
 
 

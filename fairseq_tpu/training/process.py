@@ -1,0 +1,22 @@
+"""What a process has set up by the time that fairseq builds its trainer."""
+
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+from fairseq_tpu.saving.lock import Lock
+from fairseq_tpu.training.hosts import Hosts
+from fairseq_tpu.training.job import XlaSettings
+from fairseq_tpu.xla.devices import Devices
+
+
+@dataclass
+class Process:
+    devices: Devices | None = None
+    """None without `--tpu`."""
+    settings: XlaSettings = field(default_factory=XlaSettings)
+    hosts: Hosts = field(default_factory=Hosts)
+    lock: Lock = field(default_factory=Lock)
+    loop: Any = field(default_factory=lambda: sys.modules.get("fairseq_cli.train"))
+    """The module with the training loop."""
+    trainer: Any = None

@@ -1,0 +1,164 @@
+"""Take a run up where it was left, with what fairseq's own checkpoint forgets."""
+
+import copy
+import dataclasses
+import functools
+import hashlib
+import json
+import logging
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+from fairseq.dataclass import configs
+from fairseq.distributed import utils as distributed_utils
+
+from fairseq_tpu.errors import UsageError
+from fairseq_tpu.options import GROUP
+from fairseq_tpu.patches import replaced
+from fairseq_tpu.saving import recovery
+from fairseq_tpu.saving.contents import plain_config
+from fairseq_tpu.saving.writer import Place
+
+logger = logging.getLogger(__name__)
+
+VERSION = 1
+
+_TRAINED = ("task", "model", "criterion", "optimizer", "lr_scheduler", "optimization")
+_MAY_CHANGE = {"max_update", "max_epoch", "stop_time_hours", "update_freq", "seed"} | {
+    field.name
+    for group in (
+        configs.CommonConfig,
+        configs.DistributedTrainingConfig,
+        configs.DatasetConfig,
+        configs.CheckpointConfig,
+    )
+    for field in dataclasses.fields(group)
+}
+
+
+def command_digest(cfg: Any) -> str:
+    """The same for a job that is started again, maybe on other devices or for longer."""
+    groups = [plain_config(cfg[name]) or {} for name in _TRAINED]
+    settings: list[Any] = [
+        {key: value for key, value in group.items() if key not in _MAY_CHANGE}
+        for group in (vars(own) if isinstance(own, Namespace) else own for own in groups)
+    ]
+    settings += [cfg.checkpoint[name] for name in ("restore_file", *recovery.RESETS)]
+    settings += [cfg.common.seed, cfg.dataset.train_subset]
+    return hashlib.sha256(json.dumps(settings, default=str, sort_keys=True).encode()).hexdigest()
+
+
+def _patience(trainer: Any) -> dict[str, Any]:
+    """fairseq keeps the count on this function."""
+    return vars(getattr(trainer.process.loop, "should_stop_early", Namespace()))
+
+
+def run_state(trainer: Any) -> dict[str, Any]:
+    stopper, counted = trainer.stopper, _patience(trainer)
+    interrupted = stopper.stopping and stopper.validating
+    return {
+        "version": VERSION,
+        "command": trainer.command,
+        "metric": trainer.cfg.checkpoint.best_checkpoint_metric,
+        "patience": {name: counted[name] for name in ("best", "num_runs") if name in counted},
+        "validation_due": [stopper.place.epoch, stopper.place.at_end] if interrupted else None,
+    }
+
+
+def _choose(cfg: Any, trainer: Any) -> recovery.Start:
+    start = None
+    if trainer.is_data_parallel_master or trainer.should_save_checkpoint_on_current_rank:
+        start = recovery.choose_start(cfg, trainer.checkpoint_suffix, trainer.command)
+    if trainer.data_parallel_world_size > 1:
+        group = trainer.data_parallel_process_group
+        first = distributed_utils.broadcast_object(
+            [start and vars(start)], 0, group, trainer.device
+        )
+        start = start or recovery.Start(**first[0])
+    assert start is not None
+    return start
+
+
+def _keep_count(trainer: Any, path: str) -> None:
+    """Without the optimizer's state, fairseq would count from 0 again."""
+    last = trainer._optim_history[-1]
+    if trainer.get_num_updates() != last["num_updates"]:
+        logger.warning(
+            "%s has no optimizer state (--no-save-optimizer-state): the run goes on from update %d "
+            "with a fresh optimizer",
+            path,
+            last["num_updates"],
+        )
+        trainer.lr_scheduler.load_state_dict(last["lr_scheduler_state"])
+        trainer.set_num_updates(last["num_updates"])
+
+
+def _finish_validation(trainer: Any, place: Place) -> None:
+    logger.info("making up for the validation that the stop cut short")
+    trainer.start()
+    subsets = trainer.cfg.dataset.valid_subset.split(",")
+    losses, done = trainer.process.loop.validate_and_save(
+        trainer.cfg, trainer, trainer.task, place, subsets, place.at_end
+    )
+    if done:
+        sys.exit(0)
+    if place.at_end:
+        trainer.lr_step(place.epoch, losses[0])
+
+
+def _go_on(trainer: Any, extra_state: dict[str, Any]) -> None:
+    stored, cfg = extra_state.get(GROUP), trainer.cfg.checkpoint
+    if stored is None:
+        return
+    if stored["version"] > VERSION:
+        raise UsageError("the checkpoint was written by a newer fairseq_tpu; upgrade")
+    if stored["metric"] == cfg.best_checkpoint_metric:
+        _patience(trainer).update(stored["patience"])
+        if 0 < cfg.patience <= stored["patience"].get("num_runs", 0):
+            logger.info("done: the checkpoint has run out of --patience; raise it to go on")
+            sys.exit(0)
+    if stored["validation_due"]:
+        epoch, at_end = stored["validation_due"]
+        trainer.stopper.place = Place(epoch, at_end, extra_state["train_iterator"])
+        _finish_validation(trainer, trainer.stopper.place)
+
+
+def resume(stock_load: Callable[..., Any], cfg: Any, trainer: Any, **options: Any) -> Any:
+    start, load = _choose(cfg, trainer), trainer.load_checkpoint
+    if start.goes_on:
+        cfg = copy.deepcopy(cfg)
+        cfg.finetune_from_model = None
+        for name in recovery.RESETS:
+            cfg[name] = False
+
+    def load_chosen(unused: str, *args: Any, **kwargs: Any) -> Any:
+        extra_state = load(start.path, *args, **kwargs)
+        if start.goes_on:
+            _keep_count(trainer, start.path)
+        return extra_state
+
+    with replaced(trainer, "load_checkpoint", load_chosen):
+        extra_state, iterator = stock_load(cfg, trainer, **options)
+    trainer.started_at = updates = trainer.get_num_updates()
+    trainer.stopper.place = Place.of(iterator)
+    if start.goes_on:
+        trainer.writer.resumable_at = updates
+        _go_on(trainer, extra_state)
+    else:
+        runs = len(trainer._optim_history)
+        trainer.writer.around_first_save = functools.partial(
+            recovery.setting_aside, start, trainer.checkpoint_suffix, updates, iterator.epoch, runs
+        )
+    return extra_state, iterator
+
+
+def from_the_newest(stock_load: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock_load)
+    def load(cfg: Any, trainer: Any, **options: Any) -> Any:
+        if hasattr(trainer, "resume"):
+            return trainer.resume(stock_load, cfg, **options)
+        return stock_load(cfg, trainer, **options)
+
+    return load

@@ -1,0 +1,88 @@
+"""A machine with the fault, or the build, that the environment names."""
+
+import os
+import signal
+import time
+
+import torch
+from fairseq.data import LanguagePairDataset
+from fairseq.tasks.translation import TranslationTask
+
+import fairseq_tpu
+from fairseq_tpu.training.planned_trainer import PlannedTrainer
+from fairseq_tpu.training.xla_trainer import XlaTrainer
+from fairseq_tpu.xla import downloads
+
+fairseq_tpu.activate()
+
+
+def before(owner, name, action):
+    stock = getattr(owner, name)
+
+    def hooked(self, *args, **kwargs):
+        action(self, *args)
+        return stock(self, *args, **kwargs)
+
+    setattr(owner, name, hooked)
+
+
+def at_update(variable, method, action):
+    if variable in os.environ:
+        update = int(os.environ[variable])
+        before(PlannedTrainer, method, lambda t, *_: t.get_num_updates() == update and action())
+
+
+def terminate():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+at_update("SIGTERM_IN_VALIDATION", "begin_valid_epoch", terminate)
+at_update("HANG_IN_VALIDATION", "begin_valid_epoch", lambda: time.sleep(999))
+
+if "SIGTERM_AT" in os.environ:
+    before(
+        PlannedTrainer,
+        "set_num_updates",
+        lambda _, update: update == int(os.environ["SIGTERM_AT"]) and terminate(),
+    )
+
+if fault := os.environ.get("WORKER"):
+
+    def strike(dataset, items):
+        if torch.utils.data.get_worker_info() and any(item["id"] == 77 for item in items):
+            if fault == "raises":
+                raise LookupError("example 77 is unreadable")
+            print(f"the worker gets {fault}", flush=True)
+            os.kill(os.getpid(), getattr(signal, fault))
+
+    before(LanguagePairDataset, "collater", strike)
+
+if "UNPICKLABLE" in os.environ:
+    TranslationTask.state_dict = lambda task: {"tokenizer": lambda text: text}
+
+if "POD_DOWNLOADS" in os.environ:
+    # Only for downloads: an upload would take these rows for one host's share.
+    downloads.MOST_ELEMENTS = 200
+    download = downloads.SplitDownloads.__call__
+
+    def as_on_a_pod(self, tensor, split):
+        self._devices.hosts = 2
+        try:
+            return download(self, tensor, split)
+        finally:
+            self._devices.hosts = 1
+
+    downloads.SplitDownloads.__call__ = as_on_a_pod
+
+if "COUNT_REPORTS" in os.environ:
+
+    def count(trainer, samples):
+        print("reports on the devices:", sum(tally.is_xla for _, (tally, _) in trainer._pending))
+
+    before(XlaTrainer, "train_step", count)
+
+if "GLOO_RANKS" in os.environ:
+    torch.cuda.device_count = lambda: int(os.environ["GLOO_RANKS"])
+
+if "POD" in os.environ or "MOST_BYTES" in os.environ:
+    import user_plugin  # noqa: F401
