@@ -19,6 +19,8 @@ _AGAIN = "copy it again, or prepare the data again"
 def _check_dictionary(path: Path, lines: list[str], reserved: dict[str, int]) -> None:
     seen = dict.fromkeys(reserved, 0)
     for number, line in enumerate(lines, 1):
+        if not line:
+            continue
         entry = line.rstrip().removesuffix(" #fairseq:overwrite")
         word, space, count = entry.rpartition(" ")
         if not space or not count.lstrip("+-").isdecimal():
@@ -44,7 +46,7 @@ def checking_dictionary(add_from_file: Callable[[Any, Any], None]) -> Callable[[
             if not lines:
                 raise UsageError(f"{f} is empty; {_AGAIN}")
             _check_dictionary(Path(f), lines, self.indices)
-            f = io.StringIO("".join(line + "\n" for line in lines), newline="\n")
+            f = io.StringIO("".join(line + "\n" for line in lines if line), newline="\n")
         add_from_file(self, f)
 
     return checked

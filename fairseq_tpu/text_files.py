@@ -1,66 +1,121 @@
 """Read text files as people save them."""
 
-import codecs
-import gzip
-import io
-import zlib
-from collections.abc import Iterator
+import contextlib
+import csv
+import re
+from collections.abc import Generator, Iterable, Iterator
+from decimal import Decimal
 from pathlib import Path
-from typing import IO, Any
+
+import webencodings
+from xopen import xopen
 
 from fairseq_tpu.errors import UsageError
 
+_COMPRESSED = (".gz", ".xz", ".bz2", ".zst")
+_BYTES_AT_ONCE = 1 << 16
+_UNDECODED = re.compile(r"[\ud800-\udfff]")
+# Two programs that each turn LF into CRLF leave two returns, and mean one line.
+_LINE_END = re.compile(r"(?<=\n)|(?<=\r)(?!\r*\n)")
+# 17.000 is left out, since much of the world means seventeen thousand.
+_WHOLE = re.compile(r"[-+]?\d+(?:\.00?|(?:\.\d+)?[eE]\+?\d\d?)?")
+
 
 def find(path: Path) -> Path:
-    for candidate in (path, path.with_name(path.name + ".gz")):
+    for suffix in ("", *_COMPRESSED):
+        candidate = Path(f"{path}{suffix}")
         if candidate.exists() and not candidate.is_dir():
             return candidate
-    raise UsageError(f"there is no file {path} (or {path.name}.gz)")
+    raise UsageError(f"there is no file {path} (nor with {', '.join(_COMPRESSED)})")
 
 
-def open_text(path: Path, lone_returns: bool) -> IO[str]:
-    raw: Any = open(path, "rb")  # noqa: SIM115 (closed with its wrapper)
-    if raw.peek(2)[:2] == b"\x1f\x8b":
-        raw.close()
-        raw = gzip.open(path)  # noqa: SIM115
-    utf16 = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    encoding = "utf-16" if utf16 else "utf-8-sig"
-    return io.TextIOWrapper(
-        raw, encoding, errors="surrogateescape", newline=None if lone_returns else "\n"
-    )
+def _decoded(path: Path) -> Generator[str, None, None]:
+    # Given a file without a name, xopen goes by the content: browsers unzip and keep the ".gz".
+    with open(path, "rb") as named, open(named.fileno(), "rb", closefd=False) as nameless:
+        try:
+            with xopen(nameless, "rb", threads=0) as file:
+                chunks = iter(lambda: file.read(_BYTES_AT_ONCE), b"")
+                yield from webencodings.iter_decode(chunks, "utf-8", "surrogateescape")[0]
+        except Exception as error:  # Each decompressor has error classes of its own.
+            raise UsageError(f"{path} is damaged or cut off ({error}); copy it again") from None
 
 
-def read_lines(path: Path, lone_returns: bool = False) -> Iterator[str]:
-    """Lines without their endings, and without the blank lines at the file's end.
+def _split(chunks: Iterable[str]) -> Iterator[str]:
+    """At line feeds alone; `str.splitlines` would also split at U+2028 and its like."""
+    begun: list[str] = []
+    for chunk in chunks:
+        *ended, rest = chunk.split("\n")
+        for line in ended:
+            yield "".join([*begun, line, "\n"])
+            begun = []
+        begun.append(rest)
+    if last := "".join(begun):
+        yield last
+
+
+@contextlib.contextmanager
+def open_text(path: Path, lone_returns: bool) -> Iterator[Iterator[str]]:
+    """Lines with their endings, unchecked. The file is opened once, so it may be a pipe."""
+    with contextlib.closing(_decoded(path)) as chunks:
+        lines = _split(chunks)
+        if lone_returns:
+            lines = (
+                part
+                for line in lines
+                for part in (_LINE_END.split(line) if "\r" in line else (line,))
+                if part
+            )
+        yield lines
+
+
+def all_lines(path: Path, lone_returns: bool = False) -> Iterator[str]:
+    """Every line, without its ending. A line of spaces is empty.
 
     With `lone_returns`, a carriage return alone ends a line too; otherwise it is an error.
     """
-    blank = 0
+    with open_text(path, lone_returns) as lines:
+        for number, line in enumerate(lines, 1):
+            line = line.rstrip("\r\n")
+            _check(path, number, line)
+            yield line if line.strip() else ""
+
+
+def read_lines(path: Path, lone_returns: bool = False) -> Iterator[str]:
+    """`all_lines`, without the empty ones at the file's end."""
+    empty = 0
+    for line in all_lines(path, lone_returns):
+        if not line:
+            empty += 1
+            continue
+        yield from [""] * empty
+        empty = 0
+        yield line
+
+
+def split_fields(line: str, delimiter: str = "\t") -> list[str]:
+    """One row of a table. It never spans lines: an open quote would swallow the rows below."""
     try:
-        with open_text(path, lone_returns) as file:
-            for number, line in enumerate(file, 1):
-                line = line.rstrip("\r\n")
-                _check(path, number, line)
-                if not line.strip():
-                    blank += 1
-                    continue
-                yield from [""] * blank
-                blank = 0
-                yield line
-    except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeError) as error:
-        raise UsageError(f"{path} is damaged or cut off ({error}); copy it again") from None
+        fields = next(csv.reader([line], delimiter=delimiter, strict=True))
+    except csv.Error:  # Quotation marks that belong to the text.
+        fields = line.split(delimiter)
+    return [field.strip() for field in fields]
+
+
+def whole_number(field: str) -> int | None:
+    """Also 12.0 and 1.2e1, as pandas and spreadsheets write 12."""
+    if not _WHOLE.fullmatch(field):
+        return None
+    value = Decimal(field)
+    return int(value) if value == int(value) else None
 
 
 def _check(path: Path, number: int, line: str) -> None:
+    # UTF-16 without a byte-order mark, and UTF-32, can be valid UTF-8 that is full of NULs.
+    wide = number == 1 and line.count("\0") > max(1, len(line) / 3)
+    if wide or (not line.isascii() and _UNDECODED.search(line)):
+        raise UsageError(f"{path}, line {number}: this is not UTF-8; save the file as UTF-8")
     if "\r" in line:
         raise UsageError(
             f"{path}, line {number}: a carriage return stands alone, and some tools would start a "
             "new line there. Replace it with a space, or with a newline if it ends a line."
         )
-    if not line.isascii():
-        try:
-            line.encode()
-        except UnicodeEncodeError:
-            raise UsageError(
-                f"{path}, line {number}: this is not UTF-8; save the file as UTF-8"
-            ) from None

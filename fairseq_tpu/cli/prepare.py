@@ -16,7 +16,7 @@ def _text_parser(kinds: Any, name: str, summary: str, files: str) -> argparse.Ar
         name,
         help=summary,
         description=f"{summary[0].upper()}{summary[1:]}. The text is UTF-8 with one sentence per "
-        f"line, in {files}; gzip is read too.",
+        f"line, in {files}; compressed files and pipes are read too.",
     )
     for split in ("train", "valid", "test"):
         parser.add_argument(
@@ -107,7 +107,7 @@ def add_parser(commands: Any) -> None:
         "--transcripts",
         type=Path,
         metavar="FILE",
-        help="lines of a clip's path, a tab and its text; adds letter labels",
+        help="lines of a clip's path or name, a tab and its text; adds letter labels",
     )
     audio.add_argument("--valid-percent", type=float, default=1, metavar="P", help="(default: 1)")
     audio.add_argument(
@@ -118,7 +118,7 @@ def add_parser(commands: Any) -> None:
     summary = "Criteo's click log, for DLRM"
     clicks = kinds.add_parser("criteo", help=summary, description=f"Convert {summary}.")
     clicks.add_argument(
-        "file", type=Path, help="lines of a label, 13 integers and 26 hashes; gzip is read too"
+        "file", type=Path, help="lines of a label, 13 integers and 26 hashes; may be compressed"
     )
     clicks.add_argument("--out", type=Path, required=True, help="the folder to write")
     clicks.add_argument(

@@ -4,7 +4,8 @@ import itertools
 import re
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,12 +16,16 @@ from fairseq.data import Dictionary, indexed_dataset
 from tqdm import tqdm
 
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.preparing.corpus import Text, aligned, survey
 from fairseq_tpu.preparing.folder import new_folder
-from fairseq_tpu.text_files import find, read_lines
+from fairseq_tpu.text_files import find
 
 MODEL = "sentencepiece.model"
 _SENTENCES_FOR_PIECES = 5_000_000
 _LINES_AT_ONCE = 10_000
+_LONGEST_SENTENCE = 4192
+"""In bytes. SentencePiece learns nothing from a longer one, and does not say so."""
+_PASSAGE = re.compile(r".{1,500}(?: |$)|.{500}")
 
 
 @dataclass(frozen=True)
@@ -34,20 +39,25 @@ class TextJob:
         return find(Path(f"{self.splits[split]}.{language}"))
 
 
-def _count_lines(path: Path) -> int:
-    count = sum(1 for _ in read_lines(path))
-    if not count:
-        raise UsageError(f"{path} has no text")
-    return count
+def _sentences(texts: Sequence[Text]) -> Iterator[str]:
+    """No piece spans a space, so cutting a document at spaces changes no count.
+
+    A higher limit would not do: the trainer aborts on a long run of text without spaces.
+    """
+    for text in texts:
+        for line in filter(None, text.lines()):
+            # It also skips a sentence with this character, its own mark for an unknown one.
+            line = line.replace("\N{LOWER FIVE EIGHTHS BLOCK}", " ")
+            yield from _PASSAGE.findall(line) if len(line.encode()) > _LONGEST_SENTENCE else [line]
 
 
-def _learn_pieces(files: Sequence[Path], size: int, model: Path) -> None:
+def _learn_pieces(texts: Sequence[Text], size: int, model: Path) -> None:
     print(f"learning up to {size} pieces", file=sys.stderr)
     sentencepiece.set_random_generator_seed(1)
     try:
         with model.open("wb") as writer:
             sentencepiece.SentencePieceTrainer.train(
-                sentence_iterator=(line for file in files for line in read_lines(file) if line),
+                sentence_iterator=_sentences(texts),
                 model_writer=writer,
                 model_type="bpe",
                 vocab_size=size,
@@ -66,14 +76,14 @@ def _learn_pieces(files: Sequence[Path], size: int, model: Path) -> None:
             raise UsageError(
                 f"--vocab-size {size} cannot hold the text's characters; use {needed[1]} or more"
             ) from None
-        raise UsageError(f"SentencePiece cannot learn from {files[0]}: {error}") from None
+        raise UsageError(f"SentencePiece cannot learn from {texts[0].path}: {error}") from None
 
 
 class _Encoder:
-    def __init__(self, job: TextJob, training_files: Sequence[Path], folder: Path) -> None:
+    def __init__(self, job: TextJob, training: Sequence[Text], folder: Path) -> None:
         self._given = None
         if job.vocab_from is None:
-            _learn_pieces(training_files, job.vocab_size, folder / MODEL)
+            _learn_pieces(training, job.vocab_size, folder / MODEL)
         else:
             dictionaries = {path.read_bytes(): path for path in job.vocab_from.glob("dict*.txt")}
             if len(dictionaries) > 1:
@@ -95,12 +105,12 @@ class _Encoder:
         self._indices = np.array([self.dictionary.index(piece) for piece in pieces])
         self._counts = np.zeros(len(self.dictionary), np.int64)
 
-    def binarize(self, file: Path, lines: int, prefix: Path, training: bool) -> None:
+    def binarize(self, text: Text, prefix: Path, training: bool) -> None:
         prefix.parent.mkdir(exist_ok=True)
         builder = indexed_dataset.make_builder(f"{prefix}.bin", "mmap", len(self.dictionary))
         counts = np.zeros_like(self._counts)
-        text = iter(tqdm(read_lines(file), file.name, lines, unit=" lines", disable=None))
-        while chunk := list(itertools.islice(text, _LINES_AT_ONCE)):
+        lines = iter(tqdm(text.lines(), text.path.name, text.length, unit=" lines", disable=None))
+        while chunk := list(itertools.islice(lines, _LINES_AT_ONCE)):
             sentences = [
                 np.append(self._indices[ids], self.dictionary.eos())
                 for ids in self._pieces.encode(chunk)
@@ -112,7 +122,7 @@ class _Encoder:
         if training:
             self._counts += counts
         unknown = counts[self.dictionary.unk()] / counts.sum()
-        print(f"{file}: {lines} lines, {counts.sum()} tokens, {unknown:.2%} unknown")
+        print(f"{text.path}: {text.length} lines, {counts.sum()} tokens, {unknown:.2%} unknown")
 
     def save_dictionary(self, path: Path) -> None:
         if self._given:
@@ -126,20 +136,19 @@ def _prepare(
     job: TextJob, kind: str, files: Mapping[tuple[str, str], Path], dictionaries: Sequence[str]
 ) -> None:
     """`files` maps a split and the name of its binary files to the text."""
-    with new_folder(job.out, kind) as (folder, _):
-        lines = {file: _count_lines(file) for file in files.values()}
+    with (
+        new_folder(job.out, kind) as (folder, _),
+        tempfile.TemporaryDirectory(dir=folder.parent) as scratch,
+    ):
+        texts = dict(zip(files, survey(list(files.values()), Path(scratch)), strict=True))
         for split in job.splits if kind == "translation" else ():
-            source, target = (file for (own, _), file in files.items() if own == split)
-            if lines[source] != lines[target]:
-                raise UsageError(
-                    f"{source} has {lines[source]} lines and {target} has {lines[target]}; "
-                    "line N of one must translate line N of the other"
-                )
+            source, target = (key for key in texts if key[0] == split)
+            texts[source], texts[target] = aligned(texts[source], texts[target])
         encoder = _Encoder(
-            job, [file for (split, _), file in files.items() if split == "train"], folder
+            job, [text for (split, _), text in texts.items() if split == "train"], folder
         )
-        for (split, name), file in files.items():
-            encoder.binarize(file, lines[file], folder / name, split == "train")
+        for (split, name), text in texts.items():
+            encoder.binarize(text, folder / name, split == "train")
         for name in dictionaries:
             encoder.save_dictionary(folder / name)
     print(f"wrote {job.out}, with a dictionary of {len(encoder.dictionary)} entries")
