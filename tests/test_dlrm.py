@@ -149,7 +149,36 @@ def test_a_field_is_read_or_named(place, text):
         assert str(error).startswith("day.txt, line 7: ")
         assert ("fields" if "\t" in text else f"field {place + 1} ") in str(error)
     else:
-        assert values[place] == int(text or "0", 10 if place < 14 else 16)
+        field = text.strip() or "0"
+        assert values[place] == (float(field) if place < 14 else int(field, 16))
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda row: ",".join(row),
+        lambda row: ";".join(f'"{field}"' for field in row),
+        lambda row: "\t".join([*row, ""]),
+        lambda row: "\t".join([x and f" {x}.0" for x in row[:14]] + row[14:]),
+    ],
+    ids=["commas", "quotes", "empty column", "floats"],
+)
+def test_criteo_as_pandas_and_spreadsheets_save_it(tmp_path, capsys, resave):
+    demo_clicks.write(tmp_path / "plain", 20)
+    rows = [line.split("\t") for line in (tmp_path / "plain").read_text().splitlines()]
+    header = resave(["label", *["x"] * 39]).replace(".0", "")
+    lines = [header, *map(resave, rows), resave([""] * 40)]
+    (tmp_path / "saved").write_text("\r".join(lines))
+    # A stray field would shift this row's hashes by one column.
+    (tmp_path / "shifted").write_text(
+        "\n".join([*lines, resave([*rows[0][:20], *rows[0][19:39], ""])])
+    )
+    for name, status in {"plain": 0, "saved": 0, "shifted": 2}.items():
+        job = words("prepare criteo", tmp_path / name, "--out", tmp_path / f"{name}.out")
+        assert main(job) == status
+    assert "shifted, line 23: it has 4" in capsys.readouterr().err
+    plain, saved = (tmp_path / f"{name}.out/rows.bin" for name in ("plain", "saved"))
+    assert plain.read_bytes() == saved.read_bytes()
 
 
 def test_prepare_criteo(tmp_path, capsys):

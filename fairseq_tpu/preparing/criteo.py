@@ -1,7 +1,8 @@
-"""From Criteo's tab-separated text to fixed-size records, a chunk at a time."""
+"""From Criteo's text to fixed-size records, a chunk at a time."""
 
 import itertools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,15 +11,17 @@ from tqdm import tqdm
 from fairseq_tpu.dlrm.data import record_type
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.preparing.folder import new_folder
-from fairseq_tpu.text_files import find, read_lines
+from fairseq_tpu.text_files import find, read_lines, split_fields, whole_number
 
 DENSE, TABLES = 13, 26
 _LINES_AT_ONCE = 100_000
 _DAYS = 7
-_FORMS = [("[01]", "0 or 1")]
-_FORMS += [("(?:-?[0-9]{1,18})?", "a whole number or empty")] * DENSE
-_FORMS += [("[0-9a-fA-F]{0,8}", "up to 8 hex digits")] * TABLES
-_LINE = re.compile("\t".join(pattern for pattern, _ in _FORMS))
+_FIELDS = 1 + DENSE + TABLES
+_DELIMITERS = {"\t": "tab", ",": "comma", ";": "semicolon"}
+_HASH = re.compile("[0-9a-fA-F]{0,8}")
+_PLAIN_ROW = re.compile(
+    "\t".join(["[01]", *["(?:-?[0-9]{1,18})?"] * DENSE, *[_HASH.pattern] * TABLES])
+)
 
 
 class Numbering:
@@ -37,21 +40,54 @@ class Numbering:
         return self._numbers[self.values.searchsorted(distinct)][inverse]
 
 
-def parse_line(path: Path, number: int, line: str) -> list[int]:
-    fields = line.split("\t")
-    if not _LINE.fullmatch(line):
-        problem = f"it has {len(fields)} tab-separated fields, not {len(_FORMS)}"
-        if len(fields) == len(_FORMS):
-            place = next(
-                n for n, (form, _) in enumerate(_FORMS) if not re.fullmatch(form, fields[n])
-            )
-            problem = f"field {place + 1} is {fields[place][:20]!r}, not {_FORMS[place][1]}"
-        raise UsageError(
-            f"{path}, line {number}: {problem}. Mend or remove the line; the format has no header."
-        )
-    return [int(x or 0) for x in fields[: 1 + DENSE]] + [
-        int(x or "0", 16) for x in fields[1 + DENSE :]
-    ]
+def _value(place: int, field: str) -> int | None:
+    if place > DENSE:
+        return int(field or "0", 16) if _HASH.fullmatch(field) else None
+    value = whole_number(field) if field or not place else 0
+    allowed = range(1 - 10**18, 10**18) if place else range(2)
+    return value if value is not None and value in allowed else None
+
+
+def parse_line(
+    path: Path, number: int, line: str, delimiter: str = "\t", width: int = _FIELDS
+) -> list[int]:
+    """`width` counts the empty columns that a spreadsheet adds to every row."""
+    if delimiter == "\t" and width == _FIELDS and _PLAIN_ROW.fullmatch(line):
+        fields = line.split("\t")  # Criteo's own form, which has up to billions of rows.
+        return [int(x or 0) for x in fields[: 1 + DENSE]] + [
+            int(x or "0", 16) for x in fields[1 + DENSE :]
+        ]
+    fields = split_fields(line, delimiter)
+    values = [_value(place, field) for place, field in enumerate(fields[:_FIELDS])]
+    if len(fields) != width or any(fields[_FIELDS:]):
+        expected = _FIELDS if len(fields) == width else width
+        problem = f"it has {len(fields)} {_DELIMITERS[delimiter]}-separated fields, not {expected}"
+    elif None in values:
+        place = values.index(None)
+        form = "up to 8 hex digits" if place > DENSE else "a whole number or empty"
+        problem = f"field {place + 1} is {fields[place][:20]!r}, not {form if place else '0 or 1'}"
+    else:
+        return [value or 0 for value in values]
+    raise UsageError(
+        f"{path}, line {number}: {problem}. Mend or remove the line; a row is a label, "
+        f"{DENSE} integers and {TABLES} hashes."
+    )
+
+
+def _rows(path: Path) -> Iterator[list[int]]:
+    """The first row sets the form for all, so that a stray delimiter cannot shift a row."""
+    delimiter, width = "\t", 0
+    lines = tqdm(read_lines(path, lone_returns=True), path.name, unit=" lines", disable=None)
+    for number, line in enumerate(lines, 1):
+        if not line.strip(',;" \t'):
+            continue
+        if not width:
+            delimiter = max(_DELIMITERS, key=line.count)
+            first = split_fields(line, delimiter)
+            width = max(_FIELDS, len(first))
+            if first[0].lower() in ("label", "click", "target"):
+                continue
+        yield parse_line(path, number, line, delimiter, width)
 
 
 def prepare_criteo(path: Path, out: Path, max_index: int | None) -> None:
@@ -60,10 +96,9 @@ def prepare_criteo(path: Path, out: Path, max_index: int | None) -> None:
         new_folder(out, "criteo") as (folder, description),
         (folder / "rows.bin").open("wb") as file,
     ):
-        lines = enumerate(tqdm(read_lines(path), path.name, unit=" lines", disable=None), 1)
-        while chunk := list(itertools.islice(lines, _LINES_AT_ONCE)):
-            values = np.array([parse_line(path, *pair) for pair in chunk if pair[1]], np.int64)
-            values = values.reshape(-1, len(_FORMS))
+        rows = _rows(path)
+        while chunk := list(itertools.islice(rows, _LINES_AT_ONCE)):
+            values = np.array(chunk, np.int64)
             records = np.zeros(len(values), record_type(DENSE, TABLES, 1))
             records["target"] = values[:, 0]
             records["dense"] = np.log1p(values[:, 1 : 1 + DENSE].clip(min=0))
