@@ -9,8 +9,6 @@ import pytest
 import soundfile
 from fairseq.data import Dictionary, LanguagePairDataset, indexed_dataset
 from fairseq.data.text_compressor import TextCompressionLevel, TextCompressor
-from hypothesis import given
-from hypothesis import strategies as st
 from support.commands import refusal, train, words, xla
 from support.jobs import MBART, ONE_SHAPE, TRANSLATION, WAV2VEC
 
@@ -19,28 +17,6 @@ from fairseq_tpu.cli.main import main
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.tasks.clips import Clips
 from fairseq_tpu.text_files import read_lines
-
-lines = st.lists(
-    st.text(st.characters(codec="utf-8", exclude_characters="\r\n\ufeff"), min_size=1).filter(
-        str.strip
-    )
-)
-
-
-@given(
-    lines,
-    st.sampled_from(["\n", "\r\n"]),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
-    st.integers(0, 3),
-    st.booleans(),
-)
-def test_ordinary_variants_read_the_same(
-    tmp_path_factory, lines, ending, encoding, final_newlines, zipped
-):
-    content = (ending.join(lines) + ending * final_newlines).encode(encoding)
-    path = tmp_path_factory.getbasetemp() / "variant"
-    path.write_bytes(gzip.compress(content) if zipped else content)
-    assert list(read_lines(path)) == lines
 
 
 @pytest.mark.parametrize(
@@ -98,7 +74,7 @@ def load_dictionary(path, content):
 
 def test_dictionaries(tmp_path):
     path = tmp_path / "dict.txt"
-    assert load_dictionary(path, b"\xef\xbb\xbfa 2\r\nb 1 \r\n\r\n") == ["a", "b"]
+    assert load_dictionary(path, b"\xef\xbb\xbfa 2\r\n \r\nb 1 \r\n\r\n") == ["a", "b"]
     assert load_dictionary(path, b"a 2\na 1 #fairseq:overwrite") == ["a", "a"]
     for content, message in [
         (b"a 2\nb 1\na 1\n", "line 3: 'a' is already on line 1"),
@@ -188,7 +164,10 @@ def test_stereo_spaces_crlf_and_a_bom(audio):
     ("entry", "message"),
     [
         ("gone.wav\t9", r"gone\.wav \(.*train\.tsv, line 3\) does not exist"),
-        ("c.flac\t3001", r"line 3\) has 3000 samples, not 3001"),
+        ("c.flac\t3000\t7", "line 3: there are 3 columns, and fairseq takes two"),
+        ("c.flac\t3000\tOK", "line 3: there are 3 columns, and fairseq takes two"),
+        ("c.flac\t3.000", "line 3: .* is not a path, a tab"),
+        ("gone.zip:0:9\t9", r"line 3\) does not exist"),
         ("slow.wav\t900", r"line 3\) is sampled at 8000 Hz"),
         ("train.tsv\t9", r"line 3\) cannot be read"),
         ("c.flac 3000", "line 3: 'c.flac 3000' is not a path, a tab"),

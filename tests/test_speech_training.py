@@ -1,6 +1,7 @@
 """wav2vec 2.0 through the real commands."""
 
 import re
+import shutil
 from pathlib import Path
 
 import fairseq
@@ -63,6 +64,31 @@ def test_finetuning_parity_through_unfreezing(speech, pretrained):
     ours, stock = assert_parity(speech, CTC, "--w2v-path", pretrained, job, tolerance=1e-3)
     for key in ("uer", "wer"):
         np.testing.assert_allclose(ours.values("valid", key), stock.values("valid", key), atol=0.5)
+
+
+def test_wrong_lengths_and_an_empty_label_train_as_in_stock(speech, pretrained, tmp_path):
+    """One update holds all the data, so fairseq without the plugin must give the same loss."""
+    root, *clips = (speech / "train.tsv").read_text().splitlines()[:5]
+    off = [
+        f"{name}\t{int(size) + error}"
+        for (name, size), error in zip(map(str.split, clips), (-1, 1, -700, 700), strict=True)
+    ]
+    (tmp_path / "train.tsv").write_text("\n".join([root, *off, ""]))
+    labels = (speech / "train.ltr").read_text().splitlines()[:3]
+    (tmp_path / "train.ltr").write_text("\n".join([*labels, "", ""]))
+    shutil.copy(speech / "dict.ltr.txt", tmp_path)
+    job = (
+        tmp_path,
+        CTC.replace("--apply-mask", ""),
+        "--batch-size 1 --update-freq 4 --max-update 2 --no-save --disable-validation --w2v-path",
+        pretrained,
+    )
+    ours, stock = train(job, xla(1), "--num-batch-buckets 1"), train(job, "--cpu", plugin="")
+    for key in ("loss", "gnorm", "ntokens"):
+        np.testing.assert_allclose(
+            ours.values("train_inner", key), stock.values("train_inner", key), 1e-4
+        )
+    assert "4 clips differ in length from the manifest" in ours.output
 
 
 def test_ctc_is_really_sharded_and_its_graph_does_not_grow(speech, pretrained, tmp_path):

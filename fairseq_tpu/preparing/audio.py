@@ -1,6 +1,8 @@
 """From a folder of audio, and perhaps transcripts, to manifests and letter labels."""
 
+import html
 import os
+import re
 import unicodedata
 import zlib
 from collections import Counter
@@ -9,17 +11,25 @@ from pathlib import Path
 import soundfile
 from tqdm import tqdm
 
+from fairseq_tpu.audio_files import SUFFIXES, decoded_length
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.preparing.folder import new_folder
-from fairseq_tpu.text_files import find, read_lines
+from fairseq_tpu.preparing.transcripts import read_transcripts
+from fairseq_tpu.text_files import find
 
-_SUFFIXES = (".flac", ".wav", ".ogg", ".opus", ".mp3")
+_TRANSCRIPT_FORM = "write a clip's path, a tab, and what is said"
 _FEWEST_SAMPLES = 1040
 """Three frames of the standard extractor."""
+_STYLING = re.compile(r"\x1b\[[0-9;]*m|</?(?:[biu]|em|strong|font(?: [^<>]*)?)>")
+"""A terminal's colours, and the tags of subtitles. Their letters are not spoken."""
 
 
 def spell(text: str) -> str:
     """Upper-case words of letters, digits and apostrophes, as in LibriSpeech."""
+    text = re.sub(r"&#?\w{1,8};", lambda entity: html.unescape(entity[0]), _STYLING.sub("", text))
+    # Joiners, soft hyphens and direction marks stand within words. Only this one parts them.
+    text = text.replace("\N{ZERO WIDTH SPACE}", " ")
+    text = "".join(c for c in text if unicodedata.category(c) != "Cf")
     text = (
         unicodedata.normalize("NFC", text).upper().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
     )
@@ -34,69 +44,31 @@ def _audio_files(root: Path) -> list[str]:
         os.path.relpath(os.path.join(folder, name), root)
         for folder, _, files in os.walk(root, followlinks=True)
         for name in files
-        if name.lower().endswith(_SUFFIXES) and not name.startswith(".")
+        if name.lower().endswith(SUFFIXES) and not name.startswith(".")
     )
     for name in (str(root), *names):
         if name != name.strip() or any(character in name for character in "\t\r\n"):
             raise UsageError(f"a manifest cannot hold the name {name!r}; rename it")
     if not names:
-        raise UsageError(f"{root} holds no {', '.join(_SUFFIXES)} file")
+        raise UsageError(f"{root} holds no {', '.join(SUFFIXES)} file")
     return names
-
-
-def _transcripts(path: Path, names: list[str]) -> dict[str, str]:
-    """A line names a clip by its path, or by its name without the suffix; the text comes last."""
-    stems = Counter(Path(name).stem for name in names)
-    clips = {Path(name).stem: name for name in names if stems[Path(name).stem] == 1}
-    clips.update({name: name for name in names})
-    texts: dict[str, str] = {}
-    for number, line in enumerate(read_lines(path), 1):
-        if not line.strip():
-            continue
-        name, *rest = line.split("\t") if "\t" in line else line.split(" ", 1)
-        # A manifest's count of samples, and a spreadsheet's empty columns, are no text.
-        fields = [
-            name,
-            *(x for x in rest[:-1] if x.strip() and not x.strip().isdecimal()),
-            *rest[-1:],
-        ]
-        fields = fields[:-1] if len(fields) > 2 and not fields[-1].strip() else fields
-        key = os.path.normpath(name.strip().strip('"'))
-        if len(fields) > 2:
-            raise UsageError(
-                f"{path}, line {number}: there are {len(fields) - 1} columns that could "
-                "be the text; "
-                "keep only a clip's path, a tab, and what is said"
-            )
-        if key not in clips and number == 1 and not any(x in key.lower() for x in _SUFFIXES):
-            print(f"{path}: taking line 1 for a header")
-        elif key not in clips or len(fields) < 2:
-            raise UsageError(
-                f"{path}, line {number}: {key!r} is no clip of the folder, or has no text. "
-                "Write a clip's path within the folder, a tab, and what is said."
-            )
-        elif clips[key] in texts:
-            raise UsageError(f"{path}, line {number}: {key!r} has a transcript already; keep one")
-        else:
-            texts[clips[key]] = spell(fields[-1])
-    return {name: text for name, text in texts.items() if text}
 
 
 def _measure(root: Path, names: list[str], sample_rate: int) -> dict[str, int]:
     sizes = {}
     for name in tqdm(names, "measuring", unit=" clips", disable=None):
         try:
-            info = soundfile.info(root / name)
+            with soundfile.SoundFile(root / name) as file:
+                rate, sizes[name] = file.samplerate, decoded_length(file)
         except soundfile.LibsndfileError as error:
             raise UsageError(
                 f"{root / name} cannot be read ({error.error_string}); remove it"
             ) from None
-        if info.samplerate != sample_rate:
+        if rate != sample_rate:
             raise UsageError(
-                f"{root / name} is sampled at {info.samplerate} Hz, not {sample_rate}; "
+                f"{root / name} is sampled at {rate} Hz, not {sample_rate}; "
                 "resample it, or set --sample-rate"
             )
-        sizes[name] = info.frames
     return sizes
 
 
@@ -118,10 +90,18 @@ def prepare_audio(
     root = root.resolve()
     with new_folder(out, "audio") as (folder, _):
         names = _audio_files(root)
-        texts = _transcripts(find(transcripts), names) if transcripts else None
-        if texts is not None:
+        texts = None
+        if transcripts:
+            said = read_transcripts(find(transcripts), root, names)
+            texts = {name: spelt for name, text in said.items() if (spelt := spell(text))}
+            if not texts:
+                raise UsageError(f"{transcripts} has no text for any clip; {_TRANSCRIPT_FORM}")
             names = _without(names, [n for n in names if n not in texts], "without a transcript")
         sizes = _measure(root, names, sample_rate)
+        if texts and all(text == str(sizes[name]) for name, text in texts.items()):
+            raise UsageError(
+                f"{transcripts} has numbers of samples and no text; {_TRANSCRIPT_FORM}"
+            )
         names = _without(
             names, [n for n in names if sizes[n] < _FEWEST_SAMPLES], "that are too short"
         )

@@ -65,6 +65,15 @@ class _Speech:
 
 
 class TpuAudioPretrainingTask(_Speech, AudioPretrainingTask):
+    def build_model(self, model_cfg: Any, from_checkpoint: bool = False) -> Any:
+        name = getattr(model_cfg, "_name", None) or getattr(model_cfg, "arch", None)
+        if name in ("wav2vec_ctc", "wav2vec_seq2seq"):
+            raise UsageError(
+                f"{name} needs a dictionary, which --task audio_pretraining no longer loads; "
+                "use --task audio_finetuning --labels ltr"
+            )
+        return super().build_model(model_cfg, from_checkpoint)
+
     def load_dataset(self, split: str, task_cfg: Any = None, **kwargs: Any) -> None:
         self.datasets[split] = self._clips(split, task_cfg or self.cfg)
 

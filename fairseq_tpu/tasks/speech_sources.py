@@ -12,6 +12,7 @@ from fairseq.data import data_utils
 from fairseq_tpu.batching.padding import pad_to
 from fairseq_tpu.batching.plan import Batch
 from fairseq_tpu.batching.shapes import Shape, parse_shapes, round_up
+from fairseq_tpu.errors import UsageError
 from fairseq_tpu.modules.wav2vec2 import extents, frames_of, kept_frames
 from fairseq_tpu.tasks.source import Arrays, Sample, Source
 from fairseq_tpu.tasks.speech_draws import Draws
@@ -53,17 +54,37 @@ class _SpeechSource(Source):
     def collate(self, batch: Batch, shape: Shape, seed: tuple[int, ...]) -> Sample:
         own = int(np.random.SeedSequence([part % 2**63 for part in seed]).generate_state(1)[0])
         with data_utils.numpy_seed(own):
-            sample = self.dataset.collater(
-                [self.dataset[index] for index in batch.examples.tolist()]
+            items = [self.dataset[index] for index in batch.examples.tolist()]
+            sample = self.dataset.collater(items)
+        # As in fairseq, what was decoded counts, and not what the manifest says.
+        sizes = np.array([len(item["source"]) for item in items])
+        if kept_frames(self._wav2vec, sizes.min()) < _FEWEST_FRAMES:
+            raise UsageError(
+                f"{self.describe(int(batch.examples[sizes.argmin()]))} has only {sizes.min()} "
+                "samples, too few for the model; copy it again, or correct the manifest"
             )
         inputs = sample["net_input"]
         extent = inputs["source"].size(1)
-        frames = np.minimum(
-            frames_of(self._wav2vec, np.minimum(self._clips.sizes[batch.examples], extent)),
-            kept_frames(self._wav2vec, extent),
+        inputs["padding_counts"] = torch.from_numpy(
+            kept_frames(self._wav2vec, extent) - self._frames(sizes, extent)
         )
-        inputs["padding_counts"] = torch.from_numpy(kept_frames(self._wav2vec, extent) - frames)
-        return {**sample, "seed": own}
+        return {**sample, "seed": own, "sizes": torch.from_numpy(sizes)}
+
+    def _frames(self, sizes: np.ndarray, extent: int) -> np.ndarray:
+        own = frames_of(self._wav2vec, np.minimum(sizes, extent))
+        return np.minimum(own, kept_frames(self._wav2vec, extent))
+
+    def _fitted(self, sample: Sample, room: int) -> np.ndarray:
+        """Only a clip that was not measured at the start can overflow its shape."""
+        source = sample["net_input"]["source"].numpy()
+        if source.shape[1] > room:
+            logger.warning(
+                "%s is longer than the manifest says, so its batch loses its last %d samples; "
+                "correct the manifest",
+                self.describe(int(sample["id"][sample["sizes"].argmax()])),
+                source.shape[1] - room,
+            )
+        return source[:, :room]
 
     def _audio(self, sample: Sample | None, shape: Shape) -> tuple[Arrays, np.ndarray]:
         """What the encoder reads, and the mask over the stock batch's own frames."""
@@ -72,12 +93,11 @@ class _SpeechSource(Source):
         source, frames = np.zeros((0, shape.lengths[0]), np.float32), np.zeros(0, np.int64)
         masks = np.zeros((0, 0), bool), np.zeros((0, 0), bool)
         if sample is not None:
-            inputs = sample["net_input"]
-            source = inputs["source"].numpy()
+            source, sizes = self._fitted(sample, shape.lengths[0]), sample["sizes"].numpy()
             extent = kept_frames(model, source.shape[1])
-            frames = extent - inputs["padding_counts"].numpy()
+            frames = self._frames(sizes, source.shape[1])
             if self._masked:
-                padded = "padding_mask" in inputs and bool(inputs["padding_mask"].any())
+                padded = bool(sizes.min() < source.shape[1])
                 masks = Draws(model, sample["seed"]).masks(frames, extent, padded)
         arrays = {
             "source": pad_to(source, (rows, shape.lengths[0]), 0),
@@ -94,7 +114,7 @@ class _SpeechSource(Source):
         return {
             "ntokens": sample.get("ntokens", 0),
             "nsentences": rows,
-            "real_slots": int(np.minimum(self._clips.sizes[batch.examples], extent).sum()),
+            "real_slots": int(sample["sizes"].clamp(max=min(extent, shape.lengths[0])).sum()),
             "used_slots": rows * shape.lengths[0],
         }
 
