@@ -80,7 +80,8 @@ def test_wrong_lengths_and_an_empty_label_train_as_in_stock(speech, pretrained, 
     job = (
         tmp_path,
         CTC.replace("--apply-mask", ""),
-        "--batch-size 1 --update-freq 4 --max-update 2 --no-save --disable-validation --w2v-path",
+        "--batch-size 1 --update-freq 4 --max-update 2 --no-save --disable-validation",
+        "--valid-subset train --w2v-path",
         pretrained,
     )
     ours, stock = train(job, xla(1), "--num-batch-buckets 1"), train(job, "--cpu", plugin="")
