@@ -60,7 +60,8 @@ def test_bf16_is_close(pairs, stock_fifty):
 def test_bf16_is_for_matmuls_alone(pairs, tmp_path):
     dump_graphs(tmp_path, pairs, TRANSLATION, ONE_SHAPE, xla(8), "--bf16")
     gradient, optimizer = read_graphs(tmp_path, "before")
-    assert {i.type[:4] for i in gradient if i.operation == "dot"} == {"bf16"}
+    wide = [i.shapes[0] for i in gradient if i.operation == "dot" and i.type[:4] != "bf16"]
+    assert [shape[:2] for shape in wide] == [[4, 2]] * 3, "only each attention's scores, by head"
     assert not [
         i
         for i in gradient

@@ -1,14 +1,20 @@
-"""Attention that stays finite on rows of padding, and keeps packed examples apart."""
+"""Attention that stays finite on rows of padding, and keeps packed examples apart.
+
+Trained weights can give scores in the thousands, where bf16's steps are 16 or more apart. So the
+scores stay in fp32, and the keys do without their bias, which adds the same to each of a query's.
+"""
 
 import functools
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from fairseq.models import FairseqDecoder
 from fairseq.modules import MultiheadAttention
-from torch import Tensor
+from torch import Tensor, nn
 
 from fairseq_tpu.errors import UnsupportedError
+from fairseq_tpu.modules.precision import project
 from fairseq_tpu.modules.static_model import StaticModel, override
 
 BLOCKED = -1e9
@@ -26,6 +32,47 @@ def side_of(static: StaticModel, name: str) -> str:
     return "target" if in_decoder and hasattr(static.root, "encoder") else "source"
 
 
+class _Scores(torch.autograd.Function):
+    """Each query's product with each key. Only its result is wider than they are."""
+
+    @staticmethod
+    def forward(ctx: Any, queries: Tensor, keys: Tensor) -> Tensor:
+        ctx.save_for_backward(queries, keys)
+        with torch.autocast("xla", enabled=False):
+            return torch.einsum("bhqd,bhkd->bhqk", queries.float(), keys.float())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        queries, keys = ctx.saved_tensors
+        return (
+            torch.einsum("bhqk,bhkd->bhqd", grad.to(keys.dtype), keys),
+            torch.einsum("bhqk,bhqd->bhkd", grad.to(queries.dtype), queries),
+        )
+
+
+def _keys_less_bias(static: StaticModel, linear: Any, x: Tensor) -> tuple[Tensor, Tensor | float]:
+    """The keys, and what has been taken off each."""
+    hooked = linear._forward_pre_hooks or linear._forward_hooks
+    if type(linear) is not nn.Linear or hooked or linear.bias is None:
+        return linear(x), 0.0
+    keys = project(static, linear, x)
+    # A gradient of zero, and not none, so that weight decay reaches the bias as it does in stock.
+    return (keys.float() + 0 * linear.bias).to(keys.dtype), linear.bias
+
+
+def _extra_places(self: Any, bias: Tensor | float) -> list[tuple[Tensor, Tensor]]:
+    """The key and value of `add_bias_kv` and of `add_zero_attn`, whose keys never had the bias."""
+    places = [] if self.bias_k is None else [(self.bias_k - bias, self.bias_v)]
+    if self.add_zero_attn:
+        zeros = self.out_proj.weight.new_zeros(1, 1, self.num_heads * self.head_dim)
+        places.append((zeros - bias, zeros))
+    return places
+
+
+def _append(x: Tensor, place: Tensor) -> Tensor:
+    return torch.cat([x, place.to(x.dtype).expand(1, *x.shape[1:])])
+
+
 def _attend(
     static: StaticModel,
     sides: tuple[str, str],
@@ -38,23 +85,38 @@ def _attend(
     need_weights: bool = True,
     static_kv: bool = False,
     attn_mask: Tensor | None = None,
+    before_softmax: bool = False,
     need_head_weights: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
+    # Raw scores do show the bias. Otherwise stock takes torch's fused path, which ignores the flag.
+    if before_softmax and (static_kv or self.skip_embed_dim_check):
+        return MultiheadAttention.forward(
+            self, query, key, value, key_padding_mask, None, need_weights, True, attn_mask, True
+        )
+
     def by_head(x: Tensor) -> Tensor:
         return x.reshape(*x.shape[:2], self.num_heads, self.head_dim).permute(1, 2, 0, 3)
 
-    queries, keys = by_head(self.q_proj(query)), by_head(self.k_proj(key))
-    values = by_head(self.v_proj(value))
-    scores = torch.einsum("bhqd,bhkd->bhqk", queries, keys).float() * self.scaling
+    def widened(mask: Tensor) -> Tensor:
+        return F.pad(mask, (0, len(extra))) if extra else mask
+
+    queries = self.q_proj(query)
+    keys, bias = _keys_less_bias(static, self.k_proj, key)
+    values = self.v_proj(value)
+    extra = _extra_places(self, bias)
+    for extra_key, extra_value in extra:
+        keys, values = _append(keys, extra_key), _append(values, extra_value)
+    queries, keys, values = map(by_head, (queries, keys, values))
+    scores = _Scores.apply(queries, keys) * self.scaling
     static.count_products(2 * scores.numel() * self.head_dim)
     if attn_mask is not None:
-        scores = scores + attn_mask
+        scores = scores + widened(attn_mask)
     blocked = None if key_padding_mask is None else key_padding_mask.bool()[:, None, :]
     if static.settings.packed:
         asking, asked = (static.inputs[f"{side}_segments"] for side in sides)
         blocked = asking[:, :, None] != asked[:, None, :]
     if blocked is not None:
-        scores = scores + (blocked.float() * BLOCKED)[:, None]
+        scores = scores + widened(blocked.float() * BLOCKED)[:, None]
     # Dividing after the mix would be faster, but in bf16 it ruins the gradient of a peaked head.
     weights = scores.softmax(dim=-1)
     mixed = torch.einsum("bhqk,bhkd->bhqd", self.dropout_module(weights.to(values.dtype)), values)
@@ -71,7 +133,7 @@ def make_attention_static(static: StaticModel) -> None:
     ):
         raise UnsupportedError("--pack does not support --cross-self-attention; drop one of them")
     for name, attention in static.named(MultiheadAttention):
-        if is_plain(attention):
+        if not attention.use_xformers:
             side = side_of(static, name)
             sides = (side, "source" if attention.encoder_decoder_attention else side)
             override(attention, "forward", functools.partial(_attend, static, sides))

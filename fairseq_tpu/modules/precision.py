@@ -8,18 +8,36 @@ from fairseq.modules import Fp32LayerNorm
 from torch import Tensor, nn
 
 from fairseq_tpu.modules.static_model import StaticModel, override
+from fairseq_tpu.xla.tracing import barrier
+
+
+def project(static: StaticModel, linear: Any, x: Tensor) -> Tensor:
+    """A linear layer without its bias."""
+    dtype = static.settings.dtype
+    static.count_products(x.numel() * linear.out_features)
+    return x.to(dtype) @ linear.weight.to(dtype).t()
 
 
 def _linear(static: StaticModel, self: Any, x: Tensor) -> Tensor:
-    dtype = static.settings.dtype
-    static.count_products(x.numel() * self.out_features)
-    product = x.to(dtype) @ self.weight.to(dtype).t()
-    return product if self.bias is None else (product.float() + self.bias).to(dtype)
+    product = project(static, self, x)
+    return product if self.bias is None else (product.float() + self.bias).to(product.dtype)
+
+
+def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
+    """What bf16 holds of `x`, which carries the gradient, and the rest."""
+    (rounded,) = barrier([x.bfloat16()])  # Or XLA may skip the rounding, and leave no rest.
+    return rounded.float() + (x - x.detach()), x.detach() - rounded.float()
 
 
 def _convolve(static: StaticModel, self: Any, x: Tensor) -> Tensor:
-    dtype = static.settings.dtype
-    product = self._conv_forward(x.to(dtype), self.weight.to(dtype), None)
+    dtype, kernel = static.settings.dtype, self.weight
+    if self.in_channels == 1:
+        # A filter that picks a quiet band out of a waveform would hear mostly bf16's rounding,
+        # which the norm after it amplifies. As four channels, both sides keep 16 bits.
+        (high, low), (kernel_high, kernel_low) = _halves(x.float()), _halves(kernel)
+        x = torch.cat([high, low, high, low], dim=-2)
+        kernel = torch.cat([kernel_high, kernel_high, kernel_low, kernel_low], dim=1)
+    product = self._conv_forward(x.to(dtype), kernel.to(dtype), None)
     static.count_products(product.numel() * self.weight.numel() // self.out_channels)
     return product if self.bias is None else (product.float() + self.bias[:, None]).to(dtype)
 
