@@ -24,6 +24,7 @@ from fairseq_tpu.modules.static_model import Settings
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.training.groups import unpack_counts, with_counts
 from fairseq_tpu.training.xla_trainer import XlaTrainer
+from fairseq_tpu.xla.full_precision import complete_full_precision
 
 Tensors = dict[str, Tensor]
 
@@ -72,6 +73,7 @@ class _Locator(XlaTrainer):
         return outputs, {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
     def _on_xla(self, arrays: dict[str, Any], longest: int) -> tuple[Tensors, Tensors]:
+        complete_full_precision()
         dtype = torch.bfloat16 if self.settings.bf16 else torch.float32
         static = make_static(
             self.get_model(), Settings(dtype, longest, self.options.pack, self.objective.masked_lm)

@@ -11,6 +11,7 @@ from torch import Tensor
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.xla.devices import Devices
 from fairseq_tpu.xla.diagnostics import blamed_line, host_operations
+from fairseq_tpu.xla.full_precision import complete_full_precision
 from fairseq_tpu.xla.loader import load_torch_xla
 
 # torch_xla makes its seed an input of the graph. Tracing with these values lets us find it there.
@@ -105,6 +106,7 @@ def _donating(tensors: Sequence[Tensor]) -> Iterator[None]:
 
 def trace(function: Callable[[], list[Tensor]], allow_reads: bool = False) -> list[Tensor]:
     """The function's outputs, recorded but not computed."""
+    complete_full_precision()
     draw_from_stream(0)
     # autograd's threads for devices cannot count beyond 127, and a trace gains nothing from them.
     with torch.autograd.set_multithreading_enabled(False):

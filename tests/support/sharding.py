@@ -28,11 +28,13 @@ class Instruction:
         return re.findall(r"([\w.-]+)(?:, |$)", self.rest.partition(")")[0])
 
 
+def parse_graph(text):
+    return [Instruction(*found) for found in _INSTRUCTION.findall(text)]
+
+
 def read_graphs(folder, stage):
-    return [
-        [Instruction(*found) for found in _INSTRUCTION.findall(path.read_text())]
-        for path in sorted(folder.glob(f"*{stage}_optimizations.txt"))
-    ]
+    paths = sorted(folder.glob(f"*{stage}_optimizations.txt"))
+    return [parse_graph(path.read_text()) for path in paths]
 
 
 def dump_graphs(folder, *job, **options):
