@@ -115,6 +115,63 @@ def test_verdicts_and_causes():
     assert "add --parity" in compare(log_of(10), noisy, 1e-4).cause
 
 
+CRASH = "Traceback (most recent call last):\n"
+DONE = "INFO | fairseq_cli.train | done training in 3.0 seconds\n"
+
+
+@pytest.mark.parametrize(
+    ("updates", "ending", "cause"),
+    [
+        ([1], CRASH, "ends in an error after update 1"),
+        ([1], "", "breaks off after update 1 of 189"),
+        ([1], "RAWLOSS @ 2 ten", "breaks off after update 1 of 189"),
+        (range(1, 189), "", "breaks off after update 188"),
+        (range(1, 190), "error: the disk is full\n", "ends in an error after update 189"),
+        ([50, 100], "", "breaks off after update 100"),
+        ([50, 100, 150], "", None),
+        (range(1, 189), "RAWLOSS @ 189 ten", None),
+        (range(1, 21), DONE, None),
+    ],
+)
+def test_a_run_that_did_not_get_there_fails(updates, ending, cause):
+    whole, other = (
+        log_of(*[10] * 189),
+        logs.parse([*(line(n, 10) for n in updates), ending or "\n"]),
+    )
+    for verdict in (compare(whole, other, 1e-4), compare(other, whole, 1e-4)):
+        assert verdict.passed == (cause is None)
+        assert cause is None or cause in verdict.cause
+
+
+def test_two_crashes_fail_unless_resumed_or_left_out(tmp_path):
+    crashed, resumed = tmp_path / "crashed.log", tmp_path / "resumed.log"
+    crashed.write_text(line(1, 10) + CRASH)
+    resumed.write_text(line(1, 10) + CRASH + line(2, 9))
+    assert main(words("parity", crashed, crashed)) == 1
+    assert main(words("parity", resumed, resumed)) == 0
+    assert main(words("parity --updates 1", crashed, resumed)) == 0
+    assert main(words("parity --updates 2", crashed, resumed)) == 1
+
+
+@pytest.mark.parametrize("sizes", [(90, 80), (100, 100), (None, None)])
+@pytest.mark.parametrize(
+    "notice", ["NOTE: gradient overflow detected, ignoring gradient", "AMP: skipping this batch."]
+)
+def test_an_overflow_is_named_as_the_cause(notice, sizes):
+    first = line(1, 10, sizes[0] and 100)
+    gpu = logs.parse([first, f"INFO | fairseq.trainer | {notice}\n", line(2, 30, sizes[1])])
+    tpu = logs.parse([first, line(2, 20, sizes[0]), line(3, 30, sizes[1])])
+    assert "first run dropped a batch after an fp16 overflow" in compare(gpu, tpu, 1e-2).cause
+
+
+def test_a_notebooks_backend_does_not_stop_the_plot(tmp_path):
+    log, plot = tmp_path / "a.log", tmp_path / "plot.png"
+    log.write_text(line(1, 10))
+    inline = {"MPLBACKEND": "module://matplotlib_inline.backend_inline"}
+    shell("fairseq-tpu parity", log, log, "--plot", plot, env=inline)
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
 def test_validation_losses_in_each_format():
     simple = (
         "INFO | valid | epoch 001 | valid on 'valid_en' subset | loss 7.538 | ppl 9 | "

@@ -13,6 +13,8 @@ from fairseq_tpu.errors import UsageError
 from fairseq_tpu.parity import logs, runs
 from fairseq_tpu.parity.verdict import Verdict, compare
 
+_RUN_UPDATES = 20
+
 
 def describe(verdict: Verdict) -> str:
     lines = [f"{'PASS' if verdict.passed else 'FAIL'} at a tolerance of {verdict.tolerance:g}"]
@@ -54,13 +56,15 @@ def _compare(args: argparse.Namespace, folder: Path) -> int:
         raise UsageError(f"--tolerance is {tolerance}; it must be 0 or more")
     if args.run_both:
         folder.mkdir(parents=True, exist_ok=True)
-        words = runs.comparable(words, folder, args.updates)
+        words = runs.comparable(words, folder, args.updates or _RUN_UPDATES)
         paths, names = runs.run_both(words, folder), ["fairseq's own modules", "XLA"]
     elif len(words) == 2:
         paths, names = (Path(words[0]), Path(words[1])), words
     else:
         raise UsageError("name two logs, or give --run and the job's fairseq-train arguments")
     a, b = map(logs.read, paths)
+    if args.updates:
+        a, b = a.up_to(args.updates), b.up_to(args.updates)
     verdict = compare(a, b, tolerance)
     report, text = asdict(verdict), describe(verdict)
     if args.run_both and not verdict.passed:
@@ -108,9 +112,8 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--updates",
         type=positive,
-        default=20,
         metavar="N",
-        help="how long --run trains (default: 20)",
+        help=f"compare up to update N (default: all of two logs; --run trains {_RUN_UPDATES})",
     )
     parser.add_argument(
         "--tolerance",

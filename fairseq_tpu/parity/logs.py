@@ -4,8 +4,9 @@ import json
 import re
 import statistics
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 from fairseq_tpu.text_files import find, open_text
 
@@ -18,6 +19,9 @@ _RAWLOSS = re.compile(
 _VALIDATION = re.compile(
     rf"valid on '([^']+)' subset \| loss ({_NUMBER}) \|.*\| num_updates ({_NUMBER})"
 )
+_FINISHED = re.compile(r"done training in |done: the checkpoint has reached")
+_FAILED = re.compile(r"Traceback \(most recent call last\)|^(?:\S+: )?error: |Crashed! ")
+_OVERFLOW = re.compile(r"gradient overflow detected|AMP: skipping this batch")
 
 
 @dataclass
@@ -35,6 +39,21 @@ class Log:
     """By subset and update."""
     notes: set[str] = field(default_factory=set)
     """Settings that the logged config shows, and that keep devices from agreeing."""
+    ending: Literal["finished", "failed"] | None = None
+    """What the log says after its last RAWLOSS line."""
+    cut: bool = False
+    """Whether it breaks off within a line or an update."""
+    overflow_after: int | None = None
+    """The last update that was logged before fp16 first dropped a batch."""
+
+    def up_to(self, last: int) -> "Log":
+        """What became of the run after update `last` no longer counts."""
+        return replace(
+            self,
+            updates={n: update for n, update in self.updates.items() if n <= last},
+            validation={key: loss for key, loss in self.validation.items() if key[1] <= last},
+            ending="finished" if max(self.updates, default=0) >= last else self.ending,
+        )
 
 
 def _read_validation(line: str, log: Log) -> None:
@@ -58,11 +77,22 @@ def _read_config(line: str, log: Log) -> None:
         log.notes.add("fp16")
 
 
+def _read_events(line: str, log: Log, previous: int | None) -> None:
+    if _FINISHED.search(line):
+        log.ending = "finished"
+    elif _FAILED.search(line):
+        log.ending = log.ending or "failed"
+    elif _OVERFLOW.search(line) and log.overflow_after is None:
+        log.overflow_after = previous or 0
+
+
 def parse(lines: Iterable[str]) -> Log:
     log, previous = Log(), None
     for line in lines:
         ended, line = line.endswith(("\n", "\r")), _ESCAPE.sub("", line)
         _read_config(line, log)
+        _read_events(line, log, previous)
+        log.cut = not ended
         if ended:
             _read_validation(line, log)
         # The date of a log line that is glued to ours would lengthen our last number.
@@ -84,6 +114,7 @@ def parse(lines: Iterable[str]) -> Log:
             if number not in log.updates or again:
                 log.updates[number] = Update()
             update, previous = log.updates[number], number
+            log.ending = None
             update.losses.append(float(found[2]))
             update.sample_sizes += [] if size is None else [size]
             update.ranks += [] if rank is None else [rank]
@@ -98,6 +129,7 @@ def _even_out(log: Log, last: int | None) -> None:
     usual = max(statistics.multimode(len(update.losses) for update in log.updates.values()))
     if len(log.updates[last].losses) < usual:
         del log.updates[last]
+        log.cut = True
     for update in log.updates.values():
         if not update.ranks:
             del update.losses[:-usual]

@@ -1,9 +1,10 @@
 """Draw two runs' losses, and their difference."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
-
-from matplotlib.figure import Figure
+from typing import Any
+from unittest import mock
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.parity.logs import Log
@@ -13,8 +14,15 @@ _SMALLEST = 1e-9
 """Where a difference of 0 is drawn."""
 
 
+def _new_figure() -> Any:
+    # A notebook hands down its backend, which matplotlib refuses on import if it is not installed.
+    with mock.patch.dict(os.environ, MPLBACKEND="agg"):
+        from matplotlib.figure import Figure
+    return Figure(figsize=(8, 5), layout="constrained")
+
+
 def draw(logs: Sequence[Log], names: Sequence[str], verdict: Verdict, path: Path) -> None:
-    figure = Figure(figsize=(8, 5), layout="constrained")
+    figure = _new_figure()
     curves, differences = figure.subplots(2, sharex=True, height_ratios=(3, 2))
     per_sample = all(sum(u.sample_sizes) for log in logs for u in log.updates.values())
     styles = ({"color": "#8fb8de", "linewidth": 4}, {"color": "#b3261e", "linewidth": 1.2})

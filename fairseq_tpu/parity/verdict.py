@@ -54,15 +54,41 @@ def _not_finite(logs: tuple[Log, Log]) -> str | None:
     return None
 
 
+def _broken_off(logs: tuple[Log, Log]) -> str | None:
+    """A run that ended by itself may be the shorter one. Any other must get as far as the other."""
+    furthest = max(max(log.updates) for log in logs)
+    for name, log in zip(("first", "second"), logs, strict=True):
+        last, interval = max(log.updates), math.gcd(*log.updates) or 1
+        if log.ending == "failed":
+            return f"the {name} run ends in an error after update {last}"
+        if log.ending is None and last + interval * (1 + log.cut) <= furthest:
+            return (
+                f"the {name} log breaks off after update {last} of {furthest}. "
+                f"To judge only that part, add --updates {last}."
+            )
+    return None
+
+
 def _cause(a: Log, b: Log, verdict: Verdict, first: int) -> str:
     ours, theirs = a.updates[first], b.updates[first]
+    notes = a.notes | b.notes
+    for name, log in (("first", a), ("second", b)):
+        dropped = log.overflow_after is not None and log.overflow_after < first
+        # Equal sizes rule it out, unless every batch has that size.
+        sizes = {sum(update.sample_sizes) for update in (*log.updates.values(), ours, theirs)}
+        if dropped and (_other_batches(ours, theirs) or len(sizes) == 1 or 0 in sizes):
+            return (
+                f"the {name} run dropped a batch after an fp16 overflow, so its later updates have "
+                "other batches. Run it in fp32, or with a lower --fp16-init-scale."
+            )
     if _other_batches(ours, theirs):
+        overflow = " With --fp16, an overflow also drops a batch." * ("fp16" in notes)
         return (
             f"different batches: the sample sizes are {sum(ours.sample_sizes)} and "
             f"{sum(theirs.sample_sizes)}. "
             "Use the same data, seed, batch flags and number of replicas (see --emulate-replicas)."
+            f"{overflow}"
         )
-    notes = a.notes | b.notes
     if "dropout" in notes:
         return (
             "dropout or layer drop is on, and devices draw differently; add --parity to both runs"
@@ -109,6 +135,8 @@ def compare(a: Log, b: Log, tolerance: float) -> Verdict:
         verdict.cause = problem
     elif first is not None:
         verdict.cause = _cause(a, b, verdict, first)
+    elif problem := _broken_off((a, b)):
+        verdict.cause = problem
     elif apart:
         subset, update = apart[0]
         verdict.cause = f"training agrees, but the loss on {subset!r} at update {update} does not"
