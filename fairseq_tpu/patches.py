@@ -1,8 +1,8 @@
 """Every change that we make to fairseq, with its target and its reason.
 
 `MENDS` apply wherever fairseq is imported, and only repair what is broken on today's Python,
-NumPy and torch. `PLUGIN` applies under `--user-dir fairseq_tpu`. The three repairs that must be in
-place before fairseq or hydra can be imported at all are in `compat/importing.py`.
+NumPy and torch. `PLUGIN` applies under `--user-dir fairseq_tpu`. The repairs to hydra, and those
+that must be in place before fairseq can be imported at all, are in `compat/importing.py`.
 """
 
 import importlib
@@ -163,6 +163,18 @@ PLUGIN = (
         None,
         "data_checks:checking_pairs",
         "sides of different lengths are named",
+    ),
+    Patch(
+        "fairseq.sequence_generator:EnsembleModel.set_decoder_beam_size",
+        "self beam_size",
+        "compat.translation:only_for_inference",
+        "--eval-bleu leaves the beam on BART's attention, which then mixes up training's rows",
+    ),
+    Patch(
+        "fairseq.tasks.translation:ConcatDataset",
+        "datasets sample_ratios",
+        "compat.translation:each_part_once",
+        "--upsample-primary defaults to -1, so train1.* gives a negative length",
     ),
 )
 

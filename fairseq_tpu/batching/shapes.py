@@ -49,7 +49,9 @@ class Limits:
 
     def padded(self, length: int, field: int) -> int:
         """The next length that is worth a shape, unless a limit comes first."""
-        ceilings = [self.max_tokens, self.max_lengths and self.max_lengths[field]]
+        # As in fairseq, a lone example that fits --max-tokens is padded to the multiple regardless.
+        budget = self.max_tokens and max(self.max_tokens, round_up(length, self.length_multiple))
+        ceilings = [budget, self.max_lengths and self.max_lengths[field]]
         rounded = int(_round_to_grid(np.array(length), self.length_multiple))
         return max(length, min([rounded, *(ceiling for ceiling in ceilings if ceiling)]))
 

@@ -1,5 +1,7 @@
 """`translation_from_pretrained_bart`, with its `--langs` checked."""
 
+import functools
+import logging
 from typing import Any
 
 from fairseq.tasks.translation_from_pretrained_bart import TranslationFromPretrainedBARTTask
@@ -7,6 +9,18 @@ from fairseq.tasks.translation_from_pretrained_bart import TranslationFromPretra
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.tasks.language_tags import check_languages, stored_languages
 from fairseq_tpu.tasks.tokens import TokenSource
+
+logger = logging.getLogger(__name__)
+
+
+@functools.cache
+def _warn_of_missing_tag(language: str, langs: str) -> None:
+    logger.warning(
+        "the language %r has no tag in --langs %s, so its sentences are tagged <unk>, as in stock "
+        "fairseq. For a pretrained tag, name the data's languages as in pretraining.",
+        language,
+        langs,
+    )
 
 
 class TpuTranslationFromPretrainedBARTTask(TranslationFromPretrainedBARTTask):
@@ -18,10 +32,7 @@ class TpuTranslationFromPretrainedBARTTask(TranslationFromPretrainedBARTTask):
     def _check_pair(self) -> None:
         for language in (self.cfg.source_lang, self.cfg.target_lang):
             if language not in self.langs:
-                raise UsageError(
-                    f"the language {language!r} has no tag in --langs {','.join(self.langs)}; "
-                    "name the data's languages as in pretraining"
-                )
+                _warn_of_missing_tag(language, ",".join(self.langs))
 
     def build_model(self, cfg: Any, from_checkpoint: bool = False) -> Any:
         if from_checkpoint and getattr(cfg, "langs", None):

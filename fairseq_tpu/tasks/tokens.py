@@ -7,7 +7,7 @@ from fairseq.data import LanguagePairDataset, MonolingualDataset
 
 from fairseq_tpu.batching.padding import Packer, pad_to
 from fairseq_tpu.batching.plan import Batch
-from fairseq_tpu.batching.shapes import Shape
+from fairseq_tpu.batching.shapes import Shape, round_up
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.tasks.source import Arrays, Sample, Source
 
@@ -63,6 +63,14 @@ class TokenSource(Source):
         if sizes.shape[1] == self.fields:
             return sizes
         return sizes.max(axis=1, keepdims=True).repeat(self.fields, axis=1)
+
+    def ceilings(self, max_positions: Any) -> tuple[int, ...] | None:
+        """fairseq pads to `--required-seq-len-multiple` even beyond the model's positions."""
+        ceilings, data = super().ceilings(max_positions), self.dataset
+        while not hasattr(data, "pad_to_multiple") and hasattr(data, "dataset"):
+            data = data.dataset
+        multiple = getattr(data, "pad_to_multiple", 1)
+        return ceilings and tuple(round_up(ceiling, multiple) for ceiling in ceilings)
 
     def items(self, batch: Batch) -> list[dict[str, Any]]:
         return [self.dataset[index] for index in batch.examples.tolist()]

@@ -19,6 +19,8 @@ from fairseq_tpu.training.planner import Survey
 logger = logging.getLogger(__name__)
 
 _TOLERANCE = 1e-4
+_ROUNDING_PER_TOKEN = 1e-5
+"""A loss near 0 is a difference of logits, and is rounded as coarsely as they are."""
 
 
 def _small_batch(survey: Survey, packed: bool) -> tuple[Batch, Shape]:
@@ -46,6 +48,10 @@ def _figures(loss: Any, sample_size: Any, weights: list[Any]) -> np.ndarray:
         weight.grad = None
     norm = torch.stack([grad.square().sum() for grad in grads if grad is not None]).sum().sqrt()
     return np.array([loss.item(), float(sample_size), norm.item()])
+
+
+def _shown(figures: np.ndarray) -> str:
+    return "[" + ", ".join(f"{figure:.7g}" for figure in figures) + "]"
 
 
 def check_padding(
@@ -87,11 +93,12 @@ def check_padding(
         torch.allclose(a, b, equal_nan=True) for a, b in zip(buffers, model.buffers(), strict=True)
     ):
         raise UnsupportedError(f"--tpu does not support {name}: its forward pass changes a buffer")
-    if not np.allclose(ours, stock, rtol=_TOLERANCE, atol=0, equal_nan=True):
+    rounding = _ROUNDING_PER_TOKEN * int(sample["ntokens"]) * np.array([1, 0, 1])
+    if not np.allclose(ours, stock, rtol=_TOLERANCE, atol=rounding, equal_nan=True):
         raise UnsupportedError(
             f"--tpu does not support {name}: padding changes its result. On {len(batch.examples)} "
-            f"examples, loss, sample size and gradient norm are {np.round(stock, 4).tolist()} as "
-            f"fairseq batches them, and {np.round(ours, 4).tolist()} in the shape "
+            f"examples, loss, sample size and gradient norm are {_shown(stock)} as "
+            f"fairseq batches them, and {_shown(ours)} in the shape "
             f"{shape}. Make the "
             "model ignore padding at the end of a row, or train it without --tpu."
         )
