@@ -6,6 +6,7 @@ import functools
 import os
 import pickle
 import re
+import typing
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -14,10 +15,18 @@ import numpy as np
 import torch
 from fairseq.data import Dictionary
 from fairseq.logging import meters
+from omegaconf import DictConfig, ListConfig, base, nodes
 
 from fairseq_tpu.errors import UsageError
 
 OPT_IN = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
+_METERS = (meters.AverageMeter, meters.StopwatchMeter, meters.SumMeter, meters.TimeMeter)
+_CONFIG_PARTS = (
+    *(DictConfig, ListConfig, base.ContainerMetadata, base.Metadata),
+    *(nodes.AnyNode, nodes.BooleanNode, nodes.FloatNode, nodes.IntegerNode, nodes.StringNode),
+    *(bool, dict, float, int, list, str, (typing.Any, "typing.Any")),
+)
+"""A config that was saved as omegaconf's objects, which name the types of their values."""
 
 
 def _allow_list() -> list[Any]:
@@ -27,9 +36,10 @@ def _allow_list() -> list[Any]:
         argparse.Namespace,
         collections.defaultdict,
         Dictionary,
-        meters.AverageMeter,
-        meters.StopwatchMeter,
-        meters.TimeMeter,
+        *_METERS,
+        # Where they lay until 2020.
+        *((meter, f"fairseq.meters.{meter.__name__}") for meter in _METERS),
+        *_CONFIG_PARTS,
         np.ndarray,
         np.dtype,
         *{type(np.dtype(code)) for code in number_codes},
