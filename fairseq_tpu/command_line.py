@@ -13,7 +13,7 @@ from fairseq.dataclass.configs import DistributedTrainingConfig
 from omegaconf import DictConfig
 
 from fairseq_tpu.options import FIELDS, GROUP, WORLD_SIZE_UNSET, flag_name
-from fairseq_tpu.spellings import respell, stock_name
+from fairseq_tpu.spellings import hints, respell, stock_name
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +39,15 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
         return None if "--num-batch-buckets" in names else add_argument(*names, **options)
 
     vars(parser)["add_argument"] = unless_ours
+
+
+def _add_hints(parser: argparse.ArgumentParser) -> None:
+    def error(message: str) -> None:
+        unknown = message.partition("unrecognized arguments: ")[2].split()
+        found = hints(unknown, parser._option_string_actions)
+        type(parser).error(parser, ". ".join([message, *found]))
+
+    vars(parser)["error"] = error
 
 
 def _profile_dir(save_dir: str) -> str:
@@ -73,6 +82,7 @@ def with_plugin_flags(parse: Callable[..., Any]) -> Callable[..., Any]:
     ) -> Any:
         def modify(parser: argparse.ArgumentParser) -> None:
             _add_flags(parser)
+            _add_hints(parser)
             if modify_parser is not None:
                 modify_parser(parser)
 

@@ -4,7 +4,7 @@ import argparse
 import functools
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from fairseq.criterions import CRITERION_REGISTRY
 from fairseq.dataclass.utils import gen_parser_from_dataclass
@@ -14,6 +14,11 @@ from fairseq.tasks import TASK_REGISTRY
 logger = logging.getLogger(__name__)
 
 _NAMING = ("--task", "--criterion", "--lr-scheduler")
+
+_OF_THE_TPU_FORK = {
+    "--num-cores": "leave it out for all devices, or give --tpu --distributed-world-size",
+    "--log-steps": "use --log-interval",
+}
 
 
 @functools.cache
@@ -42,6 +47,18 @@ def _scheduler_has_min_lr(name: str) -> bool:
     elif (config := getattr(scheduler, "__dataclass", None)) is not None:
         gen_parser_from_dataclass(parser, config())
     return "--min-lr" in parser._option_string_actions
+
+
+def hints(words: Sequence[str], known: Container[str]) -> list[str]:
+    """What to write in place of flags that the parser does not know."""
+    found = []
+    for flag in (word.partition("=")[0] for word in words):
+        dashed = flag.replace("_", "-")
+        if dashed in _OF_THE_TPU_FORK:
+            found.append(f"{flag} is from the old TPU fork: {_OF_THE_TPU_FORK[dashed]}")
+        elif dashed != flag and dashed in known:
+            found.append(f"{flag} is spelt {dashed}")
+    return found
 
 
 def respell(words: Sequence[str]) -> list[str]:

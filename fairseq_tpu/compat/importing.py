@@ -4,11 +4,14 @@ import dataclasses
 import importlib
 import pkgutil
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType, SimpleNamespace
 from typing import Any
+
+from fairseq_tpu.errors import UsageError
 
 
 @contextmanager
@@ -57,11 +60,24 @@ def _mend_plugin_scan() -> None:
     plugins.pkgutil = SimpleNamespace(walk_packages=walk_packages)
 
 
+def _mend_error_report() -> None:
+    """hydra 1.0 calls `print_exception` by keywords that Python 3.10 removed."""
+
+    def print_exception(etype: None, value: BaseException, tb: Any) -> None:
+        if isinstance(value, UsageError):
+            sys.exit(f"error: {value}")
+        traceback.print_exception(type(value), value, tb)
+
+    utils: Any = importlib.import_module("hydra._internal.utils")
+    utils.print_exception = print_exception
+
+
 class _MendingLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         if self.name == "hydra":
             with _hashable_dataclasses():
                 super().exec_module(module)
+            _mend_error_report()
             if sys.version_info >= (3, 12):
                 _mend_plugin_scan()
             return

@@ -15,6 +15,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
 from fairseq_tpu.batching.shapes import parse_shapes
 from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.options import GROUP, PluginConfig, flag_name
+from fairseq_tpu.training import idle_flags
 
 logger = logging.getLogger(__name__)
 
@@ -44,12 +45,6 @@ _ANNOUNCED = {
     "torch_xla finds the other hosts itself",
     "model.offload_activations": "--offload-activations only recomputes activations here",
 }
-
-_REPLACED_BY_PLAN = (
-    "dataset.grouped_shuffling",
-    "dataset.update_ordered_indices_seed",
-    "distributed_training.fix_batches_to_gpus",
-)
 
 _SHARES = (
     *(f"model.{name}dropout" for name in ("", "attention_", "activation_")),
@@ -187,10 +182,7 @@ def _announce_batch_flags(cfg: DictConfig, options: PluginConfig) -> None:
         logger.warning(
             "with --pack, --curriculum keeps the data's order; it does not sort by length"
         )
-    for path in _REPLACED_BY_PLAN:
-        if lookup(cfg, path):
-            flag = flag_name(path.partition(".")[2])
-            logger.warning("%s has no effect on planned batches, which each epoch deals anew", flag)
+    idle_flags.announce(cfg, idle_flags.WITH_A_PLAN)
 
 
 def take_xla_settings(cfg: DictConfig) -> XlaSettings:
@@ -208,6 +200,7 @@ def take_xla_settings(cfg: DictConfig) -> XlaSettings:
     for path, notice in _ANNOUNCED.items():
         if lookup(cfg, path):
             logger.warning(notice)
+    idle_flags.announce(cfg, idle_flags.ON_XLA)
     fully_sharded = distributed.ddp_backend == "fully_sharded"
     settings = XlaSettings(
         bf16=cfg.common.bf16 or cfg.common.memory_efficient_bf16,

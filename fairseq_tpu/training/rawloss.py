@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from fairseq_tpu.options import PluginConfig
-from fairseq_tpu.training.output import write_whole
+from fairseq_tpu.training.output import copy_to_log_files, write_whole
 
 
 def is_due(options: PluginConfig, update: int) -> bool:
@@ -30,3 +30,5 @@ def print_update(
         pairs = enumerate(zip(losses, sample_sizes, strict=True))
         lines = [f"{_line(update, *pair, device)} rank={rank}" for rank, pair in pairs]
     write_whole("\n".join(lines), sys.stdout)
+    for line in lines:
+        copy_to_log_files(line)
