@@ -17,17 +17,7 @@ def activate() -> None:
 
     patches.apply(patches.MENDS)
     tasks.register()
-    patches.apply(p for p in patches.PLUGIN if "after_flush" not in p.wrapper)
-    patches.apply(
-        [
-            patches.Patch(
-                "fairseq.checkpoint_utils:load_checkpoint",
-                "cfg trainer passthrough_args",
-                "training.resuming:from_the_newest",
-                "",
-            )
-        ]
-    )
+    patches.apply(patches.PLUGIN)
     _active = True
 
 

@@ -13,7 +13,7 @@ from fairseq.dataclass.configs import DistributedTrainingConfig
 from omegaconf import DictConfig
 
 from fairseq_tpu.options import FIELDS, GROUP, WORLD_SIZE_UNSET, flag_name
-from fairseq_tpu.spellings import hints, respell, stock_name
+from fairseq_tpu.spellings import hints, respell, stock_name, task_for
 
 logger = logging.getLogger(__name__)
 
@@ -125,6 +125,8 @@ def adapt_hydra_config(cfg: DictConfig) -> None:
     for group in ("task", "criterion"):
         if isinstance(cfg.get(group), DictConfig) and "_name" in cfg[group]:
             cfg[group]._name = stock_name(cfg[group]._name)
+    if all(isinstance(cfg.get(x), DictConfig) and "_name" in cfg[x] for x in ("task", "criterion")):
+        cfg.task._name = task_for(cfg.task._name, cfg.criterion._name)
     if cfg.common.tpu and cfg.common.profile:
         cfg.common.profile = False
         cfg[GROUP].profile_dir = cfg[GROUP].profile_dir or _profile_dir(cfg.checkpoint.save_dir)

@@ -114,10 +114,10 @@ PLUGIN = (
         "fairseq-train binds the name Trainer before it reads the user dir",
     ),
     Patch(
-        "fairseq.logging.metrics:get_smoothed_values",
-        "name",
-        "training.launch:after_flush",
-        "statistics stay on the device until the meters are read",
+        "fairseq.checkpoint_utils:load_checkpoint",
+        "cfg trainer passthrough_args",
+        "training.resuming:from_the_newest",
+        "a run never goes back behind its newest checkpoint",
     ),
     Patch(
         "fairseq.checkpoint_utils:save_checkpoint",

@@ -36,6 +36,14 @@ def stock_name(name: str) -> str:
     return plain if name not in known and plain in known else name
 
 
+def task_for(task: str, criterion: str) -> str:
+    """In 2020, `audio_pretraining` did fine-tuning too."""
+    if (task, criterion) == ("audio_pretraining", "ctc"):
+        _notice("CTC under --task audio_pretraining is an old spelling; using audio_finetuning")
+        return "audio_finetuning"
+    return task
+
+
 def _last_value(words: list[str], flag: str, default: str) -> str:
     return dict(itertools.pairwise(words)).get(flag, default)
 
@@ -75,6 +83,10 @@ def respell(words: Sequence[str]) -> list[str]:
         ):
             _notice("--min-lr is an old spelling; taking it as --stop-min-lr")
             respelt[place] = f"--stop-min-lr{equals}{value}"
+    criterion = _last_value(respelt, "--criterion", "")
+    for place in range(1, len(respelt)):
+        if respelt[place - 1] == "--task":
+            respelt[place] = task_for(respelt[place], criterion)
     if "--masked-lm-only" in respelt and _last_value(respelt, "--criterion", "") == "masked_lm":
         _notice("--masked-lm-only is an old flag, and what --criterion masked_lm does anyway")
         respelt = [word for word in respelt if word != "--masked-lm-only"]

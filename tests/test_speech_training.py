@@ -92,6 +92,17 @@ def test_wrong_lengths_and_an_empty_label_train_as_in_stock(speech, pretrained, 
     assert "4 clips differ in length from the manifest" in ours.output
 
 
+def test_ctc_as_it_was_spelt_in_2020(speech, pretrained, tmp_path):
+    job = (
+        speech,
+        "--batch-size 2 --max-update 2 --disable-validation --cpu --w2v-path",
+        pretrained,
+    )
+    old = train(job, CTC.replace("finetuning", "pretraining"), "--save-dir", tmp_path)
+    assert old.raw() == train(job, CTC, "--no-save").raw() != []
+    assert load(tmp_path)["cfg"]["task"]["_name"] == "audio_finetuning"
+
+
 def test_ctc_is_really_sharded_and_its_graph_does_not_grow(speech, pretrained, tmp_path):
     job = (speech, CTC, "--w2v-path", pretrained)
     assert_really_sharded(tmp_path, *job, rows=1, length=24000)

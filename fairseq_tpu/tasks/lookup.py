@@ -5,7 +5,7 @@ from typing import Any
 from fairseq.data import RoundRobinZipDatasets
 from fairseq.tasks import FairseqTask
 
-from fairseq_tpu.errors import UnsupportedError
+from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.tasks.source import Source
 from fairseq_tpu.tasks.tokens import TokenSource
 
@@ -21,12 +21,13 @@ def source_for(task: Any, dataset: Any, model: Any, training: bool) -> Source:
     if getattr(dataset, "supports_prefetch", False):
         dataset.prefetch(range(len(dataset)))
     try:
-        dictionary = task.target_dictionary
-    except NotImplementedError:
-        dictionary = None
-    if dictionary is None:
-        raise UnsupportedError("it has no target dictionary")
-    return TokenSource(dataset, dictionary)
+        return TokenSource(dataset, task.target_dictionary)
+    except UsageError:
+        raise
+    except Exception as error:  # Nothing obliges a data set to answer what we ask of it.
+        raise UnsupportedError(
+            f"its {type(dataset).__name__} is not one of plain tokens ({error!r})"
+        ) from None
 
 
 def check_hooks(task: Any, name: str) -> None:

@@ -1,5 +1,6 @@
 """What the loader needs of a data set."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ class Source:
         """Per field, the most that a shape may hold."""
         if isinstance(max_positions, int | float):
             max_positions = (max_positions,)
-        if not isinstance(max_positions, tuple) or None in max_positions:
+        if not isinstance(max_positions, tuple) or {None, math.inf} & set(max_positions):
             return None
         if len(max_positions) != self.fields:
             max_positions = (min(max_positions),) * self.fields

@@ -54,7 +54,7 @@ class PlannedTrainer(Trainer):
         self.epoch_iterator: Any = None
         """`train_iterator`, or fairseq's own if the batches are not planned."""
         self._gathered_optim_state = None  # fairseq sets it only at the first save.
-        self.started, self.started_at = False, 0
+        self.started = False
         self._hooks = contextlib.ExitStack()
         self._hook(metrics, "get_smoothed_values", self._read_meters)
         self._hook(self.process.loop, "validate_and_save", self._validate_and_save)
@@ -141,15 +141,17 @@ class PlannedTrainer(Trainer):
         state = utils.move_to_cpu(self.state_dict())
         return state if self.cuda else copy.deepcopy(state)
 
+    def load_train_data(self, epoch: int, combine: bool) -> None:
+        logger.info("loading train data for epoch %d", epoch)
+        split = self.cfg.dataset.train_subset
+        self.task.load_dataset(split, epoch=epoch, combine=combine, data_selector=None, tpu=False)
+
     def get_train_iterator(
         self, epoch: int, combine: bool = True, load_dataset: bool = True, **unused: Any
     ) -> Any:
         split = self.cfg.dataset.train_subset
         if load_dataset:
-            logger.info("loading train data for epoch %d", epoch)
-            self.task.load_dataset(
-                split, epoch=epoch, combine=combine, data_selector=None, tpu=False
-            )
+            self.load_train_data(epoch, combine)
         previous = self.train_iterator
         if previous is not None:
             previous.close()

@@ -36,21 +36,23 @@ class ReferenceTrainer(PlannedTrainer):
         replicas = replicas_of_host(self.replicas, ranks, self.data_parallel_rank, ranks)
         return Dealer(replicas, padded=False, keep_samples=True)
 
-    def get_train_iterator(self, epoch: int, *args: Any, **kwargs: Any) -> Any:
+    def get_train_iterator(
+        self, epoch: int, combine: bool = True, load_dataset: bool = True, **options: Any
+    ) -> Any:
+        if load_dataset:
+            self.load_train_data(epoch, combine)
         if self._planned:
             try:
-                iterator = super().get_train_iterator(epoch, *args, **kwargs)
-            except UnsupportedError as error:
-                options = self.options
-                if options.emulate_replicas or options.pack or options.input_shapes:
-                    raise
-                logger.warning("%s. This run uses fairseq's own batches.", error)
-                self._planned = kwargs["load_dataset"] = False
-            else:
+                iterator = super().get_train_iterator(epoch, load_dataset=False)
                 if self.data_parallel_world_size > 1:
                     self._keep_dummy_batch(iterator)
                 return iterator
-        self.epoch_iterator = Trainer.get_train_iterator(self, epoch, *args, **kwargs)
+            except UnsupportedError as error:
+                if self.options.emulate_replicas or self.options.pack or self.options.input_shapes:
+                    raise
+                logger.warning("%s. This run uses fairseq's own batches.", error)
+                self._planned = False
+        self.epoch_iterator = Trainer.get_train_iterator(self, epoch, combine, False, **options)
         return self.epoch_iterator
 
     def _keep_dummy_batch(self, iterator: Any) -> None:

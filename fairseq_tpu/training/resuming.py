@@ -141,8 +141,7 @@ def resume(stock_load: Callable[..., Any], cfg: Any, trainer: Any, **options: An
 
     with replaced(trainer, "load_checkpoint", load_chosen):
         extra_state, iterator = stock_load(cfg, trainer, **options)
-    trainer.started_at = updates = trainer.get_num_updates()
-    trainer.stopper.place = Place.of(iterator)
+    updates = trainer.get_num_updates()
     if start.goes_on:
         trainer.writer.resumable_at = updates
         _go_on(trainer, extra_state)

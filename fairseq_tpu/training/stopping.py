@@ -67,7 +67,7 @@ class Stopper:
         self._timeout = trainer.cfg.distributed_training.heartbeat_timeout * self._alone
         self.request = StopRequest()
         self.place: Place | None = None
-        """Where the last update ended; the iterator runs ahead of it. None within an update."""
+        """Where the last update ended; the iterator runs ahead of it. None before and within one."""
         self.validating = False
         self.stopping = False
 
@@ -126,8 +126,7 @@ class Stopper:
         sound = self.place is not None and not isinstance(error, SaveError | DivergedError)
         if sound and self._alone and self._hosts.count == 1 and not self.stopping:
             try:
-                if self._trainer.get_num_updates() != self._trainer.started_at:
-                    self._save("an error")
+                self._save("an error")
             except Exception as failure:  # The first error is the one to end with.
                 logger.warning("could not save after an error: %s", failure)
 
