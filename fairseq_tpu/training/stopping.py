@@ -67,7 +67,7 @@ class Stopper:
         self._timeout = trainer.cfg.distributed_training.heartbeat_timeout * self._alone
         self.request = StopRequest()
         self.place: Place | None = None
-        """Where the last update ended; the iterator runs ahead of it. None before and within one."""
+        """Where the last update ended; the iterator runs ahead of it. None within one."""
         self.validating = False
         self.stopping = False
 
