@@ -24,6 +24,7 @@ lint: $(READY)
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports
 
 $(UV):
 	$(PYTHON) scripts/get_uv.py .tools

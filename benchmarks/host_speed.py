@@ -10,11 +10,11 @@ import torch
 from fairseq.data import indexed_dataset
 from fairseq.tasks.multilingual_denoising import MultilingualDenoisingTask
 
+from fairseq_tpu.batching.deal import Layout, deal_out
 from fairseq_tpu.batching.packing import packed_shape
-from fairseq_tpu.batching.plan import Layout, make_plan
 from fairseq_tpu.batching.shapes import Census, Limits, choose_shapes
-from fairseq_tpu.dlrm.data import RandomRows
-from fairseq_tpu.tasks.denoising import TpuMultilingualDenoisingTask
+from fairseq_tpu.families.bart.denoising import TpuMultilingualDenoisingTask
+from fairseq_tpu.families.dlrm.data import RandomRows
 
 random = np.random.default_rng(0)
 
@@ -25,10 +25,10 @@ def seconds(work, *args):
     return time.perf_counter() - began
 
 
-def plan(lengths, packed):
+def deal(lengths, packed):
     census, limits = [Census.of(lengths)], Limits(4096, row_multiple=8)
     shapes = (packed_shape(census, limits),) if packed else choose_shapes(census, 4, limits, 8)
-    make_plan(np.arange(len(lengths)), lengths, Layout(shapes, 8, 8, packed), (1, 1))
+    deal_out(np.arange(len(lengths)), lengths, Layout(shapes, 8, 8, packed), (1, 1))
 
 
 def planning():
@@ -37,7 +37,7 @@ def planning():
         np.int32
     )
     for name, packed in {"planning": False, "packing": True}.items():
-        small, large = (seconds(plan, lengths[:count], packed) for count in (10**6, 10**7))
+        small, large = (seconds(deal, lengths[:count], packed) for count in (10**6, 10**7))
         print(
             f"{name} 10 million pairs: {large:.1f} s, {large / small:.0f} times that of 1 million"
         )

@@ -21,7 +21,7 @@ from fairseq.tasks.audio_pretraining import AudioPretrainingTask, InferredW2vCon
 from omegaconf import OmegaConf
 
 from fairseq_tpu.xla import diagnostics
-from fairseq_tpu.xla.loader import load_torch_xla
+from fairseq_tpu.xla.library import load_torch_xla
 
 RESULT, CAP, STEADY = Path(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3])
 sys.argv[1:] = sys.argv[4:]
@@ -29,6 +29,7 @@ ON_XLA, PLUGIN = "--tpu" in sys.argv, "--user-dir" in sys.argv
 
 
 def mend_stock():
+    os.environ["FAIRSEQ_TPU_STAY_OFF"] = "1"
     if "multilingual_denoising" in sys.argv:  # It and BART both declare --max-source-positions.
         flags = argparse._ActionsContainer
         flags._handle_conflict_error = flags._handle_conflict_resolve

@@ -1,11 +1,32 @@
 """Train fairseq models on TPUs: `fairseq-train --user-dir fairseq_tpu --tpu`.
 
-The start-up hook imports this package into every Python process, so it stays light.
+The start-up hook imports this package into every Python process, so it stays light: the names that
+a model family needs are imported when they are first asked for.
 """
 
+import importlib
 import sys
 
+from fairseq_tpu import released
+
+_PUBLIC = {
+    "family": ("Family", "Stage", "register_family"),
+    "tasks.source": ("Source",),
+    "criterions.objective": ("Objective",),
+    "modules.static_model": ("Allows", "StaticModel", "override"),
+    "batching.deal": ("Batch",),
+    "batching.shapes": ("Shape",),
+    "batching.padding": ("pad_to",),
+    "errors": ("UnsupportedError", "UsageError"),
+}
 _active = False
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _PUBLIC.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def activate() -> None:
@@ -13,10 +34,9 @@ def activate() -> None:
     global _active
     if _active:
         return
-    from fairseq_tpu import patches, tasks
+    from fairseq_tpu import patches
 
     patches.apply(patches.MENDS)
-    tasks.register()
     patches.apply(patches.PLUGIN)
     _active = True
 
@@ -24,6 +44,8 @@ def activate() -> None:
 def is_active() -> bool:
     return _active
 
+
+released.forward_old_names()
 
 # Only a copy that was never installed is first imported after fairseq, and then by --user-dir.
 if "fairseq.tasks" in sys.modules:

@@ -7,3 +7,11 @@ class UsageError(Exception):
 
 class UnsupportedError(UsageError):
     """The job cannot run on static shapes with the loss that it has on a GPU."""
+
+
+class Refusal(SystemExit):
+    """Ends one of fairseq's commands with a message and status 1."""
+
+    def __init__(self, reason: object) -> None:
+        super().__init__(f"error: {reason}")
+        self.reason = str(reason)

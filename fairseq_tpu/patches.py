@@ -1,12 +1,14 @@
 """Every change that we make to fairseq, with its target and its reason.
 
-`MENDS` apply wherever fairseq is imported, and only repair what is broken on today's Python,
-NumPy and torch. `PLUGIN` applies under `--user-dir fairseq_tpu`. The repairs to hydra, and those
-that must be in place before fairseq can be imported at all, are in `compat/importing.py`.
+`AT_IMPORT` and `MENDS` apply wherever fairseq is imported, and only repair what is broken on
+today's Python, NumPy and torch. `PLUGIN` applies once the plugin is on, and `FOR_A_WHILE` within
+one command. What a family's passes change is a copy of the model, and not fairseq.
 """
 
+import functools
 import importlib
 import inspect
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,6 +25,27 @@ class Patch:
     """`module:function` in this package; it takes the target and returns its replacement."""
     reason: str
 
+
+AT_IMPORT = {
+    "dataclasses:dataclass": "Python 3.11 rejects the unhashable defaults of fairseq and hydra",
+    "sys:modules": "fairseq would import torch_xla, which takes over logging and may load libtpu",
+    "hydra.core.plugins:pkgutil": "it calls find_module, which Python 3.12 removed",
+    "hydra._internal.utils:print_exception": "it passes keywords that Python 3.10 removed",
+}
+"""`compat/importing.py` makes these, since they must be in place first."""
+
+FOR_A_WHILE = {
+    "fairseq.trainer:Trainer.__new__": "a launch hands its devices and hosts to the trainer",
+    "fairseq.logging.metrics:get_smoothed_values": "statistics stay on the device till then",
+    "fairseq_cli.train:validate_and_save": "a stop must know whether it cuts a validation short",
+    "fairseq_cli.train:Trainer": "plan and parity run a job only up to its first update",
+    "fairseq.tasks:setup_task": "plan builds the model without weights",
+    "fairseq.checkpoint_utils:load_checkpoint_to_cpu": "a checkpoint is adapted as it loads",
+    "fairseq.checkpoint_utils:load_model_ensemble_and_task": "eval-lm gets our batches",
+    "fairseq_cli.eval_lm:SequenceScorer": "eval-lm scores on the devices",
+    "fairseq.modules.gumbel_vector_quantizer:F": "under --parity, both sides draw the same noise",
+}
+"""`replaced` makes these, and refuses any other."""
 
 MENDS = (
     *(
@@ -75,6 +98,12 @@ MENDS = (
         "fairseq rejects a --user-dir that is an installed, imported package",
     ),
     Patch(
+        "fairseq.options:parse_args_and_arch",
+        "parser input_args parse_known suppress_defaults modify_parser",
+        "compat.user_dir:switching_on",
+        "stock's --tpu crashes, and fairseq takes only one user dir",
+    ),
+    Patch(
         "fairseq.dataclass.initialize:hydra_init",
         "cfg_name",
         "compat.user_dir:with_plugin_keys",
@@ -90,15 +119,21 @@ MENDS = (
 
 PLUGIN = (
     Patch(
+        "fairseq.tasks:TASK_REGISTRY",
+        None,
+        "family:with_our_tasks",
+        "the stock names resolve to the families' subclasses",
+    ),
+    Patch(
         "fairseq.options:parse_args_and_arch",
         "parser input_args parse_known suppress_defaults modify_parser",
-        "command_line:with_plugin_flags",
+        "compat.command_line:with_plugin_flags",
         "every task takes our flags",
     ),
     Patch(
         "fairseq.dataclass.utils:override_module_args",
         "args",
-        "command_line:with_plugin_overrides",
+        "compat.command_line:with_plugin_overrides",
         "our flags reach the config under their Hydra keys",
     ),
     Patch(
@@ -143,25 +178,25 @@ PLUGIN = (
     Patch(
         "fairseq.data.data_utils:numpy_seed",
         "seed addl_seeds",
-        "training.seeding:one_thread_at_a_time",
+        "feeding.seeding:one_thread_at_a_time",
         "batches are made, and checkpoints named, in threads",
     ),
     Patch(
         "fairseq.data.dictionary:Dictionary.add_from_file",
         "self f",
-        "data_checks:checking_dictionary",
+        "compat.data_checks:checking_dictionary",
         "a bad line is named, and a BOM does not become part of the first token",
     ),
     Patch(
         "fairseq.data.indexed_dataset:make_dataset",
         "path impl fix_lua_indexing dictionary",
-        "data_checks:checking_tokens",
+        "compat.data_checks:checking_tokens",
         "XLA raises no error for a token beyond the dictionary",
     ),
     Patch(
         "fairseq.data.language_pair_dataset:LanguagePairDataset.__init__",
         None,
-        "data_checks:checking_pairs",
+        "compat.data_checks:checking_pairs",
         "sides of different lengths are named",
     ),
     Patch(
@@ -216,16 +251,28 @@ def apply(patches: Iterable[Patch]) -> None:
             _applied.add(patch)
 
 
+def _check_listed(owner: Any, name: str) -> None:
+    target = f"{owner.__module__}:{owner.__name__}." if isinstance(owner, type) else ""
+    target = (f"{owner.__name__}:" if inspect.ismodule(owner) else target) + name
+    if re.match(r"fairseq(_cli)?[.:]", target) and target not in FOR_A_WHILE:
+        raise RuntimeError(f"{target} is not listed in {__name__}.FOR_A_WHILE")
+
+
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Shadow an attribute of a module or an object for a moment."""
+    """Shadow an attribute of a module, a class or an object for a while."""
+    _check_listed(owner, name)
     missing = object()
     original = vars(owner).get(name, missing)
-    vars(owner)[name] = value
+    # Not setattr on an object, which torch's modules take for a new child or weight.
+    assign = (
+        functools.partial(setattr, owner) if isinstance(owner, type) else vars(owner).__setitem__
+    )
+    assign(name, value)
     try:
         yield
     finally:
         if original is missing:
-            del vars(owner)[name]
+            delattr(owner, name)
         else:
-            vars(owner)[name] = original
+            assign(name, original)

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from fairseq_tpu.chips import count_tpu_chips
+from fairseq_tpu.families import BUILT_IN
 
 if not count_tpu_chips():
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
@@ -20,6 +21,19 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 pytest.register_assert_rewrite("support")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_ignore_collect(collection_path):
+    """A family's own tests leave with it."""
+    if collection_path.parent.name == "families" and collection_path.is_dir():
+        return collection_path.name not in BUILT_IN or None
+    return None
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("family"):
+        if mark.args[0] not in BUILT_IN:
+            pytest.skip(f"there is no family {mark.args[0]}")
 
 
 @pytest.fixture(scope="session")
@@ -71,7 +85,9 @@ def own_pairs(pairs, tmp_path):
 def speech(tmp_path_factory):
     import demo_audio
 
-    from fairseq_tpu.preparing.audio import prepare_audio
+    if "wav2vec2" not in BUILT_IN:
+        pytest.skip("there is no speech model")
+    from fairseq_tpu.families.speech.preparing import prepare_audio
 
     folder = tmp_path_factory.mktemp("speech")
     demo_audio.write(folder, 150)

@@ -12,10 +12,10 @@ from fairseq.data.text_compressor import TextCompressionLevel, TextCompressor
 from support.commands import refusal, train, words, xla
 from support.jobs import MBART, ONE_SHAPE, TRANSLATION, WAV2VEC
 
-from fairseq_tpu import data_checks
 from fairseq_tpu.cli.main import main
+from fairseq_tpu.compat import data_checks
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.tasks.clips import Clips
+from fairseq_tpu.families.speech.clips import Clips
 from fairseq_tpu.text_files import read_lines
 
 
@@ -180,6 +180,7 @@ def test_bad_manifest_lines(audio, entry, message):
 
 
 @pytest.mark.slow
+@pytest.mark.family("wav2vec2")
 def test_a_clip_too_short_for_the_extractor_is_a_counted_skip(audio):
     clips_of(audio, "a b.wav\t4000", "tiny.wav\t100", "c.flac\t3000")
     result = train(audio, WAV2VEC, ONE_SHAPE, "--cpu --max-epoch 1 --valid-subset train --no-save")
@@ -190,6 +191,7 @@ def test_a_clip_too_short_for_the_extractor_is_a_counted_skip(audio):
     assert result.values("train_inner", "bsz").tolist() == [2]
 
 
+@pytest.mark.family("wav2vec2")
 def test_prepare_audio(audio, tmp_path, capsys):
     (tmp_path / "said.tsv").write_text(
         "file\ttext\na b.wav\t4000\tIt's café-time.\nc\tOK\ntiny.wav\tno\n"

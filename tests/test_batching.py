@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fairseq_tpu.batching.deal import Layout, deal_out, replicas_of_host
 from fairseq_tpu.batching.packing import packed_shape
 from fairseq_tpu.batching.padding import Packer
-from fairseq_tpu.batching.plan import Layout, make_plan, replicas_of_host
 from fairseq_tpu.batching.shapes import (
     Census,
     Limits,
@@ -46,9 +46,9 @@ def jobs(draw):
     )
 
 
-def batches(plan):
-    for group, replica in itertools.product(range(len(plan)), range(plan.layout.replicas)):
-        yield plan.shape(group), plan.batch(group, replica)
+def batches(deal):
+    for group, replica in itertools.product(range(len(deal)), range(deal.layout.replicas)):
+        yield deal.shape(group), deal.batch(group, replica)
 
 
 @given(jobs())
@@ -63,25 +63,25 @@ def test_shapes_keep_the_meaning_of_the_batch_flags(job):
 @given(jobs(), st.none() | st.tuples(st.integers(-5, 5), st.integers(1, 5)))
 def test_each_example_is_dealt_once_and_fits(job, seed):
     lengths, _, layout = job
-    plan = make_plan(np.arange(len(lengths)), lengths, layout, seed)
+    deal = deal_out(np.arange(len(lengths)), lengths, layout, seed)
     dealt = []
-    for shape, batch in batches(plan):
+    for shape, batch in batches(deal):
         rows = np.arange(len(batch.examples)) if batch.rows is None else batch.rows
         used = np.zeros((shape.rows, lengths.shape[1]), int)
         np.add.at(used, rows, lengths[batch.examples])
         assert (used <= shape.lengths).all()
         dealt += batch.examples.tolist()
     assert sorted(dealt) == list(range(len(lengths)))
-    assert all(len(plan.batch(group, 0).examples) for group in range(len(plan)))
+    assert all(len(deal.batch(group, 0).examples) for group in range(len(deal)))
 
 
 @given(jobs(), st.data())
 def test_what_is_left_of_a_plan(job, data):
     lengths, _, layout = job
-    plan = make_plan(np.arange(len(lengths)), lengths, layout, (1, 1))
-    done = data.draw(st.integers(0, len(plan)))
-    rest = itertools.islice(batches(plan), done * layout.replicas, None)
-    assert plan.examples_from(done).tolist() == sorted(i for _, b in rest for i in b.examples)
+    deal = deal_out(np.arange(len(lengths)), lengths, layout, (1, 1))
+    done = data.draw(st.integers(0, len(deal)))
+    rest = itertools.islice(batches(deal), done * layout.replicas, None)
+    assert deal.examples_from(done).tolist() == sorted(i for _, b in rest for i in b.examples)
     assert Layout.from_plain_data(layout.as_plain_data()) == layout
 
 
@@ -89,7 +89,7 @@ def test_what_is_left_of_a_plan(job, data):
 def test_a_plan_follows_its_seed_and_epoch(packed):
     lengths = np.random.default_rng(0).integers(1, 30, (500, 2))
     layout = Layout((Shape(4, (64, 64)),), 2, packed=packed)
-    first, again, later = (make_plan(np.arange(500), lengths, layout, (1, e)) for e in (1, 1, 2))
+    first, again, later = (deal_out(np.arange(500), lengths, layout, (1, e)) for e in (1, 1, 2))
     assert (first.examples == again.examples).all()
     assert set(first.batch(0, 0).examples) != set(later.batch(0, 0).examples)
 
@@ -114,14 +114,14 @@ def test_sentence_like_lengths_leave_little_padding():
     census, limits, examples = [Census.of(lengths)], Limits(4096, row_multiple=8), np.arange(30_000)
     bucketed = Layout(choose_shapes(census, 4, limits, 8), 8, 8)
     packed = Layout((packed_shape(census, limits),), 8, 8, packed=True)
-    assert make_plan(examples, lengths, bucketed, (1,)).real_share(lengths)[0] >= 0.75
-    assert make_plan(examples, lengths, packed, (1,)).real_share(lengths)[0] >= 0.95
+    assert deal_out(examples, lengths, bucketed, (1,)).real_share(lengths)[0] >= 0.75
+    assert deal_out(examples, lengths, packed, (1,)).real_share(lengths)[0] >= 0.95
 
 
 def test_alike_batches_are_runs_of_the_sorted_lengths():
     lengths = np.random.default_rng(0).permutation(640)[:, None] + 1
-    plan = make_plan(np.arange(640), lengths, Layout((Shape(4, (640,)),), 8, alike=True), (1,))
-    assert all(np.ptp(lengths[batch.examples]) == 3 for _, batch in batches(plan))
+    deal = deal_out(np.arange(640), lengths, Layout((Shape(4, (640,)),), 8, alike=True), (1,))
+    assert all(np.ptp(lengths[batch.examples]) == 3 for _, batch in batches(deal))
 
 
 @given(
@@ -173,10 +173,10 @@ def test_the_hosts_rows_partition_each_global_batch(hosts, per_host, turns, exam
     devices = hosts * per_host
     lengths = np.random.default_rng(examples).integers(1, 17, (examples, 1))
     layout = Layout((Shape(4, (8,)), Shape(2, (16,))), devices * turns)
-    plan = make_plan(np.arange(examples), lengths, layout, (1, 1))
+    deal = deal_out(np.arange(examples), lengths, layout, (1, 1))
     own = [replicas_of_host(layout.replicas, devices, host, hosts) for host in range(hosts)]
     assert {replicas.shape for replicas in own} == {(turns, per_host)}
-    for group in range(min(len(plan), 3)):
-        rows = [i for replicas in own for r in replicas.flat for i in plan.batch(group, r).examples]
-        whole = [i for start, end in plan.spans[group] for i in plan.examples[start:end]]
+    for group in range(min(len(deal), 3)):
+        rows = [i for replicas in own for r in replicas.flat for i in deal.batch(group, r).examples]
+        whole = [i for start, end in deal.spans[group] for i in deal.examples[start:end]]
         assert sorted(rows) == sorted(set(whole))

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from fairseq_tpu.training import loader
+from fairseq_tpu.feeding import loader
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

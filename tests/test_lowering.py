@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.commands import reference, train, xla
 from support.comparisons import assert_same_tensors, assert_same_updates, load
-from support.jobs import ADAM, CTC, LM, MBART, ONE_SHAPE, ROBERTA, TRANSLATION, WAV2VEC
+from support.jobs import CTC, FCONV, LM, MBART, ONE_SHAPE, ROBERTA, TRANSLATION, WAV2VEC
 from support.sharding import parse_graph
 
 from fairseq_tpu.xla import full_precision
@@ -18,10 +18,6 @@ LOWERING = ["--user-dir", Path(__file__).parent / "lowering_plugin"]
 AS_FOR_A_TPU = {"LOWER_AS_FOR_A_TPU": "1"}
 BARE = f"{ONE_SHAPE} --parity --no-save --disable-validation --num-workers 0"
 OWN_MODEL = f"{TRANSLATION} --arch products"
-FCONV = (
-    f"--arch fconv {ADAM} --encoder-embed-dim 8 --decoder-embed-dim 8 --decoder-out-embed-dim 8 "
-    "--encoder-layers '[(8, 3)]' --decoder-layers '[(8, 3)]'"
-)
 DLRM = (
     "--task dlrm --arch dlrm --criterion dlrm --optimizer sgd --arch-embedding-size 50-3 "
     "--arch-sparse-feature-size 4 --arch-mlp-bot 5-4 --arch-mlp-top 8-1 --num-batches 2"
@@ -37,6 +33,7 @@ FAMILIES = {
     "fconv": ("pairs", FCONV),
     "own": ("pairs", OWN_MODEL),
 }
+MARKS = {"own": (), "dlrm": [slow, pytest.mark.family("dlrm")]}
 
 
 def gradient_graph(folder, *job, env):
@@ -47,7 +44,7 @@ def gradient_graph(folder, *job, env):
 
 
 @pytest.mark.parametrize(
-    "family", [f if f == "own" else pytest.param(f, marks=slow) for f in FAMILIES]
+    "family", [pytest.param(name, marks=MARKS.get(name, slow)) for name in FAMILIES]
 )
 def test_every_product_asks_for_the_highest_precision(request, tmp_path, family):
     data, flags = FAMILIES[family]

@@ -19,8 +19,8 @@ from omegaconf import OmegaConf
 from support.commands import refusal, run, train, xla
 from support.jobs import ADAM, BART, DECODER, ENCODER, ONE_SHAPE, SMOOTHED, TRANSLATION
 
+from fairseq_tpu import idle_flags, job
 from fairseq_tpu.parity import logs
-from fairseq_tpu.training import idle_flags, job
 
 slow = pytest.mark.slow
 WHOLE_SET = "--update-freq 999 --dropout 0 --attention-dropout 0 --max-update 2 --no-save"
@@ -210,7 +210,7 @@ WORKING = {
 
 @pytest.mark.parametrize("group", WORKING)
 def test_each_stock_flag_works_or_is_refused_or_announced(group):
-    tables = (idle_flags.WITH_A_PLAN, idle_flags.ON_XLA)
+    tables = (idle_flags.WITH_OUR_BATCHES, idle_flags.ON_XLA)
     told = {*job._REFUSED, *job._ANNOUNCED, *(p for t in tables for ps in t.values() for p in ps)}
     told = {path.partition(".")[2] for path in told if path.startswith(f"{group}.")}
     names = {field.name for field in dataclasses.fields(getattr(FairseqConfig, group))}

@@ -26,13 +26,18 @@ def test_the_transformer_demo_learns(tmp_path):
     assert sum(a == b for a, b in zip(references, translations, strict=True)) >= 4
 
 
+@pytest.mark.family("dlrm")
 def test_the_dlrm_demo_learns(tmp_path):
     assert max(map(float, re.findall(r"\| auc ([\d.]+)", demo("dlrm", tmp_path)))) > 0.75
 
 
 @pytest.mark.parametrize(
     ("name", "shows"),
-    [("mbart_finetune", "translation:"), ("roberta", "| loss"), ("wav2vec2_ctc", "heard:")],
+    [
+        ("mbart_finetune", "translation:"),
+        ("roberta", "| loss"),
+        pytest.param("wav2vec2_ctc", "heard:", marks=pytest.mark.family("wav2vec2")),
+    ],
 )
 def test_the_other_demos_run(tmp_path, name, shows):
     assert shows in demo(

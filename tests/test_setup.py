@@ -10,6 +10,7 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+from fairseq import utils
 
 import fairseq_tpu
 from fairseq_tpu import patches
@@ -54,20 +55,49 @@ def test_a_patch_checks_its_target(target, message):
         patches.apply([patches.Patch(target, "x", "compat.libraries:old_numpy", "")])
 
 
-def test_only_one_package_imports_torch_xla():
+def ways_to_torch_xla(source):
+    """Imports, the function that loads it, its name as a string, and the handles to it."""
+    found = set()
+    for node in ast.walk(ast.parse(source)):
+        names = [getattr(node, key, None) for key in ("module", "name", "attr", "id", "value")]
+        found |= {name.partition(".")[0] for name in names if isinstance(name, str)}
+    return found & {"torch_xla", "load_torch_xla", "_XLAC", "_xla", "_native"}
+
+
+def test_only_one_package_reaches_torch_xla():
     root = Path(fairseq_tpu.__file__).parent
-    for path in root.rglob("*.py"):
-        nodes = [
-            n
-            for n in ast.walk(ast.parse(path.read_text()))
-            if isinstance(n, ast.Import | ast.ImportFrom)
-        ]
-        imported = " ".join(map(ast.unparse, nodes))
-        if path.parent.name not in ("xla", "compat"):
-            assert "torch_xla" not in imported, path
-        if path.parent.name == "batching":
-            assert "torch" not in imported
-            assert "fairseq" not in imported.replace("fairseq_tpu", "")
+    outside = {
+        str(path.relative_to(root)): ways
+        for path in root.rglob("*.py")
+        if path.parent.name != "xla" and (ways := ways_to_torch_xla(path.read_text()))
+    }
+    assert outside == {
+        "cli/doctor.py": {"torch_xla"},  # Its version.
+        "compat/importing.py": {"torch_xla"},  # To keep fairseq from importing it.
+        "compat/libraries.py": {"torch_xla"},  # To see whether it is loaded.
+    }
+    for line in ("import torch_xla.core", "library.load_torch_xla()", "devices._native.f()"):
+        assert ways_to_torch_xla(line)
+
+
+def test_every_change_to_fairseq_is_listed():
+    code = """
+import inspect, sys, fairseq_cli.train, fairseq_tpu
+from fairseq_tpu import patches
+def attributes():
+    for name, module in list(sys.modules.items()):
+        for key, value in list(vars(module).items()) if name.startswith("fairseq.") else ():
+            yield f"{name}:{key}", value
+            if inspect.isclass(value) and value.__module__ == name:
+                yield from ((f"{name}:{key}.{k}", v) for k, v in vars(value).items())
+before = dict(attributes())
+fairseq_tpu.activate()
+changed = {name for name, value in attributes() if before.get(name, value) is not value}
+print(len(changed) > 9, changed - {patch.target for patch in patches.PLUGIN})
+"""
+    assert python(code).splitlines()[-1] == "True set()"
+    with pytest.raises(RuntimeError, match="not listed"), patches.replaced(utils, "item", None):
+        pass
 
 
 @pytest.mark.parametrize(("chips", "extras"), [("false", ["dev"]), ("true", ["dev", "tpu"])])

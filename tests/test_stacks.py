@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fairseq_tpu.training.stacks import Stacks, group_by_shape
+from fairseq_tpu.step.stacks import Stacks, group_by_shape
 
 TOO_LARGE = (513, 512)
 

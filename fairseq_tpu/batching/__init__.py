@@ -1,1 +1,1 @@
-"""Shapes, plans, packing and padding. This package knows neither fairseq nor XLA."""
+"""Shapes, deals, packing and padding. This package knows neither fairseq nor XLA."""

@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import platform
-import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
@@ -103,12 +102,12 @@ def self_test(chips: int) -> Iterator[Finding]:
         words = runs.comparable(_SELF_TEST.split(), Path(scratch), updates=5)
         words += [] if chips else ["--distributed-world-size", "8"]
         try:
-            paths = runs.run_both(words, Path(scratch))
+            paths, devices = runs.run_both(words, Path(scratch))
         except UsageError as error:
             fix = "mend the problems above; if another process holds the TPU, end it"
             yield Finding("self-test", str(error), fix)
             return
-        yield Finding("devices", re.findall(r"running on ([^.\n]*)", paths[1].read_text())[0])
+        yield Finding("devices", devices)
         reference, ours = map(logs.read, paths)
     verdict = compare(reference, ours, _SELF_TEST_TOLERANCE)
     found = (

@@ -3,8 +3,11 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
 
-from fairseq_tpu.cli import doctor, parity, plan, prepare, transcribe
+from fairseq_tpu import families
+from fairseq_tpu.cli import doctor, parity, plan, prepare
 from fairseq_tpu.errors import UsageError
 
 
@@ -13,11 +16,13 @@ def build_parser() -> argparse.ArgumentParser:
         prog="fairseq-tpu", description="Tools around `fairseq-train --user-dir fairseq_tpu --tpu`."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    prepare.add_parser(commands)
+    kinds = prepare.add_parser(commands)
     plan.add_parser(commands)
     parity.add_parser(commands)
     doctor.add_parser(commands)
-    transcribe.add_parser(commands)
+    for module in (f"{families.__name__}.{name}.commands" for name in families.BUILT_IN):
+        if find_spec(module):
+            import_module(module).add_parsers(commands, kinds)
     return parser
 
 

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fairseq_tpu.cli.prepare import positive
+from fairseq_tpu.arguments import positive
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.parity import logs, runs
 from fairseq_tpu.parity.verdict import Verdict, compare
@@ -57,7 +57,7 @@ def _compare(args: argparse.Namespace, folder: Path) -> int:
     if args.run_both:
         folder.mkdir(parents=True, exist_ok=True)
         words = runs.comparable(words, folder, args.updates or _RUN_UPDATES)
-        paths, names = runs.run_both(words, folder), ["fairseq's own modules", "XLA"]
+        paths, names = runs.run_both(words, folder)[0], ["fairseq's own modules", "XLA"]
     elif len(words) == 2:
         paths, names = (Path(words[0]), Path(words[1])), words
     else:

@@ -4,11 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
+from fairseq_tpu.arguments import positive
 
 
 def _text_parser(kinds: Any, name: str, summary: str, files: str) -> argparse.ArgumentParser:
@@ -62,18 +58,6 @@ def _monolingual(args: argparse.Namespace) -> None:
     text.prepare_monolingual(_job(args))
 
 
-def _audio(args: argparse.Namespace) -> None:
-    from fairseq_tpu.preparing.audio import prepare_audio
-
-    prepare_audio(args.folder, args.out, args.transcripts, args.valid_percent, args.sample_rate)
-
-
-def _criteo(args: argparse.Namespace) -> None:
-    from fairseq_tpu.preparing.criteo import prepare_criteo
-
-    prepare_criteo(args.file, args.out, args.max_ind_range)
-
-
 def _job(args: argparse.Namespace) -> Any:
     from fairseq_tpu.preparing.text import TextJob
 
@@ -81,7 +65,8 @@ def _job(args: argparse.Namespace) -> Any:
     return TextJob(splits, args.out, args.vocab_size, args.vocab_from)
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: Any) -> Any:
+    """Returns the kinds of data, to which a family may add."""
     parser = commands.add_parser("prepare", help="turn raw data into a folder that a task reads")
     kinds = parser.add_subparsers(required=True, metavar="KIND")
 
@@ -99,29 +84,4 @@ def add_parser(commands: Any) -> None:
     summary = "text in one language, for BART, RoBERTa and language models"
     _text_parser(kinds, "monolingual", summary, "the file PREFIX").set_defaults(run=_monolingual)
 
-    summary = "a folder of audio, for wav2vec 2.0"
-    audio = kinds.add_parser("audio", help=summary, description=f"Write manifests for {summary}.")
-    audio.add_argument("folder", type=Path, help="searched with its subfolders")
-    audio.add_argument("--out", type=Path, required=True, help="the folder to write")
-    audio.add_argument(
-        "--transcripts",
-        type=Path,
-        metavar="FILE",
-        help="lines of a clip's path or name, a tab and its text; adds letter labels",
-    )
-    audio.add_argument("--valid-percent", type=float, default=1, metavar="P", help="(default: 1)")
-    audio.add_argument(
-        "--sample-rate", type=positive, default=16000, metavar="HZ", help="(default: 16000)"
-    )
-    audio.set_defaults(run=_audio)
-
-    summary = "Criteo's click log, for DLRM"
-    clicks = kinds.add_parser("criteo", help=summary, description=f"Convert {summary}.")
-    clicks.add_argument(
-        "file", type=Path, help="lines of a label, 13 integers and 26 hashes; may be compressed"
-    )
-    clicks.add_argument("--out", type=Path, required=True, help="the folder to write")
-    clicks.add_argument(
-        "--max-ind-range", type=positive, metavar="N", help="take each hash modulo N"
-    )
-    clicks.set_defaults(run=_criteo)
+    return kinds

@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from fairseq_tpu.errors import UsageError
+from fairseq_tpu.errors import Refusal, UsageError
 
 
 @contextmanager
@@ -65,7 +65,7 @@ def _mend_error_report() -> None:
 
     def print_exception(etype: None, value: BaseException, tb: Any) -> None:
         if isinstance(value, UsageError):
-            sys.exit(f"error: {value}")
+            raise Refusal(value)
         traceback.print_exception(type(value), value, tb)
 
     utils: Any = importlib.import_module("hydra._internal.utils")

@@ -27,9 +27,9 @@ class _LazyXlaModel:
         if name.endswith("_rng_state") and "torch_xla" not in sys.modules:
             # Every job seeds XLA if it can, and one on the CPU would thereby claim the chips.
             return lambda *state: 0
-        from fairseq_tpu.xla.loader import load_torch_xla
+        from fairseq_tpu.xla.library import xla_model
 
-        return getattr(load_torch_xla().core.xla_model, name)
+        return getattr(xla_model(), name)
 
 
 def lazy_xla(xla_model: ModuleType | None) -> Any:

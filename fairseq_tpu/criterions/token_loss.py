@@ -113,15 +113,15 @@ def token_loss(
     smoothing: float,
     model: StaticModel,
 ) -> TokenLoss:
-    """`scores` are logits or log-probabilities; `counted` says which targets count.
-
-    The loss must not be scaled before it is differentiated: its gradient carries a running sum.
-    """
+    """`scores` are logits or log-probabilities; `counted` says which targets count."""
     target, counted = target.flatten().int(), counted.flatten().float()
     if isinstance(scores, Projection):
         features = scores.features.flatten(end_dim=-2)
         model.count_products(features.numel() * len(scores.weight))
         arguments = (features, scores.weight, scores.bias, target, counted, smoothing)
         running_sum = model.running_sums.pop(id(scores.weight), None)
-        return TokenLoss(*_ProjectedLoss.apply(*arguments, model.settings.dtype, running_sum))
+        result = TokenLoss(*_ProjectedLoss.apply(*arguments, model.settings.dtype, running_sum))
+        if running_sum is not None:
+            model.carrier = result.loss.grad_fn
+        return result
     return TokenLoss(*_score(scores.flatten(end_dim=-2).float(), target, counted, smoothing)[:3])

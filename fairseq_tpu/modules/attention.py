@@ -25,11 +25,13 @@ def is_plain(attention: Any) -> bool:
     return attention.bias_k is None and not (attention.add_zero_attn or attention.use_xformers)
 
 
-def side_of(static: StaticModel, name: str) -> str:
-    """Which of a batch's fields a module works on. A lone decoder works on the source."""
-    decoders = [prefix for prefix, _ in static.named(FairseqDecoder, exact=False)]
-    in_decoder = any(name.startswith(prefix + ".") for prefix in decoders)
-    return "target" if in_decoder and hasattr(static.root, "encoder") else "source"
+def sides_of(static: StaticModel) -> dict[nn.Module, str]:
+    """Which of a batch's fields each module works on. A lone decoder works on the source."""
+    sides = dict.fromkeys(static.root.modules(), "source")
+    for decoder in static.each(FairseqDecoder, exact=False):
+        if hasattr(static.root, "encoder") and decoder is not static.root:
+            sides |= dict.fromkeys(decoder.modules(), "target")
+    return sides
 
 
 class _Scores(torch.autograd.Function):
@@ -132,8 +134,9 @@ def make_attention_static(static: StaticModel) -> None:
         for module in static.root.modules()
     ):
         raise UnsupportedError("--pack does not support --cross-self-attention; drop one of them")
-    for name, attention in static.named(MultiheadAttention):
+    side_of = sides_of(static)
+    for attention in static.each(MultiheadAttention):
         if not attention.use_xformers:
-            side = side_of(static, name)
+            side = side_of[attention]
             sides = (side, "source" if attention.encoder_decoder_attention else side)
             override(attention, "forward", functools.partial(_attend, static, sides))

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from fairseq.modules import LearnedPositionalEmbedding, SinusoidalPositionalEmbedding
 from torch import Tensor
 
-from fairseq_tpu.modules.attention import side_of
+from fairseq_tpu.modules.attention import sides_of
 from fairseq_tpu.modules.static_model import StaticModel, override
 
 
@@ -28,12 +28,13 @@ def _embed(
 
 
 def make_positions_static(static: StaticModel) -> None:
-    sinusoidal = static.named(SinusoidalPositionalEmbedding)
-    for _, module in sinusoidal:
+    sinusoidal = static.each(SinusoidalPositionalEmbedding)
+    for module in sinusoidal:
         rows = module.padding_idx + 1 + static.settings.longest
         table = module.get_embedding(rows, module.embedding_dim, module.padding_idx)
         del module._float_tensor
         module.register_buffer("weight", table)
-    for name, module in sinusoidal + static.named(LearnedPositionalEmbedding):
+    sides = sides_of(static)
+    for module in sinusoidal + static.each(LearnedPositionalEmbedding):
         if module.padding_idx is not None:
-            override(module, "forward", functools.partial(_embed, static, side_of(static, name)))
+            override(module, "forward", functools.partial(_embed, static, sides[module]))

@@ -63,12 +63,14 @@ def _recompute(static: StaticModel, layer: nn.Module, stream: int) -> None:
     override(layer, "forward", recomputed)
 
 
-def recompute_layers(static: StaticModel) -> None:
-    wrapped = [
-        module for module in static.root.modules() if "precheckpoint_forward" in vars(module)
-    ]
-    for number, layer in enumerate(wrapped):
-        # fairseq's wrapper is bound to the original layer, and not to our copy.
+def unwrap_layers(static: StaticModel) -> None:
+    """fairseq's wrapper is bound to the original layer, and not to our copy."""
+    static.recomputed = [x for x in static.root.modules() if "precheckpoint_forward" in vars(x)]
+    static.recomputes = bool(static.recomputed)
+    for layer in static.recomputed:
         del vars(layer)["forward"], vars(layer)["precheckpoint_forward"]
+
+
+def recompute_layers(static: StaticModel) -> None:
+    for number, layer in enumerate(static.recomputed):
         _recompute(static, layer, stream=2 * number + 1)
-    static.recomputes = bool(wrapped)

@@ -10,7 +10,7 @@ import torch
 from fairseq.modules import FairseqDropout
 from torch import Tensor, nn
 
-from fairseq_tpu.modules.static_model import StaticModel, override
+from fairseq_tpu.modules.static_model import Allows, StaticModel, override
 
 VALUES = 2**23
 """How many values a uniform fp32 number takes."""
@@ -36,7 +36,8 @@ def _drop(static: StaticModel, self: Any, x: Tensor, inplace: bool = False) -> T
 
 
 def share_draws(static: StaticModel) -> None:
-    # A layer that runs twice must find the same masks again, and unknown code may run one twice.
-    if static.settings.dtype == torch.float32 and not (static.recomputes or static.unknown):
+    # A layer that runs twice must find the same masks again.
+    once = static.allows(Allows.SHARED_DRAWS) and not static.recomputes
+    if static.settings.dtype == torch.float32 and once:
         for module in static.each(FairseqDropout) + static.each(nn.Dropout):
             override(module, "forward", functools.partial(_drop, static))

@@ -1,6 +1,7 @@
 """A copy of a model's module tree that passes may rewrite. It shares the model's weights."""
 
 import copy
+import enum
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,7 +11,24 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fairseq_tpu.modules.separate_weights import SeparateWeights
+
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+class Allows(enum.Flag):
+    """The shortcuts that are safe with a module class."""
+
+    NOTHING = 0
+    REPLAY = enum.auto()
+    """Its forward depends on no Python value that changes, and draws from no host generator."""
+    PACKING = enum.auto()
+    """It mixes no two places of a row, other than through fairseq's attention."""
+    DEFERRED_LOGITS = enum.auto()
+    """It only hands the logits on, so the loss may compute them, a part at a time."""
+    SHARED_DRAWS = enum.auto()
+    """It runs nothing twice in the hope of the same dropout."""
+    ALL = REPLAY | PACKING | DEFERRED_LOGITS | SHARED_DRAWS
 
 
 @dataclass(frozen=True)
@@ -64,7 +82,9 @@ class StaticModel:
         """Per shape, random numbers of the current trace that a dropout may still use."""
         self.running_sums: dict[int, Tensor] = {}
         """By a weight's id, the gradient of the update's earlier batches. Whoever takes one out
-        must include it in that weight's gradient."""
+        must include it in that weight's gradient, and name its loss in `carrier`."""
+        self.carrier: Any = None
+        """The `grad_fn` of the loss whose gradient includes a running sum."""
         self.gates: list[Gate] = []
         self.knobs: dict[str, Callable[[int], float]] = {}
         """Numbers that change with the update count, and so must enter as tensors."""
@@ -72,11 +92,31 @@ class StaticModel:
         """The update counts at which the operations themselves change."""
         self.tables: list[Tensor] = []
         """Weights taken out of the tree, to be looked up before the forward pass."""
+        self.separate = SeparateWeights()
         self.flops = 0
         """What the rewritten matmuls of the current trace ask for, their gradients included."""
+        self.recomputed: list[nn.Module] = []
         self.recomputes = False
+        self.verdicts: dict[nn.Module, Allows] = {}
+        """What a module allows, where that is not what its class does."""
         self.unknown: set[str] = set()
-        """Module classes that no pass vouches for."""
+        """The names of module classes that do not allow everything."""
+        self._allowed: dict[str, Allows] = {}
+        self.cropped: set[nn.Module] = set()
+        """Modules that see their input in windows, of which the first is its start."""
+
+    def restrict(self, name: str, allows: Allows) -> None:
+        self.unknown.add(name)
+        self._allowed[name] = self._allowed.get(name, Allows.ALL) & allows
+
+    def against(self, shortcut: Allows) -> list[str]:
+        """The names of the classes that do not allow it."""
+        return sorted(
+            n for n in self.unknown if shortcut not in self._allowed.get(n, Allows.NOTHING)
+        )
+
+    def allows(self, shortcut: Allows) -> bool:
+        return not self.against(shortcut)
 
     def named(self, kind: type[ModuleT], exact: bool = True) -> list[tuple[str, Any]]:
         """A subclass may compute something else, so by default it does not count."""

@@ -9,7 +9,7 @@ from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
 from torch import Tensor, nn
 
 from fairseq_tpu.modules.attention import BLOCKED
-from fairseq_tpu.modules.static_model import StaticModel, override
+from fairseq_tpu.modules.static_model import Allows, StaticModel, override
 
 
 @dataclass
@@ -47,8 +47,8 @@ def _deferred_output(self: Any, features: Tensor) -> Projection:
 
 
 def defer_output_projection(static: StaticModel) -> None:
-    if static.unknown:
-        return  # Code that we have not read may need the logits.
+    if not static.allows(Allows.DEFERRED_LOGITS):
+        return
     for decoder in static.each(TransformerDecoderBase, exact=False):
         if type(decoder.output_projection) is nn.Linear:
             override(decoder, "output_layer", _deferred_output)

@@ -18,11 +18,11 @@ import torch
 from torch import Tensor
 
 import fairseq_tpu
-from fairseq_tpu.batching.plan import Batch
-from fairseq_tpu.modules.passes import make_static
+from fairseq_tpu.batching.deal import Batch
+from fairseq_tpu.family import make_static
+from fairseq_tpu.feeding.groups import unpack_counts, with_counts
 from fairseq_tpu.modules.static_model import Settings
 from fairseq_tpu.patches import replaced
-from fairseq_tpu.training.groups import unpack_counts, with_counts
 from fairseq_tpu.training.xla_trainer import XlaTrainer
 from fairseq_tpu.xla.full_precision import complete_full_precision
 
@@ -57,18 +57,13 @@ def _difference(stock: Tensor, ours: Tensor, floor: float = 1e-12) -> float | No
     return float(torch.nan_to_num(gap / max(float(stock.norm()), floor), nan=1e30))
 
 
-def _comparable(name: str, stock: Tensor, ours: Tensor) -> Tensor:
-    """Our convolutions over a waveform run on windows, of which the first is the clip's start."""
-    return stock[tuple(map(slice, ours.shape))] if "feature_extractor." in name else stock
-
-
 class _Locator(XlaTrainer):
     result: Path
     tolerance: float
 
-    def _on_host(self, sample: Any) -> tuple[Tensors, Tensors]:
+    def _on_host(self, source: Any, sample: Any) -> tuple[Tensors, Tensors]:
         model, plain = self.get_model(), SimpleNamespace(backward=Tensor.backward)
-        with _recording(model) as outputs:
+        with _recording(model) as outputs, source.for_stock_model(sample) as sample:
             self.task.train_step(sample, model, self.criterion, plain, self.get_num_updates())
         return outputs, {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
@@ -89,6 +84,7 @@ class _Locator(XlaTrainer):
                 strict=True,
             )
         )
+        self._cropped = {n for n, own in static.root.named_modules() if own in static.cropped}
         names = [name for name, weight in static.root.named_parameters() if weight.requires_grad]
         originals = [*static.trained(), *static.fixed()]
         weights = self.devices.upload(originals)
@@ -103,20 +99,23 @@ class _Locator(XlaTrainer):
         values = iter(self.devices.download([*outputs.values(), *grads.values()]))
         return {name: next(values) for name in outputs}, {name: next(values) for name in grads}
 
+    def _comparable(self, name: str, stock: Tensor, ours: Tensor) -> Tensor:
+        return stock[tuple(map(slice, ours.shape))] if name in self._cropped else stock
+
     def _first_fault(self) -> dict[str, Any] | None:
         (_, survey, layout), *_ = self.work()
         assert self.train_iterator is not None
-        plan = self.train_iterator.plan(shuffle=True)
-        first, shape = plan.batch(0, 0), plan.shape(0)
+        deal = self.train_iterator.deal(shuffle=True)
+        first, shape = deal.batch(0, 0), deal.shape(0)
         batch = Batch(first.examples[:1], np.zeros(1, np.int64) if layout.packed else None)
         sample = survey.source.collate(batch, shape, (0,))
-        stock_outputs, stock_grads = self._on_host(sample)
+        stock_outputs, stock_grads = self._on_host(survey.source, sample)
         outputs, grads = self._on_xla(
             with_counts(survey.source, sample, batch, shape)[0], max(shape.lengths)
         )
 
         found = [
-            ("output", name, _difference(_comparable(name, y, outputs[name]), outputs[name]))
+            ("output", name, _difference(self._comparable(name, y, outputs[name]), outputs[name]))
             for name, y in stock_outputs.items()
             if name in outputs
         ]

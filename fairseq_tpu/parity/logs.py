@@ -19,7 +19,7 @@ _RAWLOSS = re.compile(
 _VALIDATION = re.compile(
     rf"valid on '([^']+)' subset \| loss ({_NUMBER}) \|.*\| num_updates ({_NUMBER})"
 )
-_FINISHED = re.compile(r"done training in |done: the checkpoint has reached")
+_FINISHED = re.compile(r"done training in ")
 _FAILED = re.compile(r"Traceback \(most recent call last\)|^(?:\S+: )?error: |Crashed! ")
 _OVERFLOW = re.compile(r"gradient overflow detected|AMP: skipping this batch")
 

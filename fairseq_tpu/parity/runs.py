@@ -1,18 +1,11 @@
 """Run a job on XLA and with stock modules, each in a process of its own."""
 
 import json
-import re
-import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fairseq_tpu.errors import UsageError
-
-
-def _has(words: Sequence[str], *flags: str) -> bool:
-    return any(word.partition("=")[0] in flags for word in words)
+from fairseq_tpu.children import run
 
 
 def _without(
@@ -39,33 +32,15 @@ def comparable(words: Sequence[str], folder: Path, updates: int) -> list[str]:
         ("--tpu", "--cpu", "--fp16", "--memory-efficient-fp16", "--amp", "--profile"),
         outputs,
     )
-    if not _has(words, "--user-dir"):
-        words += ["--user-dir", "fairseq_tpu"]
-    words += ["--max-update", str(updates)]
+    words += ["--user-dir", "fairseq_tpu", "--max-update", str(updates)]
     logging = ["--rawloss-interval", "1", "--log-format", "simple"]
     return [*words, *logging, "--parity", "--no-save", "--save-dir", str(folder / "checkpoints")]
 
 
-def run(module: str, words: Sequence[str], log: Path, doing: str) -> str:
-    print(f"{doing} ...", file=sys.stderr, flush=True)
-    with log.open("w") as output:
-        status = subprocess.run(
-            [sys.executable, "-m", module, *words], stdout=output, stderr=output
-        ).returncode
-    text = log.read_text(errors="replace")
-    if status:
-        errors = re.findall(r"^(?:\S+: )?error: (.*)", text, re.M)
-        raise UsageError(
-            errors[-1] if errors else f"{doing} failed:\n" + "\n".join(text.splitlines()[-25:])
-        )
-    return text
-
-
-def run_both(words: Sequence[str], folder: Path) -> tuple[Path, Path]:
-    """Returns the logs of the reference and of the XLA side."""
+def run_both(words: Sequence[str], folder: Path) -> tuple[tuple[Path, Path], str]:
+    """Returns the logs of the reference and of the XLA side, and what the latter ran on."""
     logs = folder / "reference.log", folder / "xla.log"
-    text = run("fairseq_cli.train", [*words, "--tpu"], logs[1], "training on XLA")
-    replicas = re.findall(r"shapes for each of ([0-9]+) replicas", text)[0]
+    facts = run("fairseq_cli.train", [*words, "--tpu"], logs[1], "training on XLA")
     on_devices = (
         "--distributed-world-size",
         "--ddp-backend",
@@ -73,9 +48,9 @@ def run_both(words: Sequence[str], folder: Path) -> tuple[Path, Path]:
         "--emulate-replicas",
     )
     plain = _without(words, ("--bf16", "--memory-efficient-bf16"), on_devices)
-    plain += ["--distributed-world-size", "1", "--emulate-replicas", replicas]
+    plain += ["--distributed-world-size", "1", "--emulate-replicas", str(facts["replicas"])]
     run("fairseq_cli.train", plain, logs[0], "training with fairseq's own modules")
-    return logs
+    return logs, facts["devices"]
 
 
 def locate(words: Sequence[str], folder: Path, tolerance: float) -> dict[str, Any] | None:

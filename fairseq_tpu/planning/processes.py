@@ -2,16 +2,15 @@
 
 import functools
 import json
-import os
 import shutil
 import subprocess
 import sys
-import time
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from fairseq_tpu import children
 from fairseq_tpu.chips import Topology, count_tpu_chips
 from fairseq_tpu.errors import UsageError
 
@@ -29,7 +28,6 @@ _COMPILER_ENVIRONMENT = {
     "LIBTPU_INIT_ARGS": "--xla_latency_hiding_scheduler_rerun=1 "
     "--xla_tpu_prefer_async_allgather_to_allreduce=true --xla_tpu_enable_flash_attention=false",
 }
-_SECONDS_BETWEEN_SIGNS = 30
 
 
 def check_compiler() -> None:
@@ -55,66 +53,27 @@ def _without_network() -> list[str]:
     return []
 
 
-def _run(command: Sequence[str], environment: dict[str, str], doing: str, log: Path) -> None:
-    began = time.monotonic()
-    print(f"{doing} ...", file=sys.stderr, flush=True)
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            command, env={**os.environ, **environment}, stdout=output, stderr=output
-        )
-    try:
-        while process.returncode is None:
-            try:
-                process.wait(_SECONDS_BETWEEN_SIGNS)
-            except subprocess.TimeoutExpired:
-                print(
-                    f"  still at it after {time.monotonic() - began:.0f} s",
-                    file=sys.stderr,
-                    flush=True,
-                )
-    finally:
-        process.kill()
-    if process.returncode:
-        lines = log.read_text(errors="replace").splitlines()
-        errors = [
-            line.partition("error: ")[2]
-            for line in lines
-            if line.startswith(("error: ", "fairseq-train: error: "))
-        ]
-        raise UsageError(errors[-1] if errors else f"{doing} failed:\n" + "\n".join(lines[-25:]))
-
-
 def trace(
     words: Sequence[str], topology: Topology, folder: Path, shapes_only: bool
 ) -> dict[str, Any]:
     folder.mkdir(parents=True, exist_ok=True)
-    mode = "shapes" if shapes_only else "graphs"
-    command = [
-        sys.executable,
-        "-m",
+    facts = children.run(
         "fairseq_tpu.planning.tracer",
-        str(folder),
-        str(topology.devices),
-        mode,
-    ]
-    log = folder / "trace.log"
-    _run([*command, *words], {}, "reading the data" if shapes_only else "tracing the update", log)
-    job = json.loads((folder / "job.json").read_text())
-    lines = log.read_text(errors="replace").splitlines()
-    return {
-        **job,
-        "notices": [line.split(" | ", 3)[-1] for line in lines if " | WARNING | " in line],
-    }
+        [str(folder), str(topology.devices), "shapes" if shapes_only else "graphs", *words],
+        folder / "trace.log",
+        "reading the data" if shapes_only else "tracing the update",
+    )
+    return {**json.loads((folder / "job.json").read_text()), "notices": facts["notices"]}
 
 
 def compile_graph(graph: dict[str, Any], topology: Topology) -> dict[str, Any]:
     path = Path(graph["file"])
-    command = [sys.executable, "-m", "fairseq_tpu.planning.tpu_compiler", topology.name, str(path)]
-    doing = f"compiling {graph['name']} for {topology.name}, which can take minutes"
-    _run(
-        [*_without_network(), *command, json.dumps(graph["donated"])],
-        _COMPILER_ENVIRONMENT,
-        doing,
+    children.run(
+        "fairseq_tpu.planning.tpu_compiler",
+        [topology.name, str(path), json.dumps(graph["donated"])],
         path.with_suffix(".log"),
+        f"compiling {graph['name']} for {topology.name}, which can take minutes",
+        _COMPILER_ENVIRONMENT,
+        _without_network(),
     )
     return json.loads(path.with_suffix(".json").read_text())

@@ -17,9 +17,10 @@ from fairseq.trainer import Trainer
 from torch.overrides import TorchFunctionMode
 
 import fairseq_tpu
+from fairseq_tpu import job
 from fairseq_tpu.modules.static_model import substitute
 from fairseq_tpu.patches import replaced
-from fairseq_tpu.training import job, launch
+from fairseq_tpu.training import launch
 from fairseq_tpu.training.hosts import Hosts
 from fairseq_tpu.training.xla_trainer import XlaTrainer, largest_first
 from fairseq_tpu.xla.devices import check_world_size
@@ -71,15 +72,15 @@ class _Tracer(XlaTrainer):
     def begin_epoch(self, epoch: int) -> None:
         (_, survey, layout), *_ = self.work()
         assert self.train_iterator is not None
-        plan = self.train_iterator.plan(shuffle=True)
+        deal = self.train_iterator.deal(shuffle=True)
         shapes = largest_first(layout)
-        used, overall = plan.real_share(survey.lengths)
+        used, overall = deal.real_share(survey.lengths)
         report: dict[str, Any] = {
             "replicas": layout.replicas,
             "max_tokens": self.cfg.dataset.max_tokens,
             "update_freq": self.cfg.optimization.update_freq[0],
             "turns": layout.replicas // self.devices.count,
-            "steps_per_epoch": len(plan),
+            "steps_per_epoch": len(deal),
             "real_share": used,
             "real_share_with_filler": overall,
             "shapes": [
@@ -87,7 +88,7 @@ class _Tracer(XlaTrainer):
                     "shape": str(shape),
                     "rows": shape.rows,
                     "length": max(shape.lengths),
-                    "steps": int((plan.shape_indices == layout.shapes.index(shape)).sum()),
+                    "steps": int((deal.shape_indices == layout.shapes.index(shape)).sum()),
                 }
                 for shape in shapes
             ],
@@ -107,7 +108,7 @@ class _Tracer(XlaTrainer):
         self.forward.num_updates = max([0, *static.phase_starts])  # Unfrozen, which needs the most.
         graphs: list[dict[str, Any]] = []
         for shape, entry in zip(shapes, entries, strict=True):
-            filler = self.dealer(True).filler(survey.source, layout, shape)
+            filler = self.group_maker(True).filler(survey.source, layout, shape)
             self.updater.update([self.forward.upload(filler)], rehearsal=True)
             entry["model_flops"] = static.flops
             for recorded in policy.recorded:
@@ -121,7 +122,7 @@ class _Tracer(XlaTrainer):
         for _, valid, own_layout in self.work()[1:]:
             # Without a backward pass, only a much larger batch can need more memory.
             if (largest := largest_first(own_layout)[0]).slots > 2 * shapes[0].slots:
-                filler = self.dealer(False).filler(valid.source, own_layout, largest)
+                filler = self.group_maker(False).filler(valid.source, own_layout, largest)
                 self.forward.start_evaluation(self.forward.upload(filler).turns[0])
                 path = self.folder / "validation.hlo"
                 path.write_bytes(policy.recorded[0].hlo)

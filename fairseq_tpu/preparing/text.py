@@ -16,8 +16,8 @@ from fairseq.data import Dictionary, indexed_dataset
 from tqdm import tqdm
 
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.prepared_folder import new_folder
 from fairseq_tpu.preparing.corpus import Text, aligned, survey
-from fairseq_tpu.preparing.folder import new_folder
 from fairseq_tpu.text_files import find
 
 MODEL = "sentencepiece.model"

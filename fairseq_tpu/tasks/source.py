@@ -1,11 +1,13 @@
 """What the loader needs of a data set."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from fairseq_tpu.batching.plan import Batch
+from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.shapes import Census, Shape, parse_shapes
 
 Sample = dict[str, Any]
@@ -24,7 +26,7 @@ class Source:
     """Whether a batch should hold examples of similar length."""
     shuffled = True
     packable = False
-    probed = False
+    probed = True
     """Whether to compare the padded model with the stock one at the start."""
     length_flags = "--max-source-positions and --max-target-positions"
     """What limits an example's length."""
@@ -63,6 +65,19 @@ class Source:
     def collate(self, batch: Batch, shape: Shape, seed: tuple[int, ...]) -> Sample:
         """The stock batch. Whatever it leaves to chance comes from `seed`."""
         raise NotImplementedError
+
+    @contextlib.contextmanager
+    def for_stock_model(self, sample: Sample) -> Iterator[Sample]:
+        """Around a run of the stock model on `sample`, so that it makes the draws of `pad`."""
+        yield sample
+
+    def for_probe(self) -> "Source":
+        """One that leaves no draw to the devices, so that its result can be compared."""
+        return self
+
+    def widths(self, sample: Sample) -> tuple[int, ...]:
+        """Per field, how wide the stock batch is, if that may exceed its longest example."""
+        return (0,) * self.fields
 
     def pad(self, sample: Sample | None, batch: Batch, shape: Shape) -> list[Arrays]:
         """The batch in its shape, or filler for None. Rarely, a batch needs several turns."""

@@ -3,12 +3,13 @@
 from typing import Any
 
 import numpy as np
-from fairseq.data import LanguagePairDataset, MonolingualDataset
+from fairseq.data import LanguagePairDataset, MonolingualDataset, RoundRobinZipDatasets
+from fairseq.tasks import FairseqTask
 
+from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.padding import Packer, pad_to
-from fairseq_tpu.batching.plan import Batch
 from fairseq_tpu.batching.shapes import Shape, round_up
-from fairseq_tpu.errors import UnsupportedError
+from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.tasks.source import Arrays, Sample, Source
 
 _SIDES = ("source", "target")
@@ -16,7 +17,6 @@ _SIDES = ("source", "target")
 
 class TokenSource(Source):
     packable = True
-    probed = True
 
     def __init__(self, dataset: Any, dictionary: Any) -> None:
         super().__init__(dataset)
@@ -87,6 +87,9 @@ class TokenSource(Source):
         sample["id"] = sample["id"].new_tensor(batch.examples[sample["id"].numpy()])
         return sample
 
+    def widths(self, sample: Sample) -> tuple[int, ...]:
+        return (sample["net_input"]["src_tokens"].size(1), sample["target"].size(1))[: self.fields]
+
     def _field(self, sample: Sample | None, batch: Batch, field: int) -> Arrays:
         names = self._aligned[field]
         if sample is None:
@@ -134,3 +137,20 @@ class TokenSource(Source):
             "truncated": sample.get("truncated", 0),
             "used_slots": rows * sum(shape.lengths),
         }
+
+
+def token_source(task: Any, dataset: Any, model: Any, training: bool) -> Source:
+    if type(task).get_batch_iterator is not FairseqTask.get_batch_iterator:
+        raise UnsupportedError("it makes its batches in a get_batch_iterator of its own")
+    if isinstance(dataset, RoundRobinZipDatasets):
+        raise UnsupportedError("each of its batches is made of several")
+    if getattr(dataset, "supports_prefetch", False):
+        dataset.prefetch(range(len(dataset)))
+    try:
+        return TokenSource(dataset, task.target_dictionary)
+    except UsageError:
+        raise
+    except Exception as error:  # Nothing obliges a data set to answer what we ask of it.
+        raise UnsupportedError(
+            f"its {type(dataset).__name__} is not one of plain tokens ({error!r})"
+        ) from None

@@ -1,1 +1,1 @@
-"""The trainer patch: data loading, the update, meters, RAWLOSS and checkpoints."""
+"""The trainers: starting, logging, validating, stopping and resuming a run."""

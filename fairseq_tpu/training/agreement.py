@@ -73,7 +73,7 @@ def _facts(trainer: Any) -> dict[str, str]:
             f"{len(iterator.survey.examples)} examples, checksum "
             f"{iterator.data_fingerprint:08x}{valid:08x}"
         ),
-        "plan": (
+        "shapes": (
             f"{iterator.layout.replicas} replicas of {' '.join(map(str, iterator.layout.shapes))}"
         ),
         "weights": f"checksum {weights:08x}",

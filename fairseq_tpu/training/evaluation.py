@@ -14,18 +14,18 @@ from torch import Tensor
 
 from fairseq_tpu.criterions.cross_entropy import TokenScores
 from fairseq_tpu.criterions.objective import Objective
-from fairseq_tpu.criterions.registry import objective_for
 from fairseq_tpu.errors import UnsupportedError, UsageError
+from fairseq_tpu.family import objective_for
+from fairseq_tpu.feeding.groups import Group
+from fairseq_tpu.feeding.iterator import GroupIterator
+from fairseq_tpu.feeding.loader import Loader
+from fairseq_tpu.feeding.survey import Survey, Surveyor
+from fairseq_tpu.job import XlaSettings, count_replicas, options_of, set_everywhere
 from fairseq_tpu.patches import replaced
+from fairseq_tpu.step.forward import build_forward, group_maker_for
 from fairseq_tpu.tasks.context_window import Windows
-from fairseq_tpu.tasks.lookup import check_hooks
-from fairseq_tpu.training.forward import build_forward, dealer_for
-from fairseq_tpu.training.groups import Group
 from fairseq_tpu.training.hosts import Hosts
-from fairseq_tpu.training.iterator import PlannedIterator
-from fairseq_tpu.training.job import XlaSettings, count_replicas, options_of, set_everywhere
-from fairseq_tpu.training.loader import Loader
-from fairseq_tpu.training.planner import Planner, Survey
+from fairseq_tpu.training.task_hooks import check_hooks
 from fairseq_tpu.training.validation import validate_group
 from fairseq_tpu.xla.devices import Devices
 
@@ -39,10 +39,10 @@ class _Evaluator:
         self.cfg, self.model, self.devices, self.settings = cfg, model, devices, settings
         self.options = options_of(cfg)
         self.replicas = count_replicas(self.options, devices.count)
-        self.planner = Planner(cfg, self.options, task, model, self.replicas)
+        self.surveyor = Surveyor(cfg, self.options, task, model, self.replicas)
 
     def start(self, objective: Objective, surveys: Sequence[Survey]) -> None:
-        self._layout = self.planner.validation_layout(surveys, named=True)
+        self._layout = self.surveyor.validation_layout(surveys, named=True)
         logger.info(
             "shapes for each of %d replicas: %s",
             self.replicas,
@@ -57,8 +57,10 @@ class _Evaluator:
         def open_loader(make: Callable[[int], Group], steps: range) -> Loader:
             return Loader(make, steps, self.cfg.dataset.num_workers, self.forward.upload)
 
-        dealer = dealer_for(self.devices, self.replicas, training=False)
-        iterator = PlannedIterator(survey, self._layout, dealer, open_loader, self.cfg.common.seed)
+        group_maker = group_maker_for(self.devices, self.replicas, training=False)
+        iterator = GroupIterator(
+            survey, self._layout, group_maker, open_loader, self.cfg.common.seed
+        )
         return iterator.next_epoch_itr(shuffle=False)
 
 
@@ -80,7 +82,7 @@ def validate(
     for subset in subsets:
         task.load_dataset(subset, combine=False, epoch=1, task_cfg=saved.task)
     evaluator = _Evaluator(cfg, task, model, devices, settings)
-    surveys = [evaluator.planner.survey(subset, training=False) for subset in subsets]
+    surveys = [evaluator.surveyor.survey(subset, training=False) for subset in subsets]
     evaluator.start(objective_for(criterion, model), surveys)
     for survey in surveys:
         progress = progress_bar.progress_bar(
@@ -163,7 +165,7 @@ def evaluate_language_model(cfg: Any, devices: Devices, settings: XlaSettings, m
             )
             windows = Windows(dataset, kept, cfg.eval_lm.context_window, cfg.task.tokens_per_sample)
             evaluator = _Evaluator(cfg, task, model, devices, settings)
-            survey = evaluator.planner.survey_of(
+            survey = evaluator.surveyor.survey_of(
                 cfg.dataset.gen_subset, windows, training=False, filtered=True
             )
             evaluator.start(TokenScores(CrossEntropyCriterion(task, False), model), [survey])

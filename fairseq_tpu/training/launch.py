@@ -6,19 +6,20 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from fairseq.trainer import Trainer
 from omegaconf import DictConfig
 from torch.multiprocessing import ProcessExitedException
 
 import fairseq_tpu
-from fairseq_tpu.errors import UnsupportedError, UsageError
+from fairseq_tpu import job
+from fairseq_tpu.errors import Refusal, UnsupportedError, UsageError
 from fairseq_tpu.options import PluginConfig
+from fairseq_tpu.patches import replaced
 from fairseq_tpu.saving.lock import lock_save_dir
-from fairseq_tpu.training import evaluation, job
+from fairseq_tpu.training import evaluation
+from fairseq_tpu.training.base_trainer import BaseTrainer
 from fairseq_tpu.training.hosts import Hosts, Pod
-from fairseq_tpu.training.planned_trainer import PlannedTrainer
 from fairseq_tpu.training.process import Process
 from fairseq_tpu.training.reference_trainer import ReferenceTrainer
 from fairseq_tpu.training.xla_trainer import XlaTrainer
@@ -59,7 +60,7 @@ def _new_trainer(process: Process | None) -> Any:
         if cls is Trainer:
             cls = ReferenceTrainer if own.devices is None else XlaTrainer
         trainer: Any = object.__new__(cls)
-        if isinstance(trainer, PlannedTrainer):
+        if isinstance(trainer, BaseTrainer):
             trainer.process = own
         return trainer
 
@@ -79,7 +80,7 @@ def _run(process: Process, main: Main, cfg: DictConfig, **kwargs: Any) -> None:
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(process.lock.release)
         cleanup.callback(lambda: process.trainer and process.trainer.finish())
-        cleanup.enter_context(mock.patch.object(Trainer, "__new__", _new_trainer(process)))
+        cleanup.enter_context(replaced(Trainer, "__new__", _new_trainer(process)))
         try:
             main(cfg, **kwargs)
         except Exception as error:
@@ -113,7 +114,7 @@ def _without_traceback() -> Iterator[None]:
     try:
         yield
     except (UsageError, FileNotFoundError) as error:
-        sys.exit(f"error: {error}")
+        raise Refusal(error) from None
     except ProcessExitedException as error:  # That rank has said why, unless it was killed.
         sys.exit(error.exit_code if error.exit_code > 0 else f"error: {error}")
 

@@ -4,9 +4,9 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+from fairseq_tpu.job import XlaSettings
 from fairseq_tpu.saving.lock import Lock
 from fairseq_tpu.training.hosts import Hosts
-from fairseq_tpu.training.job import XlaSettings
 from fairseq_tpu.xla.devices import Devices
 
 

@@ -1,5 +1,6 @@
 """Without `--tpu`: fairseq's own modules, criterion, optimizer and update, on our batches."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -8,21 +9,21 @@ import torch
 from fairseq.distributed import utils as distributed_utils
 from fairseq.trainer import Trainer
 
-from fairseq_tpu.batching.plan import Batch, replicas_of_host
+from fairseq_tpu.batching.deal import Batch, replicas_of_host
 from fairseq_tpu.errors import UnsupportedError
+from fairseq_tpu.feeding.groups import Group, GroupMaker
+from fairseq_tpu.job import uses_legacy_ddp
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.training import rawloss
-from fairseq_tpu.training.groups import Dealer, Group
-from fairseq_tpu.training.job import uses_legacy_ddp
-from fairseq_tpu.training.planned_trainer import PlannedTrainer
+from fairseq_tpu.training.base_trainer import BaseTrainer
 
 logger = logging.getLogger(__name__)
 
 
-class ReferenceTrainer(PlannedTrainer):
+class ReferenceTrainer(BaseTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._planned = True
+        self._our_batches = True
         self._pending: list[tuple[int, list[tuple[int, Any, Any]]]] = []
         """Per update, each batch's replica, loss and sample size."""
         if self.options.parity:
@@ -31,17 +32,17 @@ class ReferenceTrainer(PlannedTrainer):
     def device_count(self) -> int:
         return self.data_parallel_world_size
 
-    def dealer(self, training: bool) -> Dealer:
+    def group_maker(self, training: bool) -> GroupMaker:
         ranks = self.data_parallel_world_size
         replicas = replicas_of_host(self.replicas, ranks, self.data_parallel_rank, ranks)
-        return Dealer(replicas, padded=False, keep_samples=True)
+        return GroupMaker(replicas, padded=False, keep_samples=True)
 
     def get_train_iterator(
         self, epoch: int, combine: bool = True, load_dataset: bool = True, **options: Any
     ) -> Any:
         if load_dataset:
             self.load_train_data(epoch, combine)
-        if self._planned:
+        if self._our_batches:
             try:
                 iterator = super().get_train_iterator(epoch, load_dataset=False)
                 if self.data_parallel_world_size > 1:
@@ -51,7 +52,7 @@ class ReferenceTrainer(PlannedTrainer):
                 if self.options.emulate_replicas or self.options.pack or self.options.input_shapes:
                     raise
                 logger.warning("%s. This run uses fairseq's own batches.", error)
-                self._planned = False
+                self._our_batches = False
         self.epoch_iterator = Trainer.get_train_iterator(self, epoch, combine, False, **options)
         return self.epoch_iterator
 
@@ -63,11 +64,11 @@ class ReferenceTrainer(PlannedTrainer):
         )
 
     def get_valid_iterator(self, subset: str, disable_iterator_cache: bool = False) -> Any:
-        owner = PlannedTrainer if self._planned else Trainer
+        owner = BaseTrainer if self._our_batches else Trainer
         return owner.get_valid_iterator(self, subset, disable_iterator_cache)
 
     def _by_replica(self, groups: list[Any]) -> list[tuple[int, Any]]:
-        if not self._planned:
+        if not self._our_batches:
             return [(self.data_parallel_rank, sample) for sample in groups]
         work = [pair for group in groups for pair in group.samples.items()]
         if self.data_parallel_world_size == 1:
@@ -88,17 +89,23 @@ class ReferenceTrainer(PlannedTrainer):
             self._pending.append((before + 1, list(records.values())))
         return output
 
+    def _for_stock_model(self, iterator: Any, sample: Any) -> Any:
+        if not self._our_batches:
+            return contextlib.nullcontext(sample)
+        return iterator.survey.source.for_stock_model(sample)
+
     def _recording(
         self, train_step: Callable[..., Any], replicas: list[int], records: dict[int, Any]
     ) -> Callable[..., Any]:
         calls = 0
 
-        def step(*args: Any, ignore_grad: bool = False, **kwargs: Any) -> Any:
+        def step(sample: Any, ignore_grad: bool = False, **kwargs: Any) -> Any:
             nonlocal calls
             place, calls = calls % len(replicas), calls + 1
             if place and replicas[place] != replicas[place - 1]:
                 self._set_seed()  # Each GPU begins an update from the same seed.
-            loss, size, logged = train_step(*args, ignore_grad=ignore_grad, **kwargs)
+            with self._for_stock_model(self.train_iterator, sample) as plain:
+                loss, size, logged = train_step(sample=plain, ignore_grad=ignore_grad, **kwargs)
             if ignore_grad:
                 return loss, 0, {key: value * 0 for key, value in logged.items()}
             records[place] = (
@@ -121,9 +128,16 @@ class ReferenceTrainer(PlannedTrainer):
         self.stopper.stop_if_asked()
         if not isinstance(sample, Group):
             return super().valid_step(sample, raise_oom)
-        for own in sample.samples.values():
-            if own is not None or self.data_parallel_world_size > 1:
-                super().valid_step(own, raise_oom)
+        valid_step = self.task.valid_step
+
+        def step(sample: Any, *args: Any, **kwargs: Any) -> Any:
+            with self._for_stock_model(self._valid_iterator, sample) as plain:
+                return valid_step(plain, *args, **kwargs)
+
+        with replaced(self.task, "valid_step", step):
+            for own in sample.samples.values():
+                if own is not None or self.data_parallel_world_size > 1:
+                    super().valid_step(own, raise_oom)
         return None
 
     def flush(self) -> None:

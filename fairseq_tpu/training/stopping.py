@@ -14,9 +14,9 @@ from typing import Any
 from fairseq import checkpoint_utils
 
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.feeding.loader import STOP_SIGNALS
 from fairseq_tpu.saving.writer import Place, SaveError
 from fairseq_tpu.training.hosts import LOST_HOST
-from fairseq_tpu.training.loader import STOP_SIGNALS
 
 logger = logging.getLogger(__name__)
 

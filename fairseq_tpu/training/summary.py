@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 class Summary:
     updates: int = 0
     skipped: int = 0
-    planned_graphs: int = 0
+    graphs_at_start: int = 0
     working: float = 0.0
     """Seconds in updates, and in waiting for their results."""
     waiting: float = 0.0
@@ -24,7 +24,7 @@ class Summary:
 
     def log(self) -> None:
         graphs, seconds = compiles()
-        parts = [f"{graphs} graphs ({graphs - self.planned_graphs} after the start)"]
+        parts = [f"{graphs} graphs ({graphs - self.graphs_at_start} after the start)"]
         parts.append(f"compile time {seconds:.1f} s")
         if self.updates:
             spent = self.working + self.waiting

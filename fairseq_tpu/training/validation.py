@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from fairseq_tpu.training.forward import Forward
-from fairseq_tpu.training.groups import Group
+from fairseq_tpu.feeding.groups import Group
+from fairseq_tpu.step.forward import Forward
 from fairseq_tpu.training.hosts import Hosts
 
 

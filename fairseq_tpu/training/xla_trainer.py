@@ -11,25 +11,25 @@ from typing import Any
 import torch
 from fairseq.logging import metrics
 
-from fairseq_tpu.batching.plan import Layout
+from fairseq_tpu.batching.deal import Layout
 from fairseq_tpu.batching.shapes import Shape
 from fairseq_tpu.chips import peak_flops
-from fairseq_tpu.criterions.registry import objective_for
+from fairseq_tpu.family import objective_for
+from fairseq_tpu.feeding.groups import Group, GroupMaker
+from fairseq_tpu.feeding.loader import Loader
+from fairseq_tpu.job import lookup
 from fairseq_tpu.optim.rules import rule_for
 from fairseq_tpu.patches import replaced
-from fairseq_tpu.tasks.lookup import check_hooks
+from fairseq_tpu.step.forward import Forward, Work, build_forward, group_maker_for
+from fairseq_tpu.step.update import Report, Updater
 from fairseq_tpu.training import rawloss
 from fairseq_tpu.training.agreement import confirm_same_job
-from fairseq_tpu.training.forward import Forward, Work, build_forward, dealer_for
-from fairseq_tpu.training.groups import Dealer, Group
-from fairseq_tpu.training.job import lookup
-from fairseq_tpu.training.loader import Loader
+from fairseq_tpu.training.base_trainer import BaseTrainer
 from fairseq_tpu.training.output import write_whole
-from fairseq_tpu.training.planned_trainer import PlannedTrainer
 from fairseq_tpu.training.profiling import Profile
 from fairseq_tpu.training.stopping import DivergedError
 from fairseq_tpu.training.summary import Summary
-from fairseq_tpu.training.update import Report, Updater
+from fairseq_tpu.training.task_hooks import check_hooks
 from fairseq_tpu.training.validation import validate_group
 from fairseq_tpu.xla import diagnostics
 from fairseq_tpu.xla.program import Policy
@@ -43,7 +43,7 @@ def largest_first(layout: Layout) -> list[Shape]:
     return sorted(layout.shapes, key=lambda shape: (shape.slots, shape.lengths), reverse=True)
 
 
-class XlaTrainer(PlannedTrainer):
+class XlaTrainer(BaseTrainer):
     forward: Forward
     updater: Updater
 
@@ -88,8 +88,8 @@ class XlaTrainer(PlannedTrainer):
     def device_count(self) -> int:
         return self.devices.count
 
-    def dealer(self, training: bool) -> Dealer:
-        return dealer_for(self.devices, self.replicas, training)
+    def group_maker(self, training: bool) -> GroupMaker:
+        return group_maker_for(self.devices, self.replicas, training)
 
     def open_loader(self, training: bool, make: Callable[[int], Group], steps: range) -> Loader:
         waited = self.summary.add_wait if training else None
@@ -135,10 +135,6 @@ class XlaTrainer(PlannedTrainer):
         if lookup(self.cfg, "task.eval_bleu"):
             logger.warning("--eval-bleu decodes on the host, while the devices wait")
         self.forward.num_updates = self._host_weights_at = self.get_num_updates()
-        if self.forward.static.tables:
-            logger.info(
-                "only the rows that were looked up are updated; gnorm leaves the tables out"
-            )
         self.updater = Updater(self.forward, self.optimizer, rule, self.settings, clip_norm, seed)
 
     def compile_all(self) -> None:
@@ -147,7 +143,7 @@ class XlaTrainer(PlannedTrainer):
             for shape in largest_first(layout):
                 logger.info("compiling %s for %s", "training" if training else "validation", shape)
                 group = self.forward.upload(
-                    self.dealer(training).filler(survey.source, layout, shape)
+                    self.group_maker(training).filler(survey.source, layout, shape)
                 )
                 if training:
                     self._rehearse(group)
@@ -156,9 +152,9 @@ class XlaTrainer(PlannedTrainer):
         if self.devices.hosts > 1 and self.always_call_state_dict_during_save_checkpoint:
             self.forward.weights.copy_to_host()  # On a pod, that takes graphs too.
             self.updater.state.copy_to_host()
-        self.forward.policy.planning = False
-        self.summary.planned_graphs, seconds = diagnostics.compiles()
-        logger.info("compiled %d graphs in %.1f s", self.summary.planned_graphs, seconds)
+        self.forward.policy.starting = False
+        self.summary.graphs_at_start, seconds = diagnostics.compiles()
+        logger.info("compiled %d graphs in %.1f s", self.summary.graphs_at_start, seconds)
 
     def _rehearse(self, filler: Group) -> None:
         now = self.get_num_updates()

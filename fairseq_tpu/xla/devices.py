@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fairseq_tpu.chips import count_tpu_chips
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.xla.loader import load_torch_xla
+from fairseq_tpu.xla.library import load_torch_xla
 
 logger = logging.getLogger(__name__)
 
@@ -223,13 +223,15 @@ def open_devices(world_size: int = 0) -> Devices:
     devices = Devices()
     if on_tpu:
         check_world_size(world_size, devices.count)
-        logger.info("running on %d TPU devices, on %d hosts", devices.count, devices.hosts)
+        found = f"{devices.count} TPU devices, on {devices.hosts} hosts"
+        logger.info("running on %s", found, extra={"facts": {"devices": found}})
     else:
+        found = f"XLA:CPU with {devices.count} virtual device{'s' * (devices.count > 1)}"
         logger.warning(
-            "%s: running on XLA:CPU with %d virtual device%s. This checks a job; it is not fast.",
+            "%s: running on %s. This checks a job; it is not fast.",
             f"PJRT_DEVICE=CPU passes over {chips} TPU chips" if chips else "no TPU found",
-            devices.count,
-            "s" * (devices.count > 1),
+            found,
+            extra={"facts": {"devices": found}},
         )
     return devices
 

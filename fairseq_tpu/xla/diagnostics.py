@@ -5,7 +5,7 @@ import traceback
 
 import torch
 
-from fairseq_tpu.xla.loader import load_torch_xla
+from fairseq_tpu.xla.library import load_torch_xla
 
 
 def compiles() -> tuple[int, float]:

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fairseq_tpu.xla.loader import load_torch_xla
+from fairseq_tpu.xla.library import load_torch_xla
 
 Sizes = Sequence[int]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fairseq_tpu.xla.loader import load_torch_xla
+from fairseq_tpu.xla.library import load_torch_xla
 
 
 def accumulate(

@@ -28,7 +28,7 @@ class Policy:
     """What the programs of one job share."""
 
     replay: bool = True
-    planning: bool = True
+    starting: bool = True
     """While this holds, a compile is expected."""
     allow_reads: bool = False
     keys: set[bytes] = field(default_factory=set)
@@ -37,8 +37,8 @@ class Policy:
     def program(self, name: str, function: Function, devices: Devices) -> "Program":
         return Program(name, function, devices, self)
 
-    def note_unplanned(self, name: str, reason: str) -> None:
-        if not self.planning and not self.warned:
+    def note_late(self, name: str, reason: str) -> None:
+        if not self.starting and not self.warned:
             self.warned = True
             logger.warning(
                 "unplanned compile of %s: %s. Further ones are counted in the final summary.",
@@ -84,9 +84,9 @@ class Program:
             return trace(lambda: self.function(state, inputs), self._policy.allow_reads)
         except HostReadError as error:
             # Several replicas have no one value to read. A single one is slow, but can go on.
-            if self._policy.planning or self._devices.count > 1:
+            if self._policy.starting or self._devices.count > 1:
                 raise
-            self._policy.note_unplanned(self.name, f"{error.line} read a value")
+            self._policy.note_late(self.name, f"{error.line} read a value")
             self._policy.allow_reads, self._policy.replay = True, False
             return self._trace(state, inputs)
 
@@ -103,7 +103,7 @@ class Program:
         if fresh.key not in self._policy.keys:
             self._policy.keys.add(fresh.key)
             reason = "a Python value changed its operations" if known else self._novelty(signature)
-            self._policy.note_unplanned(self.name, reason)
+            self._policy.note_late(self.name, reason)
 
     def _novelty(self, signature: Signature) -> str:
         shapes = dict(signature[1])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fairseq_tpu.xla.devices import Devices, Split
-from fairseq_tpu.xla.loader import load_torch_xla
+from fairseq_tpu.xla.library import load_torch_xla
 from fairseq_tpu.xla.program import Function, Policy, Program
 from fairseq_tpu.xla.tracing import trace
 

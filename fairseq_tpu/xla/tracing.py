@@ -12,7 +12,7 @@ from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.xla.devices import Devices
 from fairseq_tpu.xla.diagnostics import blamed_line, host_operations
 from fairseq_tpu.xla.full_precision import complete_full_precision
-from fairseq_tpu.xla.loader import load_torch_xla
+from fairseq_tpu.xla.library import load_torch_xla
 
 # torch_xla makes its seed an input of the graph. Tracing with these values lets us find it there.
 _SEED_MARKS = range(0x5EED << 40, (0x5EED << 40) + 2**16)

@@ -9,7 +9,7 @@ from fairseq.data import LanguagePairDataset
 from fairseq.tasks.translation import TranslationTask
 
 import fairseq_tpu
-from fairseq_tpu.training.planned_trainer import PlannedTrainer
+from fairseq_tpu.training.base_trainer import BaseTrainer
 from fairseq_tpu.training.xla_trainer import XlaTrainer
 from fairseq_tpu.xla import downloads
 
@@ -29,7 +29,7 @@ def before(owner, name, action):
 def at_update(variable, method, action):
     if variable in os.environ:
         update = int(os.environ[variable])
-        before(PlannedTrainer, method, lambda t, *_: t.get_num_updates() == update and action())
+        before(BaseTrainer, method, lambda t, *_: t.get_num_updates() == update and action())
 
 
 def terminate():
@@ -41,7 +41,7 @@ at_update("HANG_IN_VALIDATION", "begin_valid_epoch", lambda: time.sleep(999))
 
 if "SIGTERM_AT" in os.environ:
     before(
-        PlannedTrainer,
+        BaseTrainer,
         "set_num_updates",
         lambda _, update: update == int(os.environ["SIGTERM_AT"]) and terminate(),
     )

@@ -11,7 +11,7 @@ from fairseq.models.transformer import TransformerModel, base_architecture
 import fairseq_tpu
 from fairseq_tpu.xla import program
 from fairseq_tpu.xla.devices import Devices
-from fairseq_tpu.xla.loader import load_torch_xla
+from fairseq_tpu.xla.library import load_torch_xla
 
 fairseq_tpu.activate()
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from fairseq import checkpoint_utils
 
-from support.commands import reference, train, xla
+from support.commands import PLUGIN, reference, train, xla
 
 
 def load(folder, name="checkpoint_last.pt"):
@@ -43,3 +43,20 @@ def assert_parity(*job, devices=8, tolerance=1e-4, **options):
     assert ours.graphs()[1] == 0
     assert not ours.host_operations()
     return ours, stock
+
+
+def assert_whole_set_parity(*job, devices=2, ours="", stock_plugin="", plugin=PLUGIN, env=None):
+    """Each update holds all the data, so fairseq's own batches must give the same figures."""
+    job = ("--batch-size 32 --max-update 3 --no-save --dropout 0", job, "--update-freq 999")
+    job += ("--num-workers 0",)
+    flags = ("--num-batch-buckets 1 --parity --metrics-debug", xla(devices), ours)
+    result = train(*job, flags, plugin=plugin, env=env)
+    env = {key: value for key, value in (env or {}).items() if key != "WITH_PLUGIN"}
+    stock = train(*job, "--cpu", plugin=stock_plugin, env=env)
+    assert result.raw() and not stock.raw()
+    for tag, key in [("train", "loss"), ("train", "gnorm"), ("valid", "loss")]:
+        np.testing.assert_allclose(result.values(tag, key), stock.values(tag, key), rtol=1e-4)
+    assert result.graphs()[1] == 0
+    assert not result.host_operations()
+    result.stock = stock
+    return result

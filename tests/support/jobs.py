@@ -36,3 +36,7 @@ CTC = (
     "--apply-mask --mask-length 2 --mask-prob 0.2 --feature-grad-mult 0.1 "
     "--optimizer adam --adam-eps 1e-6 --lr 3e-3"
 )
+FCONV = (
+    f"--arch fconv {ADAM} --encoder-embed-dim 8 --decoder-embed-dim 8 --decoder-out-embed-dim 8 "
+    "--encoder-layers '[(8, 3)]' --decoder-layers '[(8, 3)]'"
+)

@@ -1,0 +1,133 @@
+"""Our flags in fairseq's parser, and their way from there into the config."""
+
+import argparse
+import functools
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from fairseq.dataclass.configs import DistributedTrainingConfig
+from omegaconf import DictConfig
+
+from fairseq_tpu.compat.spellings import hints, respell, stock_name, task_for
+from fairseq_tpu.errors import Refusal
+from fairseq_tpu.options import FIELDS, GROUP, WORLD_SIZE_UNSET, flag_name
+
+logger = logging.getLogger(__name__)
+
+PREFIX = f"{GROUP}_"
+"""Before our flags' names in a namespace, where a task's own `num_batch_buckets` must stay 0."""
+
+
+def _add_flags(parser: argparse.ArgumentParser) -> None:
+    if parser.get_default("num_batch_buckets") is not None:
+        return  # fairseq shows us the parser twice.
+    group = parser.add_argument_group(GROUP)
+    for field in FIELDS:
+        names = (flag_name(field.name), *field.metadata["aliases"])
+        options = field.metadata["argparse"]
+        group.add_argument(*names, dest=PREFIX + field.name, default=field.default, **options)
+    parser.set_defaults(num_batch_buckets=0)
+    if parser.get_default("distributed_world_size") is not None:
+        parser.set_defaults(distributed_world_size=WORLD_SIZE_UNSET)
+
+    add_argument = parser.add_argument
+
+    def unless_ours(*names: Any, **options: Any) -> Any:
+        return None if "--num-batch-buckets" in names else add_argument(*names, **options)
+
+    vars(parser)["add_argument"] = unless_ours
+
+
+def _add_hints(parser: argparse.ArgumentParser) -> None:
+    def error(message: str) -> None:
+        unknown = message.partition("unrecognized arguments: ")[2].split()
+        found = hints(unknown, parser._option_string_actions)
+        type(parser).error(parser, ". ".join([message, *found]))
+
+    vars(parser)["error"] = error
+
+
+def _profile_dir(save_dir: str) -> str:
+    return "profile" if "://" in save_dir else os.path.join(save_dir, "profile")
+
+
+def _settle(args: argparse.Namespace, generating: bool) -> None:
+    on_xla = getattr(args, "tpu", False)
+    if not on_xla and getattr(args, "distributed_world_size", None) == WORLD_SIZE_UNSET:
+        args.distributed_world_size = DistributedTrainingConfig.distributed_world_size
+    if on_xla and getattr(args, "profile", False):
+        # fairseq would start CUDA's profiler before we see the job again.
+        args.profile = False
+        folder = getattr(args, PREFIX + "profile_dir", None)
+        setattr(
+            args, PREFIX + "profile_dir", folder or _profile_dir(getattr(args, "save_dir", "."))
+        )
+    if on_xla and generating:
+        logger.warning("--tpu has no effect on generation, which runs on the GPU or the CPU")
+        args.tpu = args.bf16 = False
+        args.distributed_world_size = 1
+
+
+def with_plugin_flags(parse: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(parse)
+    def parse_with_flags(
+        parser: argparse.ArgumentParser,
+        input_args: list[str] | None = None,
+        parse_known: bool = False,
+        suppress_defaults: bool = False,
+        modify_parser: Callable[[argparse.ArgumentParser], None] | None = None,
+    ) -> Any:
+        def modify(parser: argparse.ArgumentParser) -> None:
+            _add_flags(parser)
+            _add_hints(parser)
+            if modify_parser is not None:
+                modify_parser(parser)
+
+        generating = parser.get_default("beam") is not None  # Asked before a task adds its flags.
+        words = respell(sys.argv[1:] if input_args is None else input_args)
+        try:
+            parsed = parse(parser, words, parse_known, suppress_defaults, modify)
+        except ValueError as error:
+            if "--fp16 and --tpu" not in str(error):
+                raise
+            raise Refusal("a TPU has no fp16; replace --fp16 with --bf16") from None
+        _settle(parsed[0] if isinstance(parsed, tuple) else parsed, generating)
+        return parsed
+
+    return parse_with_flags
+
+
+def _override_value(value: Any) -> str:
+    if isinstance(value, list):
+        value = " ".join(value)
+    if isinstance(value, str):
+        return "'" + value.replace("'", "\\'") + "'"
+    return json.dumps(value)
+
+
+def with_plugin_overrides(overrides_for: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(overrides_for)
+    def with_ours(args: argparse.Namespace) -> tuple[list[str], list[str]]:
+        overrides, deletes = overrides_for(args)
+        for field in FIELDS:
+            if hasattr(args, PREFIX + field.name):
+                value = _override_value(getattr(args, PREFIX + field.name))
+                overrides.append(f"+{GROUP}.{field.name}={value}")
+        return overrides, deletes
+
+    return with_ours
+
+
+def adapt_hydra_config(cfg: DictConfig) -> None:
+    for group in ("task", "criterion"):
+        if isinstance(cfg.get(group), DictConfig) and "_name" in cfg[group]:
+            cfg[group]._name = stock_name(cfg[group]._name)
+    if all(isinstance(cfg.get(x), DictConfig) and "_name" in cfg[x] for x in ("task", "criterion")):
+        cfg.task._name = task_for(cfg.task._name, cfg.criterion._name)
+    if cfg.common.tpu and cfg.common.profile:
+        cfg.common.profile = False
+        cfg[GROUP].profile_dir = cfg[GROUP].profile_dir or _profile_dir(cfg.checkpoint.save_dir)

@@ -1,0 +1,13 @@
+"""One folder for each model family: `family.py` has its `FAMILY`, and `commands.py` any of its
+`fairseq-tpu` commands. The command line reads this file too, so it imports nothing.
+"""
+
+BUILT_IN = (
+    "transformer",
+    "bart",
+    "masked_lm",
+    "fconv",
+    "synthetic",
+    "wav2vec2",
+    "dlrm",
+)

@@ -1,0 +1,1 @@
+"""BART and mBART: denoising, and fine-tuning for translation."""

@@ -1,0 +1,171 @@
+"""Blocks of text in one or more languages, noised as a function of (seed, epoch, index)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from fairseq.data import FairseqDataset, StripTokenDataset, denoising_dataset
+from fairseq.data.indexed_dataset import MMapIndexedDataset
+
+from fairseq_tpu.batching.deal import Batch
+from fairseq_tpu.batching.shapes import Census, Shape
+from fairseq_tpu.families.bart.text_noise import Noise
+from fairseq_tpu.tasks.source import Sample
+from fairseq_tpu.tasks.tokens import TokenSource
+
+
+@dataclass(frozen=True)
+class Language:
+    number: int
+    blocks: Any
+    """fairseq's TokenBlockDataset."""
+    end: int
+    """The token that closes each sample: the language's tag, or `</s>`."""
+    starts_word: np.ndarray | None
+
+    def block(self, index: int) -> np.ndarray:
+        """What `blocks[index]` is, as one slice of the file where we can."""
+        text = self.blocks.dataset
+        stripped = type(text) is StripTokenDataset
+        file = text.dataset if stripped else text
+        if type(file) is not MMapIndexedDataset:
+            return self.blocks[index].numpy()
+        first, offset, last = self.blocks.block_to_dataset_index[index].tolist()
+        start, end = self.blocks.slice_indices[index].tolist()
+        count = int(file.sizes[first : last + 1].sum())
+        tokens = np.frombuffer(
+            file._bin_buffer, file._index.dtype, count, file._index._pointers[first]
+        )
+        if stripped:
+            tokens = tokens[tokens != text.id_to_strip]
+        return tokens[offset : offset + end - start]
+
+
+@dataclass(frozen=True)
+class Format:
+    dictionary: Any
+    noise: Noise
+    seed: int
+    no_bos: bool = False
+    no_input_eos: bool = False
+
+
+class NoisedText(FairseqDataset):
+    def __init__(
+        self,
+        languages: Sequence[Language],
+        form: Format,
+        training: bool,
+        ratios: np.ndarray | None = None,
+    ) -> None:
+        """`ratios` says how many times its own size each language contributes to an epoch."""
+        self.languages, self.form, self._training, self._ratios = languages, form, training, ratios
+        self._epoch = -1
+        self.set_epoch(1)
+
+    @property
+    def can_reuse_epoch_itr_across_epochs(self) -> bool:
+        return self._ratios is None
+
+    def set_epoch(self, epoch: int) -> None:
+        epoch = epoch if self._training else 0
+        for language in self.languages:
+            if hasattr(language.blocks.dataset, "epoch"):  # --shorten-method random_crop
+                language.blocks.dataset.epoch = epoch
+        if epoch != self._epoch and (self._epoch < 0 or self._ratios is not None):
+            self._chosen = [self._choose(place, epoch) for place in range(len(self.languages))]
+            self._offsets = np.cumsum([0, *map(len, self._chosen)])
+            pairs = zip(self.all_sizes(), self._chosen, strict=True)
+            self.sizes = np.concatenate([sizes[chosen] for sizes, chosen in pairs])
+        self._epoch = epoch
+
+    def _choose(self, place: int, epoch: int) -> np.ndarray:
+        size = len(self.languages[place].blocks)
+        if self._ratios is None:
+            return np.arange(size)
+        ratio = self._ratios[place]
+        random = np.random.default_rng([self.form.seed % 2**63, epoch, place])
+        return random.choice(size, int(np.ceil(size * ratio)), replace=ratio >= 1)
+
+    def all_sizes(self) -> list[np.ndarray]:
+        """Per language, each target's size, whether or not it is in this epoch."""
+        return [own.blocks.sizes.astype(np.int32) + 2 - self.form.no_bos for own in self.languages]
+
+    def expected_repeats(self) -> np.ndarray:
+        ratios = np.ones(len(self.languages)) if self._ratios is None else self._ratios
+        return np.repeat(ratios, [len(own.blocks) for own in self.languages])
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        form, dictionary = self.form, self.form.dictionary
+        place = int(self._offsets.searchsorted(index, "right")) - 1
+        language, within = self.languages[place], int(index - self._offsets[place])
+        block = language.block(self._chosen[place][within])
+        target = np.empty(len(block) + 2, np.int64)
+        target[0], target[1:-1], target[-1] = dictionary.bos(), block, language.end
+        # Not by `index`, so that a sample has the same noise in `valid` and in `valid_<LANG>`.
+        random = np.random.default_rng([form.seed % 2**63, self._epoch, language.number, within])
+        source = form.noise.apply(target, language.starts_word, random)
+        if form.no_bos:
+            source, target = source[1:], target[1:]
+        closing = -1 if language.end == dictionary.eos() else -2
+        if form.no_input_eos and len(source) > 1 and source[closing] == dictionary.eos():
+            source = np.delete(source, closing)
+        return {"id": index, "source": torch.from_numpy(source), "target": torch.from_numpy(target)}
+
+    def collater(self, samples: list[dict[str, Any]]) -> Sample:
+        dictionary = self.form.dictionary
+        sample = denoising_dataset.collate(samples, dictionary.pad(), dictionary.eos(), dictionary)
+        return sample and {**sample, "nsentences": len(samples)}
+
+    def size(self, index: int) -> int:
+        return int(self.sizes[index])
+
+    num_tokens = size
+
+    def num_tokens_vec(self, indices: np.ndarray) -> np.ndarray:
+        return self.sizes[indices]
+
+    def ordered_indices(self) -> np.ndarray:
+        return np.argsort(self.sizes, kind="stable")
+
+    def filter_indices_by_size(
+        self, indices: np.ndarray, max_sizes: Any
+    ) -> tuple[np.ndarray, list[int]]:
+        fits = self.sizes[indices] <= np.min(max_sizes)
+        return indices[fits], indices[~fits].tolist()
+
+
+class NoisedSource(TokenSource):
+    def _lengths_of(self, sizes: np.ndarray, max_positions: Any) -> np.ndarray:
+        room = self.dataset.form.noise.room_for(sizes)
+        if (ceilings := self.ceilings(max_positions)) is not None:
+            room = np.minimum(room, ceilings[0])
+        return np.stack([room, sizes], axis=1).astype(np.int32)
+
+    def lengths(self, max_positions: Any) -> np.ndarray:
+        self._lengths = self._lengths_of(self.dataset.sizes, max_positions)
+        self._longest_source = (self.ceilings(max_positions) or (2**31 - 1,))[0]
+        return self._lengths
+
+    def census(self, lengths: np.ndarray, max_positions: Any) -> Census:
+        sizes = np.concatenate(self.dataset.all_sizes())
+        usable = sizes <= np.min(max_positions)
+        lengths = self._lengths_of(sizes[usable], max_positions)
+        return Census.of(lengths, self.dataset.expected_repeats()[usable])
+
+    def collate(self, batch: Batch, shape: Shape, seed: tuple[int, ...]) -> Sample:
+        items = self.items(batch)
+        sizes = np.array([len(item["source"]) for item in items])
+        room = np.full(len(items), min(shape.lengths[0], self._longest_source))
+        if batch.rows is not None:
+            crowded = (np.bincount(batch.rows, sizes) > shape.lengths[0])[batch.rows]
+            room[crowded] = self._lengths[batch.examples[crowded], 0]
+        for place in np.flatnonzero(sizes > room):
+            source = items[place]["source"]
+            items[place]["source"] = torch.cat([source[: room[place] - 1], source[-1:]])
+        return {**self.join(items, batch), "truncated": int((sizes > room).sum())}

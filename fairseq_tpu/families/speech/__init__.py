@@ -1,0 +1,1 @@
+"""What the speech families share: clips, their preparation, and the CTC loss."""

@@ -1,0 +1,131 @@
+"""Which text belongs to which clip."""
+
+import functools
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from fairseq_tpu.errors import UsageError
+from fairseq_tpu.families.speech.audio_files import SUFFIXES
+from fairseq_tpu.text_files import read_lines, split_fields
+
+_CLIP_COLUMNS = ("path", "file", "filename", "file_name", "wav_filename", "audio", "clip", "id")
+_TEXT_COLUMNS = ("text", "sentence", "transcript", "transcription")
+_NUMBER = re.compile(r"\d[\d.,\s]*(?:[eE][-+]?\d+)?")
+
+
+def _key(name: str) -> str:
+    """The same for a name as Windows, macOS and Linux write it."""
+    return os.path.normpath(unicodedata.normalize("NFC", name).replace("\\", "/"))
+
+
+def _index(spellings: Iterable[tuple[str, str]]) -> dict[str, set[str]]:
+    clips = defaultdict(set)
+    for spelling, name in spellings:
+        for form in (spelling, os.path.splitext(spelling)[0]):
+            clips[_key(form)].add(name)
+    return clips
+
+
+class _Folder:
+    def __init__(self, root: Path, names: list[str], beside: Path) -> None:
+        self._root, self._names, self._beside = root, set(names), beside
+        self._by_path = _index((name, name) for name in names)
+        self._by_base_name = _index((os.path.basename(name), name) for name in names)
+
+    @functools.cached_property
+    def _by_place(self) -> dict[str, set[str]]:
+        return _index(
+            (place, name)
+            for name in self._names
+            for place in (str(self._root / name), os.path.realpath(self._root / name))
+        )
+
+    def clips(self, name: str) -> set[str]:
+        """Those that `name` may mean. A path into another folder means none of ours."""
+        name = name.lstrip("\N{ZERO WIDTH NO-BREAK SPACE}").strip('"')
+        if os.path.normpath(name) in self._names:
+            return {os.path.normpath(name)}
+        key = _key(name)
+        if "/" not in key or key in self._by_path or "\0" in key:
+            return self._by_path.get(key) or self._by_base_name.get(key, set())
+        places = (
+            _key(settle(start / key))
+            for start in (self._beside, self._root.parent, Path())
+            for settle in (os.path.abspath, os.path.realpath)
+        )
+        return next((self._by_place[x] for x in places if x in self._by_place), set())
+
+
+@dataclass(frozen=True)
+class _Header:
+    delimiter: str
+    width: int
+    clip: int
+    text: int
+
+    @classmethod
+    def of(cls, line: str) -> "_Header | None":
+        """Only if it says which columns to take."""
+        delimiter = "\t" if "\t" in line else max(",;|", key=line.count)
+        titles = split_fields(line.lower(), delimiter)
+        clips = [titles.index(title) for title in _CLIP_COLUMNS if title in titles]
+        texts = [titles.index(title) for title in _TEXT_COLUMNS if title in titles]
+        return cls(delimiter, len(titles), clips[0], texts[0]) if clips and texts else None
+
+
+def _row(line: str, header: _Header | None, folder: _Folder) -> tuple[str, list[str]]:
+    """A clip's name, and the fields that could be its text."""
+    if header and len(fields := split_fields(line, header.delimiter)) == header.width:
+        for name in (fields[header.clip], fields[0]):
+            if folder.clips(name):
+                return name, [fields[header.text]]
+        if header.delimiter == "\t":
+            return fields[header.clip], [fields[header.text]]
+    if "\t" in line:
+        name, *rest = split_fields(line)
+    else:
+        rows = (line.lstrip().split(" ", 1), *(split_fields(line, mark) for mark in ",;|"))
+        name, *rest = next((row for row in rows if folder.clips(row[0])), rows[0])
+    # A count of samples, a duration and a spreadsheet's empty columns are no text.
+    texts = [field for field in rest[:-1] if field and not _NUMBER.fullmatch(field)] + rest[-1:]
+    return name, list(filter(None, texts)) or texts
+
+
+def read_transcripts(path: Path, root: Path, names: list[str]) -> dict[str, str]:
+    """The text of each of `names`, the clips in `root`, that has a line."""
+    folder, header, first = _Folder(root, names, path.parent), None, True
+    texts: dict[str, str] = {}
+    for number, line in enumerate(read_lines(path, lone_returns=True), 1):
+        if not line.strip(',;" \t'):
+            continue
+        name, said = _row(line, header, folder)
+        clips, where = sorted(folder.clips(name)), f"{path}, line {number}"
+        heading = first and not any(suffix in name.lower() for suffix in SUFFIXES)
+        if not clips and not texts and (heading or _Header.of(line)):
+            print(f"{path}: taking line {number} for a header")
+            header = _Header.of(line)
+        elif not clips or not said:
+            raise UsageError(
+                f"{where}: {name[:200]!r} is no clip of the folder, or has no text. Write a clip's "
+                "path within the folder, a tab, and what is said, all on one line."
+            )
+        elif len(clips) > 1:
+            raise UsageError(
+                f"{where}: {name!r} could be {clips[0]} or {clips[1]}; write its whole path"
+            )
+        elif len(said) > 1:
+            raise UsageError(
+                f"{where}: there are {len(said)} columns that could be the text; keep only a "
+                "clip's path, a tab, and what is said, or head two columns `path` and `text`"
+            )
+        elif clips[0] in texts:
+            raise UsageError(f"{where}: {name!r} has a transcript already; keep one")
+        else:
+            texts[clips[0]] = said[0]
+        first = False
+    return texts

@@ -1,0 +1,148 @@
+"""`wav2vec`: the contrastive loss over each row's masked frames, and its two penalties."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fairseq_tpu.criterions.objective import Objective
+from fairseq_tpu.errors import UnsupportedError, UsageError
+from fairseq_tpu.families.wav2vec2.encoder import contextualize, extract
+from fairseq_tpu.families.wav2vec2.quantizer import look_up, one_hot, quantize
+from fairseq_tpu.modules.masks import below
+from fairseq_tpu.modules.static_model import StaticModel
+
+_QUANTIZER_KEYS = ("prob_perplexity", "code_perplexity", "temp", "num_vars")
+_FAR = 1e9
+
+
+def _at(places: Tensor, values: Tensor) -> Tensor:
+    """`values[row, places[row]]`, as one lookup of whole vectors."""
+    rows, frames = values.shape[:2]
+    offsets = torch.arange(rows, dtype=places.dtype, device=places.device)[:, None] * frames
+    picked = values.flatten(end_dim=1).index_select(0, (places + offsets).flatten())
+    return picked.unflatten(0, places.shape)
+
+
+def _unit(x: Tensor) -> Tensor:
+    x = x.float()
+    return x * (x * x).sum(dim=-1, keepdim=True).clamp(min=1e-16).rsqrt()
+
+
+def _signature(vectors: Tensor) -> Tensor:
+    """Two numbers that agree only for equal vectors, as those of digital silence are."""
+    vectors = vectors.detach().float()
+    ramp = torch.arange(vectors.size(-1), device=vectors.device).float().sin()
+    return torch.stack([(vectors * vectors).sum(dim=-1), (vectors * ramp).sum(dim=-1)], dim=-1)
+
+
+class Wav2vec(Objective):
+    def __init__(self, criterion: Any, model: Any) -> None:
+        super().__init__(criterion, model)
+        if not criterion.infonce:
+            raise UnsupportedError("wav2vec 2.0 trains with --infonce; add the flag")
+        if {"logits", "target"} & set(criterion.log_keys):
+            raise UnsupportedError(
+                "--tpu cannot log `logits` or `target`; drop them from --log-keys"
+            )
+        quantized = getattr(model, "quantizer", None) is not None
+        penalties = ("diversity", "features_pen")[not quantized :]
+        weights = list(criterion.loss_weights or [0])
+        if len(weights) not in (1, len(penalties)):
+            raise UsageError(f"--loss-weights needs one weight for each of {', '.join(penalties)}")
+        weights *= len(penalties) // len(weights)
+        self._penalties = {name: w for name, w in zip(penalties, weights, strict=True) if w}
+        known = ("features_pen", *(_QUANTIZER_KEYS if quantized else ()))
+        self._averaged = [key for key in criterion.log_keys if key in known]
+        terms = [f"loss_{n}" for n in range(len(self._penalties) + 1) if self._penalties]
+        self.statistics += (*self._averaged, *terms, "correct", "count")
+
+    def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        root, places = model.root, batch["masked_places"]
+        features = extract(model, root, batch)
+        frames, width = features.shape[1:]
+        real_rows = (batch["masked_counts"] > 0)[:, None]
+        within = below(batch["extent"], frames) & real_rows
+        squares = ((features * features).sum(dim=-1) * within).sum()
+        extras = {"features_pen": squares / (within.sum() * width).clamp(min=1)}
+
+        features = root.layer_norm(features)
+        predictions = root.final_proj(_at(places, contextualize(root, features, batch)))
+        counted = below(batch["masked_counts"], places.size(1))
+        if root.negatives_from_everywhere:
+            in_pool = below(batch["kept_extent"], frames) & real_rows
+        else:
+            features, in_pool = _at(places, features), counted
+        pool = root.dropout_features(features)
+        if root.quantizer is None:
+            identities = _signature(pool)
+        else:
+            quantized = quantize(root.quantizer, pool, in_pool, batch)
+            pool, identities = quantized.vectors, quantized.codes
+            entries = root.quantizer.num_vars * root.quantizer.groups
+            extras |= {
+                "prob_perplexity": quantized.prob_perplexity,
+                "code_perplexity": quantized.code_perplexity,
+                "diversity": (entries - quantized.prob_perplexity) / entries,
+                "temp": batch["temp"][0],
+                "num_vars": batch["batches"] * entries,
+            }
+        losses, correct = self._contrast(root, _unit(predictions), pool, identities, batch)
+
+        size = counted.sum().float()
+        terms = [(losses * counted).sum()]
+        terms += [weight * extras[name] * size for name, weight in self._penalties.items()]
+        return {
+            "loss": torch.stack(terms).sum(),
+            **{f"loss_{n}": term for n, term in enumerate(terms)},
+            **{key: extras[key] * batch["batches"] for key in self._averaged},
+            **dict.fromkeys(("sample_size", "ntokens", "count"), size),
+            "correct": (correct & counted).sum(),
+        }
+
+    def _contrast(
+        self,
+        root: Any,
+        predictions: Tensor,
+        pool: Tensor,
+        identities: Tensor,
+        batch: dict[str, Tensor],
+    ) -> tuple[Tensor, Tensor]:
+        """Each masked frame's loss, and whether its own target wins."""
+
+        def target(vectors: Tensor) -> Tensor:
+            projected = root.project_q(vectors)
+            return _unit(root.target_glu(projected) if root.target_glu else projected)
+
+        pool = target(pool)
+        own, own_identities = pool, identities
+        if root.negatives_from_everywhere:
+            own, own_identities = (_at(batch["masked_places"], x) for x in (pool, identities))
+        positive = (predictions * own).sum(dim=-1, keepdim=True)
+
+        def joined(x: Tensor) -> Tensor:
+            """With negatives from other clips, the whole batch is one row."""
+            return x.reshape(len(batch["negatives"]), -1, x.size(-1))
+
+        with torch.autocast("xla", enabled=False):
+            cosines = joined(predictions) @ joined(pool).transpose(1, 2)
+        same = (joined(own_identities)[:, :, None] == joined(identities)[:, None]).all(dim=-1)
+        cosines, same, drawn = (
+            x.reshape(*predictions.shape[:2], -1)
+            for x in (cosines, same, batch["negatives"].float())
+        )
+        if "codebook_negatives" in batch:
+            codes = batch["codebook_negatives"]
+            words = target(look_up(root.quantizer, one_hot(codes, root.quantizer.num_vars)))
+            more = (predictions[:, :, None] * words).sum(dim=-1)
+            cosines = torch.cat([cosines, more], dim=-1)
+            same = torch.cat([same, (codes == own_identities[:, :, None]).all(dim=-1)], dim=-1)
+            drawn = torch.cat([drawn, torch.ones_like(more)], dim=-1)
+
+        # A negative that equals the target is left out, as fairseq's -inf leaves it out.
+        margins = torch.where((drawn > 0) & ~same, (cosines - positive) / root.logit_temp, -_FAR)
+        best = margins.detach().amax(dim=-1)
+        shift = best.clamp(min=0)
+        total = (drawn * (margins - shift[..., None]).exp()).sum(dim=-1) + (-shift).exp()
+        all_tied = ((margins == 0) | (drawn == 0)).all(dim=-1)
+        return total.log() + shift, (best <= 0) & ~all_tied

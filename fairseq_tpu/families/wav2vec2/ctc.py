@@ -1,0 +1,72 @@
+"""`ctc` over `wav2vec_ctc`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import editdistance
+import torch
+from fairseq.data.data_utils import post_process
+from torch import Tensor
+
+from fairseq_tpu.criterions.objective import Objective
+from fairseq_tpu.errors import UnsupportedError
+from fairseq_tpu.families.speech.ctc_loss import ctc_loss
+from fairseq_tpu.families.wav2vec2.encoder import contextualize, extract, real_frames
+from fairseq_tpu.modules.static_model import StaticModel
+
+
+def collapse(best_letters: Tensor, blank: int) -> list[int]:
+    return [letter for letter in best_letters.unique_consecutive().tolist() if letter != blank]
+
+
+class Ctc(Objective):
+    details = ("best_letters",)
+
+    def __init__(self, criterion: Any, model: Any) -> None:
+        super().__init__(criterion, model)
+        if criterion.w2l_decoder is not None:
+            raise UnsupportedError("--tpu validates with greedy decoding; drop --wer-kenlm-model")
+
+    def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        root, criterion = model.root, self.criterion
+        encoder = root.w2v_encoder
+        frozen = encoder.num_updates < encoder.freeze_finetune_updates
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
+            features = encoder.w2v_model.layer_norm(extract(model, encoder.w2v_model, batch))
+            x = contextualize(encoder.w2v_model, features, batch)
+        logits = encoder.proj(encoder.final_dropout(x)).float()
+        if root.blank_weight:
+            blank = logits[..., :1] * (root.blank_mode == "add") + root.blank_weight
+            logits = torch.cat([blank, logits[..., 1:]], dim=-1)
+        size = logits.size(1)
+        losses = ctc_loss(
+            logits.log_softmax(dim=-1),
+            batch["target"],
+            size - batch["padding_counts"],
+            batch["target_lengths"],
+            criterion.blank_idx,
+            criterion.zero_infinity,
+        )
+        best = logits.argmax(dim=-1).int()
+        return {
+            "loss": losses.sum(),
+            "sample_size": batch["nsentences" if criterion.sentence_avg else "ntokens"],
+            "best_letters": torch.where(real_frames(batch, size), best, criterion.blank_idx),
+        }
+
+    def host_statistics(self, sample: Any, details: Sequence[Tensor]) -> dict[str, Any]:
+        criterion, dictionary = self.criterion, self.criterion.task.target_dictionary
+        counts: Counter[str] = Counter()
+        for padded, length, best in zip(
+            sample["target"], sample["target_lengths"], details[0], strict=False
+        ):
+            heard, said = collapse(best, criterion.blank_idx), padded[:length].tolist()
+            heard_words, said_words = (
+                post_process(dictionary.string(letters), criterion.post_process).split()
+                for letters in (heard, said)
+            )
+            wrong_words = editdistance.eval(heard_words, said_words)
+            counts.update(c_errors=editdistance.eval(heard, said), c_total=len(said))
+            counts.update(w_errors=wrong_words, wv_errors=wrong_words, w_total=len(said_words))
+        return dict(counts)

@@ -1,0 +1,147 @@
+"""What is particular to a model, said in one place, and the lookups in all that are registered."""
+
+import enum
+import functools
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from types import MethodType
+from typing import Any
+
+from fairseq.criterions import CRITERION_REGISTRY
+from fairseq.tasks import TASK_REGISTRY
+from torch import nn
+
+import fairseq_tpu
+from fairseq_tpu.criterions.objective import Objective
+from fairseq_tpu.errors import UnsupportedError
+from fairseq_tpu.modules.static_model import Allows, Settings, StaticModel
+from fairseq_tpu.tasks.source import Source
+from fairseq_tpu.tasks.tokens import token_source
+
+Pass = Callable[[StaticModel], None]
+SourceFactory = Callable[[Any, Any, Any, bool], Source]
+"""From the task, the data set, the model, and whether it is for training."""
+
+
+class Stage(enum.IntEnum):
+    """When a pass runs. Within a stage the order must not matter, and `make_static` checks that."""
+
+    PREPARE = 1
+    """Take off fairseq's wrappers, swap modules, and declare knobs and phases."""
+    CHECK = 2
+    """Refuse what cannot run. From here on `static.allows` has its answers."""
+    REWRITE = 3
+    """Give a module another method."""
+    REFINE = 4
+    """Replace or wrap what another pass has rewritten."""
+    RECOMPUTE = 5
+    GATE = 6
+
+
+@dataclass
+class Family:
+    name: str
+    tasks: dict[str, type] = field(default_factory=dict)
+    """Subclasses that take the place of fairseq's tasks, by their `--task`."""
+    sources: dict[type, SourceFactory] = field(default_factory=dict)
+    """By a task's class, for its subclasses too."""
+    objectives: dict[str | tuple[str, type], type[Objective]] = field(default_factory=dict)
+    """By `--criterion`, or by that and the model's class."""
+    passes: dict[float, Sequence[Pass]] = field(default_factory=dict)
+    """By their `Stage`."""
+    modules: dict[type, Allows] = field(default_factory=dict)
+    """What each class allows. A subclass may compute something else, and is not covered."""
+
+
+@functools.cache
+def families() -> list[Family]:
+    """Ours first. Where two claim the same thing, the later one holds."""
+    package = importlib.import_module("fairseq_tpu.families")
+    modules = (f"{package.__name__}.{name}.family" for name in package.BUILT_IN)
+    return [importlib.import_module(name).FAMILY for name in modules]
+
+
+def register_family(family: Family) -> None:
+    if any(known.name == family.name for known in families()):
+        raise ValueError(f"a family named {family.name!r} is registered already")
+    if strays := [stage for stage in family.passes if not isinstance(stage, Stage)]:
+        raise ValueError(f"the passes of {family.name!r} are keyed by {strays}, not by a Stage")
+    families().append(family)
+    if fairseq_tpu.is_active():
+        with_our_tasks(TASK_REGISTRY)
+
+
+def with_our_tasks(registry: dict[str, type]) -> dict[str, type]:
+    for family in families():
+        registry.update(family.tasks)
+    return registry
+
+
+def source_for(task: Any, dataset: Any, model: Any, training: bool) -> Source:
+    """A task may offer its own with `batch_source`. Without any, its batches must hold tokens."""
+    if hasattr(task, "batch_source"):
+        return task.batch_source(dataset, model, training)
+    known = {kind: make for family in families() for kind, make in family.sources.items()}
+    make = next((known[kind] for kind in type(task).__mro__ if kind in known), token_source)
+    return make(task, dataset, model, training)
+
+
+def _objectives() -> Iterator[tuple[str, type | None, type[Objective]]]:
+    for family in reversed(families()):
+        for key, objective in family.objectives.items():
+            name, model = (key, None) if isinstance(key, str) else key
+            yield name, model, objective
+
+
+def objective_for(criterion: Any, model: Any) -> Objective:
+    for name, kind, objective in _objectives():
+        if type(criterion) is CRITERION_REGISTRY.get(name) and kind in (None, type(model)):
+            return objective(criterion, model)
+    raise UnsupportedError(
+        f"--tpu does not support the criterion {type(criterion).__name__} with "
+        f"{type(model).__name__}, since it would count padding rows or read the device"
+    )
+
+
+def _note_unknown(static: StaticModel) -> None:
+    known = {kind: allows for family in families() for kind, allows in family.modules.items()}
+    for module in static.root.modules():
+        allows = static.verdicts.get(module, known.get(type(module), Allows.NOTHING))
+        if allows != Allows.ALL:
+            static.restrict(type(module).__name__, allows)
+
+
+def ordered_passes() -> list[tuple[float, Pass]]:
+    staged = [
+        (stage, rewrite)
+        for family in families()
+        for stage, own in family.passes.items()
+        for rewrite in own
+    ]
+    return sorted([(Stage.CHECK, _note_unknown), *staged], key=lambda pair: pair[0])
+
+
+def _overrides(static: StaticModel) -> Iterator[tuple[tuple[nn.Module, str], Any]]:
+    for module in static.root.modules():
+        for name, value in vars(module).items():
+            if type(value) is MethodType:
+                yield (module, name), value
+
+
+def make_static(model: nn.Module, settings: Settings) -> StaticModel:
+    static = StaticModel(model, settings)
+    claims: dict[Any, Any] = {place: (value, None, None) for place, value in _overrides(static)}
+    for stage, rewrite in ordered_passes():
+        rewrite(static)
+        for place, value in _overrides(static):
+            before, when, other = claims.get(place, (None, None, None))
+            if value is before:
+                continue
+            if when == stage and other is not rewrite:
+                raise RuntimeError(
+                    f"{other.__name__} and {rewrite.__name__} both replace "
+                    f"{type(place[0]).__name__}.{place[1]}; give the one that holds a later Stage"
+                )
+            claims[place] = value, stage, rewrite
+    return static

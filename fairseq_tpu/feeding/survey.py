@@ -1,0 +1,214 @@
+"""Choose a job's shapes from its data, and say what they are."""
+
+import logging
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from fairseq import utils
+from fairseq.data import data_utils
+
+from fairseq_tpu.batching import shapes as shaping
+from fairseq_tpu.batching.deal import Deal, Layout
+from fairseq_tpu.batching.packing import packed_shape
+from fairseq_tpu.batching.shapes import Census, Limits
+from fairseq_tpu.errors import UnsupportedError, UsageError
+from fairseq_tpu.family import source_for
+from fairseq_tpu.job import lookup
+from fairseq_tpu.options import DEFAULT_BUCKETS, PluginConfig
+from fairseq_tpu.tasks.source import Source
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Survey:
+    """One split in one epoch."""
+
+    name: str
+    source: Source
+    lengths: np.ndarray
+    examples: np.ndarray
+    """Those that are not too long for the model."""
+    max_positions: Any
+
+    def census(self) -> Census:
+        return self.source.census(self.lengths[self.examples], self.max_positions)
+
+    def longest(self) -> int:
+        return int(self.examples[self.lengths[self.examples].max(axis=1).argmax()])
+
+
+class Surveyor:
+    def __init__(
+        self, cfg: Any, options: PluginConfig, task: Any, model: Any, replicas: int
+    ) -> None:
+        self.cfg, self.options, self.task, self.model = cfg, options, task, model
+        self.replicas = replicas
+        self._surveys: dict[tuple[str, bool], Survey] = {}
+
+    def survey(self, split: str, training: bool, epoch: int = 1) -> Survey:
+        dataset = self.task.dataset(split)
+        dataset.set_epoch(epoch)
+        known = self._surveys.get((split, training))
+        reusable = not training or self.task.can_reuse_epoch_itr(dataset)
+        if known is None or known.source.dataset is not dataset or not reusable:
+            known = self._surveys[split, training] = self.survey_of(split, dataset, training)
+        return known
+
+    def survey_of(self, split: str, dataset: Any, training: bool, filtered: bool = False) -> Survey:
+        data = self.cfg.dataset
+        if len(dataset) == 0:
+            raise UsageError(f"the split {split!r} of {lookup(self.cfg, 'task.data')} is empty")
+        try:
+            source = source_for(self.task, dataset, self.model, training)
+        except UnsupportedError as error:
+            name = lookup(self.cfg, "task._name")
+            raise UnsupportedError(f"the task {name} cannot have static shapes: {error}") from None
+        limits = [self.task.max_positions(), self.model.max_positions()]
+        max_positions = utils.resolve_max_positions(*limits, data.max_tokens if training else None)
+        examples = np.arange(len(dataset))
+        if max_positions is not None and not filtered:
+            examples = self.task.filter_indices_by_size(examples, dataset, max_positions, True)
+        survey = Survey(split, source, source.lengths(max_positions), examples, max_positions)
+        usable = source.usable(np.asarray(examples, np.int64))
+        if not len(usable):
+            raise UsageError(
+                f"every example of {split!r} is too short, or longer than {max_positions}; "
+                f"see --max-tokens and {source.length_flags}"
+            )
+        if not training:
+            self._check_nothing_is_lost(survey, data.skip_invalid_size_inputs_valid_test)
+        return replace(survey, examples=usable)
+
+    def _check_nothing_is_lost(self, survey: Survey, may_skip: bool) -> None:
+        source = survey.source
+        if len(survey.examples) < len(survey.lengths) and not may_skip:
+            first = int(np.setdiff1d(np.arange(len(survey.lengths)), survey.examples)[0])
+            raise UsageError(
+                f"{source.describe(first)} of {survey.name!r} has {survey.lengths[first].tolist()} "
+                f"tokens, and the model takes {survey.max_positions}; skip such examples with "
+                "--skip-invalid-size-inputs-valid-test"
+            )
+        longest, budget = survey.longest(), self.cfg.dataset.max_tokens_valid
+        size = min(source.dataset.num_tokens(longest), survey.lengths[longest].max())
+        if budget and size > budget:
+            raise UsageError(
+                f"{source.describe(longest)} of {survey.name!r} is {size} long, more than a batch "
+                f"may hold; set --max-tokens-valid to {size} or more"
+            )
+
+    def _limits(self, survey: Survey, training: bool) -> Limits:
+        data = self.cfg.dataset
+        return Limits(
+            data.max_tokens if training else data.max_tokens_valid,
+            data.batch_size if training else data.batch_size_valid,
+            data.required_batch_size_multiple,
+            data.required_seq_len_multiple,
+            survey.source.ceilings(survey.max_positions),
+        )
+
+    def training_layout(self, survey: Survey) -> Layout:
+        """One layout for all shards, each of which is loaded once to see its lengths."""
+        split, censuses = survey.name, [survey.census()]
+        shards = len((lookup(self.cfg, "task.data") or "").split(os.pathsep))
+        if shards > 1 and self.task.has_sharded_data(split):
+            logger.info("reading the lengths of all %d shards", shards)
+            loaded, censuses = dict(self.task.datasets), []
+            for shard in range(1, shards + 1):
+                self.task.load_dataset(split, epoch=shard, combine=True)
+                other = self.survey_of(split, self.task.dataset(split), training=True)
+                self._check_named_shapes(other)
+                censuses.append(other.census())
+            self.task.datasets.update(loaded)
+        self._check_named_shapes(survey)
+        return self._layout(survey, censuses, True, self.options.input_shapes)
+
+    def validation_layout(self, surveys: Sequence[Survey], named: bool = False) -> Layout:
+        for survey in surveys if named else ():
+            self._check_named_shapes(survey)
+        censuses = [survey.census() for survey in surveys]
+        return self._layout(surveys[0], censuses, False, named and self.options.input_shapes)
+
+    def _check_named_shapes(self, survey: Survey) -> None:
+        if not self.options.input_shapes:
+            return
+        shapes = survey.source.named_shapes(self.options.input_shapes)
+        homeless = survey.examples[shaping.assign(survey.lengths, shapes)[survey.examples] < 0]
+        if len(homeless):
+            worst = int(homeless[survey.lengths[homeless].max(axis=1).argmax()])
+            raise UsageError(
+                f"{len(homeless)} examples of {survey.name!r} fit none of --input-shapes. The "
+                f"longest is {survey.source.describe(worst)}, with "
+                f"{survey.lengths[worst].tolist()}. "
+                f"Add a shape of that length, or skip them with {survey.source.length_flags} "
+                f"{max(shapes[-1].lengths)}."
+            )
+
+    def _layout(self, survey: Survey, censuses: list[Census], training: bool, named: Any) -> Layout:
+        source, options = survey.source, self.options
+        limits = self._limits(survey, training)
+        if options.pack and not source.packable:
+            raise UnsupportedError(f"--pack does not support {lookup(self.cfg, 'task._name')}")
+        if named:
+            shapes = source.named_shapes(named)
+            shaping.check_shapes(shapes, limits)
+            if options.pack and len(shapes) > 1:
+                raise UsageError("--pack needs one shape; leave one in --input-shapes")
+            if not options.pack:
+                shapes = _within_positions(shapes, limits)
+        elif options.pack:
+            shapes = (packed_shape(censuses, limits),)
+        else:
+            at_most = options.num_batch_buckets or DEFAULT_BUCKETS
+            if options.input_shapes:
+                at_most = len(source.named_shapes(options.input_shapes))
+            shapes = shaping.choose_shapes(censuses, at_most, limits, self.replicas, not training)
+        return Layout(shapes, self.replicas, limits.row_multiple, options.pack, source.alike)
+
+    def announce(self, survey: Survey, deal: Deal) -> None:
+        data, layout = self.cfg.dataset, deal.layout
+        groups = np.bincount(deal.shape_indices, minlength=len(layout.shapes))
+        used, overall = deal.real_share(survey.lengths)
+        logger.info(
+            "%s shapes for each of %d replicas: %s",
+            "packed" if layout.packed else "batch",
+            layout.replicas,
+            ", ".join(
+                f"{shape} ({n} steps)" for shape, n in zip(layout.shapes, groups, strict=True)
+            ),
+            extra={"facts": {"replicas": layout.replicas}},
+        )
+        logger.info(f"real tokens: {used:.1%} of the rows in use, {overall:.1%} with filler rows")
+        with data_utils.numpy_seed(self.cfg.common.seed):
+            order = np.asarray(survey.source.dataset.ordered_indices())
+        order = order[np.isin(order, survey.examples)]
+        sizes = survey.lengths[order].max(axis=1).astype(np.int64)
+        batches = data_utils.batch_by_size(
+            order,
+            None,
+            np.minimum(sizes, data.max_tokens or sizes),
+            data.max_tokens,
+            data.batch_size,
+            data.required_batch_size_multiple,
+        )
+        update_freq = self.cfg.optimization.update_freq[0]
+        logger.info(
+            "%d updates per epoch, where stock fairseq makes %d; schedules count updates",
+            math.ceil(len(deal) / update_freq),
+            math.ceil(len(batches) / layout.replicas / update_freq),
+        )
+
+
+def _within_positions(shapes: Sequence[shaping.Shape], limits: Limits) -> tuple[shaping.Shape, ...]:
+    """A shape cannot be longer than the model's table of positions."""
+    if limits.max_lengths is None:
+        return tuple(shapes)
+    cut = tuple(replace(s, lengths=tuple(map(min, s.lengths, limits.max_lengths))) for s in shapes)
+    for old, new in zip(shapes, cut, strict=True):
+        if old != new:
+            logger.warning("the shape %s becomes %s, since no example may be longer", old, new)
+    return cut

@@ -1,0 +1,220 @@
+"""What a run has with and without `--tpu`: our batches, and checkpoints in stock's format."""
+
+import contextlib
+import copy
+import functools
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from fairseq import checkpoint_utils, utils
+from fairseq.logging import metrics
+from fairseq.trainer import Trainer
+
+from fairseq_tpu.batching.deal import Layout
+from fairseq_tpu.feeding.groups import Group, GroupMaker
+from fairseq_tpu.feeding.iterator import GroupIterator
+from fairseq_tpu.feeding.loader import Loader
+from fairseq_tpu.feeding.survey import Survey, Surveyor
+from fairseq_tpu.job import count_replicas, options_of
+from fairseq_tpu.modules import dropout
+from fairseq_tpu.optim.stock_state import adopt_mixed_precision
+from fairseq_tpu.options import GROUP
+from fairseq_tpu.patches import replaced
+from fairseq_tpu.saving.contents import check_can_save, plain_config
+from fairseq_tpu.saving.writer import Writer
+from fairseq_tpu.training import resuming
+from fairseq_tpu.training.process import Process
+from fairseq_tpu.training.stopping import Stopper
+
+logger = logging.getLogger(__name__)
+
+
+class BaseTrainer(Trainer):
+    process: Process
+    """Set before `__init__`, whose arguments are fairseq's."""
+
+    def __init__(
+        self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
+    ) -> None:
+        super().__init__(cfg, task, model, criterion, quantizer)
+        self.command = resuming.command_digest(self.cfg)
+        self.options = options_of(self.cfg)
+        task.plugin_options = self.options
+        if self.options.parity:
+            dropout.switch_off(model)
+        self._add_parts_of_subsets()
+        self.replicas = count_replicas(self.options, self.device_count())
+        task.replicas = self.replicas
+        self.writer, self.stopper = Writer(self.process.lock), Stopper(self)
+        self.surveyor = Surveyor(self.cfg, self.options, task, model, self.replicas)
+        self.train_iterator: GroupIterator | None = None
+        self._valid_iterator: GroupIterator | None = None
+        self.epoch_iterator: Any = None
+        """`train_iterator`, or fairseq's own if we cannot make the batches."""
+        self._gathered_optim_state = None  # fairseq sets it only at the first save.
+        self.started = False
+        self._hooks = contextlib.ExitStack()
+        self._hook(metrics, "get_smoothed_values", self._read_meters)
+        self._hook(self.process.loop, "validate_and_save", self._validate_and_save)
+        self.process.trainer = self
+
+    def _hook(self, module: Any, name: str, method: Callable[..., Any]) -> None:
+        if hasattr(module, name):
+            hooked = functools.partial(method, getattr(module, name))
+            self._hooks.enter_context(replaced(module, name, hooked))
+
+    def _read_meters(self, stock: Callable[[str], Any], name: str) -> Any:
+        self.before_reading_meters(name)
+        return stock(name)
+
+    def _validate_and_save(self, stock: Callable[..., Any], *args: Any) -> Any:
+        self.stopper.validating = True
+        result = stock(*args)
+        self.stopper.validating = False
+        return result
+
+    def _add_parts_of_subsets(self) -> None:
+        if hasattr(self.task, "parts_of"):
+            data = self.cfg.dataset
+            names = [
+                n for own in data.valid_subset.split(",") for n in (own, *self.task.parts_of(own))
+            ]
+            data.valid_subset = ",".join(dict.fromkeys(names))
+
+    def device_count(self) -> int:
+        raise NotImplementedError
+
+    def group_maker(self, training: bool) -> GroupMaker:
+        raise NotImplementedError
+
+    def open_loader(self, training: bool, make: Callable[[int], Group], steps: range) -> Loader:
+        return Loader(make, steps, self.cfg.dataset.num_workers, watcher=self.stopper)
+
+    def flush(self) -> None:
+        """Read what the updates so far have left on the device, and log it."""
+        raise NotImplementedError
+
+    def before_reading_meters(self, name: str) -> None:
+        self.flush()
+
+    def finish(self) -> None:
+        self._hooks.close()
+        for iterator in (self.train_iterator, self._valid_iterator):
+            if iterator is not None:
+                iterator.close()
+        try:
+            with self.stopper.without_heartbeat():
+                self.writer.wait()
+        finally:
+            self.stopper.close()
+
+    def resume(self, stock_load: Callable[..., Any], cfg: Any, **options: Any) -> Any:
+        return resuming.resume(stock_load, cfg, self, **options)
+
+    def start(self) -> None:
+        """What comes once, before the first update or validation."""
+        if self.started:
+            return
+        # fairscale's sharded state can only be read by all ranks together.
+        sharded = self.is_fsdp or self.cfg.distributed_training.zero_sharding == "os"
+        if not self.cfg.checkpoint.no_save and not sharded:
+            check_can_save(self.state_dict(), self.cfg.checkpoint.save_dir)
+        self.prepare()
+        self.stopper.listen()
+        self.started = True
+
+    def prepare(self) -> None:
+        """Get the devices ready."""
+
+    def begin_epoch(self, epoch: int) -> None:
+        if 0 < self.cfg.optimization.max_update <= self.get_num_updates():
+            # fairseq would make one more update each time that a finished job is started again.
+            logger.info("done: the checkpoint has reached --max-update")
+            sys.exit(0)
+        super().begin_epoch(epoch)
+        self.start()
+
+    def snapshot(self) -> dict[str, Any]:
+        """The state, safe from the updates that follow while it is written."""
+        state = utils.move_to_cpu(self.state_dict())
+        return state if self.cuda else copy.deepcopy(state)
+
+    def load_train_data(self, epoch: int, combine: bool) -> None:
+        logger.info("loading train data for epoch %d", epoch)
+        split = self.cfg.dataset.train_subset
+        self.task.load_dataset(split, epoch=epoch, combine=combine, data_selector=None, tpu=False)
+
+    def get_train_iterator(
+        self, epoch: int, combine: bool = True, load_dataset: bool = True, **unused: Any
+    ) -> Any:
+        split = self.cfg.dataset.train_subset
+        if load_dataset:
+            self.load_train_data(epoch, combine)
+        previous = self.train_iterator
+        if previous is not None:
+            previous.close()
+        survey = self.surveyor.survey(split, training=True, epoch=epoch)
+        layout = self.surveyor.training_layout(survey) if previous is None else previous.layout
+        update_freq = self.cfg.optimization.update_freq
+        self.train_iterator = self._iterator(survey, layout, True, epoch, update_freq[:epoch][-1])
+        if previous is None:
+            self.surveyor.announce(survey, self.train_iterator.deal(shuffle=True))
+        self.epoch_iterator = self.train_iterator
+        return self.train_iterator
+
+    def validation_surveys(self) -> list[Survey]:
+        if self.cfg.dataset.disable_validation:
+            return []
+        subsets = self.cfg.dataset.valid_subset.split(",")
+        return [self.surveyor.survey(subset, training=False) for subset in subsets]
+
+    @functools.cached_property
+    def validation_layout(self) -> Layout:
+        return self.surveyor.validation_layout(self.validation_surveys())
+
+    def get_valid_iterator(self, subset: str, disable_iterator_cache: bool = False) -> Any:
+        if self._valid_iterator is not None:
+            self._valid_iterator.close()
+        survey = self.surveyor.survey(subset, training=False)
+        self._valid_iterator = self._iterator(survey, self.validation_layout, False)
+        return self._valid_iterator
+
+    def _iterator(
+        self, survey: Survey, layout: Layout, training: bool, epoch: int = 1, update_freq: int = 1
+    ) -> GroupIterator:
+        loader = functools.partial(self.open_loader, training)
+        seed = self.cfg.common.seed
+        return GroupIterator(
+            survey, layout, self.group_maker(training), loader, seed, epoch, update_freq
+        )
+
+    def begin_valid_epoch(self, epoch: int) -> None:
+        self.flush()
+        super().begin_valid_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        state["cfg"] = plain_config(state["cfg"])
+        state["extra_state"][GROUP] = resuming.run_state(self)
+        return state
+
+    def load_checkpoint(
+        self, filename: str, reset_optimizer: bool = False, *args: Any, **kwargs: Any
+    ) -> Any:
+        load = checkpoint_utils.load_checkpoint_to_cpu
+        common = self.cfg.common
+
+        def load_and_adapt(*args: Any, **kwargs: Any) -> Any:
+            state = load(*args, **kwargs)
+            if hasattr(self.task, "adapt_checkpoint"):
+                self.task.adapt_checkpoint(state, filename)
+            if not (reset_optimizer or common.fp16 or common.bf16 or common.amp):
+                adopt_mixed_precision(state, self.optimizer, self.cfg.optimizer._name)
+            return state
+
+        if self.data_parallel_world_size > 1:
+            self.optimizer  # noqa: B018 (building it wraps the model, which all ranks must do)
+        with replaced(checkpoint_utils, "load_checkpoint_to_cpu", load_and_adapt):
+            return super().load_checkpoint(filename, reset_optimizer, *args, **kwargs)

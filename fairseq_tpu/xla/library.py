@@ -1,0 +1,58 @@
+"""Import torch_xla safely. Nothing here needs torch until `load_torch_xla` is called."""
+
+import ctypes
+import functools
+import importlib
+import logging
+import os
+import sys
+import sysconfig
+from typing import Any
+
+from fairseq_tpu.chips import count_tpu_chips
+from fairseq_tpu.errors import UsageError
+
+
+def _preload_libpython() -> None:
+    """torch_xla links against libpython, which may lie outside the loader's search path."""
+    name = f"libpython{sysconfig.get_python_version()}.so.1.0"
+    folders = ["", sysconfig.get_config_var("LIBDIR") or "", os.path.join(sys.base_prefix, "lib")]
+    for folder in folders:
+        try:
+            ctypes.CDLL(os.path.join(folder, name))
+        except OSError:
+            continue
+        return
+    raise UsageError(
+        f"torch_xla needs {name}, which this Python lacks. Install it (on Debian and Ubuntu: apt "
+        f"install libpython{sysconfig.get_python_version()}), or use a Python that uv installs."
+    )
+
+
+@functools.cache
+def load_torch_xla() -> Any:
+    if not count_tpu_chips():
+        # Otherwise libtpu may ask a cloud metadata server about chips that are not there.
+        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+        os.environ.setdefault("PJRT_DEVICE", "CPU")
+    _preload_libpython()
+    root = logging.getLogger()
+    handlers = root.handlers[:]
+    torch_xla = importlib.import_module("torch_xla")
+    root.handlers[:] = handlers  # It calls basicConfig, which would disable fairseq's own call.
+    for module in (
+        "backends",
+        "core.xla_model",
+        "core.xla_builder",
+        "debug.metrics",
+        "debug.profiler",
+        "distributed.spmd",
+        "runtime",
+    ):
+        importlib.import_module(f"torch_xla.{module}")
+    return torch_xla
+
+
+def xla_model() -> Any:
+    """What fairseq calls `xm`."""
+    return load_torch_xla().core.xla_model

@@ -1,0 +1,182 @@
+"""wav2vec 2.0's static objective against the stock model on the unpadded batch, on the host."""
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+import torch.nn.functional as F
+from fairseq.criterions.wav2vec_criterion import Wav2vecCriterion
+from fairseq.models.wav2vec import Wav2Vec2Config, Wav2Vec2Model
+from fairseq.tasks.audio_pretraining import AudioPretrainingConfig
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fairseq_tpu.batching.deal import Batch
+from fairseq_tpu.batching.shapes import Shape
+from fairseq_tpu.errors import UnsupportedError
+from fairseq_tpu.families.speech.ctc_loss import ctc_loss
+from fairseq_tpu.families.wav2vec2 import encoder as wav2vec2
+from fairseq_tpu.families.wav2vec2.contrastive import Wav2vec
+from fairseq_tpu.families.wav2vec2.tasks import TpuAudioPretrainingTask
+from fairseq_tpu.family import make_static
+from fairseq_tpu.feeding.groups import unpack_counts, with_counts
+from fairseq_tpu.modules import dropout
+from fairseq_tpu.modules.layer_drop import draw_gates
+from fairseq_tpu.modules.static_model import Settings
+from fairseq_tpu.options import PluginConfig
+
+SIZES = [3000, 2790, 2200, 1901]
+BATCH = Batch(np.arange(len(SIZES)), None)
+MODEL = {
+    "conv_feature_layers": "[(16, 10, 5), (16, 8, 4), (16, 4, 2)]",
+    "encoder_layers": 2,
+    "encoder_embed_dim": 32,
+    "encoder_ffn_embed_dim": 32,
+    "encoder_attention_heads": 2,
+    "conv_pos": 16,
+    "conv_pos_groups": 2,
+    "final_dim": 16,
+    "latent_vars": 4,
+    "num_negatives": 10,
+    "mask_length": 4,
+    "quantize_targets": True,
+    "feature_grad_mult": 0.1,
+}
+LOGGED = ["prob_perplexity", "code_perplexity", "temp", "features_pen"]
+
+
+class Job:
+    def __init__(self, folder, padding, **changes):
+        random = np.random.default_rng(0)
+        for number, size in enumerate(SIZES):
+            soundfile.write(folder / f"{number}.wav", random.normal(0, 0.2, size), 16000)
+        lines = "".join(f"{number}.wav\t{size}\n" for number, size in enumerate(SIZES))
+        (folder / "train.tsv").write_text(f"{folder}\n{lines}")
+        self.task = TpuAudioPretrainingTask(
+            AudioPretrainingConfig(data=str(folder), enable_padding=padding)
+        )
+        self.task.plugin_options = PluginConfig(parity=True)
+        self.task.load_dataset("train")
+        torch.manual_seed(0)
+        self.model = Wav2Vec2Model(Wav2Vec2Config(**{**MODEL, **changes}))
+        dropout.switch_off(self.model)
+        weights = [0.1, 10] if self.model.quantizer else [10]
+        self.criterion = Wav2vecCriterion(self.task, True, weights, LOGGED)
+        self.source = self.task.batch_source(self.task.dataset("train"), self.model, True)
+        self.sample = self.source.collate(BATCH, None, (1, 2))
+        self.static = make_static(self.model, Settings())
+
+    def inputs(self, shape):
+        (arrays,) = with_counts(self.source, self.sample, BATCH, shape)
+        knobs = {name: torch.tensor([knob(500)]) for name, knob in self.static.knobs.items()}
+        return unpack_counts({**knobs, **{name: torch.from_numpy(x) for name, x in arrays.items()}})
+
+    def gradients(self):
+        found = {name: p.grad for name, p in self.model.named_parameters() if p.grad is not None}
+        self.model.zero_grad()
+        return found
+
+    def ours(self, shape):
+        objective, inputs = Wav2vec(self.criterion, self.model), self.inputs(shape)
+        with self.static.given([], [], inputs):
+            scores = {**inputs, **objective(self.static, inputs)}
+        scores["loss"].backward()
+        return {name: scores[name].item() for name in objective.statistics}, self.gradients()
+
+    def stock(self):
+        optimizer = type("Plain", (), {"backward": staticmethod(torch.Tensor.backward)})
+        logged = self.task.train_step(self.sample, self.model, self.criterion, optimizer, 500)[2]
+        return logged, self.gradients()
+
+
+@pytest.mark.parametrize("padding", [False, True], ids=["cropped", "padded"])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"extractor_mode": "layer_norm", "layer_norm_first": True, "conv_bias": True},
+        {"mask_channel_prob": 0.3, "mask_channel_length": 3, "mask_dropout": 0.1},
+        {"mask_channel_prob": 0.3, "mask_channel_length": 3, "mask_channel_before": True},
+        {"cross_sample_negatives": 5, "codebook_negatives": 3, "target_glu": True},
+        {"num_negatives": 0, "cross_sample_negatives": 5, "negatives_from_everywhere": True},
+        {"negatives_from_everywhere": True, "crop_seq_to_multiple": 5, "quantizer_depth": 2},
+        {"quantize_targets": False, "negatives_from_everywhere": True, "feature_grad_mult": 0.0},
+        {"quantize_targets": False, "pos_conv_depth": 2, "mask_selection": "poisson"},
+        {"no_mask_overlap": True, "mask_prob": 0.3},
+    ],
+    ids=lambda changes: "-".join(changes) or "base",
+)
+def test_every_term_and_gradient_is_stocks(tmp_path, padding, changes):
+    job = Job(tmp_path, padding, **changes)
+    logged, gradients = job.stock()
+    typical = torch.stack([gradient.norm() for gradient in gradients.values()]).median()
+    for shape in (Shape(4, (3000,)), Shape(6, (12000,))):
+        statistics, ours = job.ours(shape)
+        assert statistics == pytest.approx(logged, rel=1e-4)
+        assert ours.keys() == gradients.keys()
+        for name, gradient in gradients.items():
+            assert (ours[name] - gradient).norm() <= 1e-4 * max(gradient.norm(), typical), name
+
+
+@pytest.mark.parametrize("padding", [False, True])
+@pytest.mark.parametrize("mode", ["default", "layer_norm"])
+def test_features_do_not_depend_on_the_bucket(tmp_path, padding, mode):
+    job = Job(tmp_path, padding, extractor_mode=mode)
+    model, net_input = job.static.root, job.sample["net_input"]
+    stock = job.model.extract_features(net_input["source"], net_input.get("padding_mask"))
+    real = torch.ones(stock["x"].shape[:2], dtype=bool) if not padding else ~stock["padding_mask"]
+    assert net_input["padding_counts"].tolist() == (~real).sum(dim=1).tolist()
+    for shape in (Shape(4, (3000,)), Shape(5, (12000,))):
+        inputs = {name: x for name, x in job.inputs(shape).items() if not name.startswith("masked")}
+        x = wav2vec2.contextualize(
+            model, model.layer_norm(wav2vec2.extract(job.static, model, inputs)), inputs
+        )
+        torch.testing.assert_close(
+            x[wav2vec2.real_frames(inputs, x.size(1))], stock["x"][real], atol=1e-4, rtol=0
+        )
+
+
+def test_each_replica_drops_layers_of_its_own(tmp_path):
+    model = Job(tmp_path, False).model
+    model.encoder.layerdrop = 0.3
+    kept = draw_gates(make_static(model, Settings()).gates, torch.Generator().manual_seed(1), 500)
+    assert kept.mean(axis=0) == pytest.approx([0.7, 0.7], abs=0.06)
+
+
+def test_negatives_are_other_masked_frames_of_the_same_row(tmp_path):
+    inputs = Job(tmp_path, True).inputs(Shape(5, (4000,)))
+    drawn, count = inputs["negatives"], int(inputs["masked_counts"][0])
+    assert (drawn[:4, :count, :count].sum(dim=-1) == MODEL["num_negatives"]).all()
+    assert drawn.sum() == 4 * count * MODEL["num_negatives"]
+    assert not drawn.diagonal(dim1=1, dim2=2).any()
+    assert not (
+        inputs["masked_frames"] & ~wav2vec2.real_frames(inputs, inputs["masked_frames"].size(1))
+    ).any()
+
+
+@pytest.mark.parametrize(
+    "changes", [{"layer_type": "conformer", "attn_type": "espnet"}, {"quantize_input": True}]
+)
+def test_what_is_refused_is_named(tmp_path, changes):
+    with pytest.raises(UnsupportedError, match=next(iter(changes)).replace("_", "-")):
+        Job(tmp_path, False, **changes)
+
+
+rows = st.tuples(st.integers(1, 12), st.lists(st.integers(1, 3), max_size=8))
+
+
+@given(st.lists(rows, min_size=1, max_size=4), st.integers(0, 99), st.booleans())
+def test_ctc_is_torchs(batch, seed, zero_infinity):
+    frames, lengths = torch.tensor([[n, len(labels)] for n, labels in batch]).t()
+    labels = torch.tensor([[*own, *[2] * (9 - len(own))] for _, own in batch])
+    logits = 2 * torch.randn(len(batch), 13, 4, generator=torch.Generator().manual_seed(seed))
+    logits.requires_grad_()
+    ours = ctc_loss(logits.log_softmax(-1), labels, frames, lengths, 0, zero_infinity)
+    torchs = F.ctc_loss(
+        logits.log_softmax(-1).transpose(0, 1), labels, frames, lengths, 0, "none", zero_infinity
+    )
+    torch.testing.assert_close(ours, torchs, rtol=1e-5, atol=1e-5)
+    mine, theirs = (torch.autograd.grad(loss.sum(), logits)[0] for loss in (ours, torchs))
+    finite = torchs.isfinite()
+    torch.testing.assert_close(mine[finite], theirs[finite], rtol=0, atol=1e-4)
+    assert mine.isfinite().flatten(1).all(dim=1).tolist() == finite.tolist()

@@ -1,0 +1,117 @@
+"""Each family against fairseq in a process without the plugin, and the ways to add one."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+import torch
+from support.commands import PLUGIN, train, xla
+from support.comparisons import assert_whole_set_parity
+from support.jobs import ADAM, BART, FCONV, LM, MBART, ROBERTA, TRANSFORMER
+
+from fairseq_tpu import Allows, Family, Stage, family, override, register_family
+from fairseq_tpu.modules.static_model import Settings
+
+slow = pytest.mark.slow
+HERE = Path(__file__).parent
+FINETUNING = f"--task translation_from_pretrained_bart --langs en,es {BART} --attention-dropout 0"
+
+
+@pytest.mark.parametrize(
+    ("data", "job"),
+    [
+        ("monolingual", f"{ROBERTA} --attention-dropout 0"),
+        pytest.param("monolingual", LM, marks=slow),
+        pytest.param("pairs", FINETUNING, marks=slow),
+        pytest.param("pairs", FCONV, marks=slow),
+    ],
+    ids=["roberta", "lm", "mbart-finetuning", "fconv"],
+)
+def test_text(request, data, job):
+    assert_whole_set_parity(request.getfixturevalue(data), job)
+
+
+def test_mbart_without_noise(multilingual):
+    """Stock draws its noise otherwise, and cannot parse this task's flags without help."""
+    job = f"{MBART} --mask 0 --permute-sentences 0 --multilang-sampling-alpha 1 --langs en"
+    helped = ["--user-dir", HERE / "parsing_plugin"]
+    assert_whole_set_parity(multilingual, job, "--attention-dropout 0", stock_plugin=helped)
+
+
+@slow
+def test_synthetic():
+    sizes = "--dict-size 40 --tokens-per-sample 8 --dataset-size 64 --batch-size 8"
+    job = (LM.replace("language_modeling", "dummy_lm"), sizes, "--dropout 0 --max-update 3")
+    job += ("--no-save --disable-validation",)
+    ours, stock = train(*job, xla(1)), train(*job, "--cpu", plugin="")
+    for key in ("loss", "gnorm"):
+        assert ours.values("train_inner", key) == pytest.approx(
+            stock.values("train_inner", key), 1e-4
+        )
+
+
+def test_a_family_from_outside_the_package(pairs):
+    job = (pairs, "--task lengths --arch word_weights --criterion squared_error", ADAM)
+    own = ["--user-dir", HERE / "outside_family"]
+    ours = assert_whole_set_parity(job, plugin=[own, PLUGIN], stock_plugin=own)
+    assert "traced anew" not in ours.output
+
+
+def test_the_guide_is_that_family():
+    source = (HERE / "outside_family/__init__.py").read_text()
+    assert f"```python\n{source}```" in (HERE.parent / "docs/families.md").read_text()
+
+
+@slow
+def test_the_released_lists_still_work_and_a_scaled_loss_accumulates(pairs):
+    own = ["--user-dir", HERE / "released_plugin"]
+    job = (pairs, TRANSFORMER, ADAM, "--arch reading --criterion tripled")
+    ours = assert_whole_set_parity(job, plugin=own, stock_plugin=own, env={"WITH_PLUGIN": "1"})
+    assert "traced anew" not in ours.output
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "tasks.source.Source",
+        *("batching.plan.Batch", "batching.shapes.Shape", "batching.shapes.Census"),
+        *("criterions.objective.Objective", "criterions.cross_entropy.LabelSmoothedCrossEntropy"),
+        *("criterions.masked_lm.MaskedLm", "modules.static_model.StaticModel"),
+        *("compat.startup.install", "cli.main.main"),
+        pytest.param("criterions.ctc.Ctc", marks=pytest.mark.family("wav2vec2")),
+        pytest.param("criterions.wav2vec.Wav2vec", marks=pytest.mark.family("wav2vec2")),
+        pytest.param("dlrm.criterion.Dlrm", marks=pytest.mark.family("dlrm")),
+    ],
+)
+def test_a_released_name_is_the_one_in_use(name):
+    module, _, attribute = name.rpartition(".")
+    found = getattr(importlib.import_module(f"fairseq_tpu.{module}"), attribute)
+    assert getattr(importlib.import_module(found.__module__), attribute) is found
+    assert Path(importlib.import_module(found.__module__).__file__).match(
+        found.__module__.replace(".", "/") + ".py"
+    )
+
+
+def test_two_passes_of_one_stage_cannot_claim_one_method(monkeypatch):
+    monkeypatch.setattr(family, "families", lambda known=[*family.families()]: known)  # noqa: B008
+
+    def double(static):
+        override(static.root, "forward", lambda self, x: 2 * x)
+
+    own = Family("own", passes={Stage.REFINE: [double]})
+    register_family(own)
+    assert family.make_static(torch.nn.Linear(1, 1), Settings()).root(3) == 6
+    own.passes = {Stage.REWRITE: [double]}
+    with pytest.raises(RuntimeError, match=r"keep_sums_in_fp32 and double both replace Linear\."):
+        family.make_static(torch.nn.Linear(1, 1), Settings())
+    with pytest.raises(ValueError, match="registered already"):
+        register_family(own)
+
+
+@pytest.mark.family("wav2vec2")
+def test_wav2vecs_encoder_allows_nothing_in_another_model():
+    from fairseq.models.wav2vec import TransformerEncoder, Wav2Vec2Config
+
+    encoder = TransformerEncoder(Wav2Vec2Config(encoder_layers=1, encoder_embed_dim=48))
+    static = family.make_static(torch.nn.Sequential(encoder), Settings())
+    assert static.against(Allows.REPLAY) == ["TransformerEncoder"]
