@@ -1,5 +1,8 @@
 """The errors that are the user's to mend. Commands print them without a traceback."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class UsageError(Exception):
     """A flag or a file is wrong. The message names it and gives the fix."""
@@ -7,6 +10,28 @@ class UsageError(Exception):
 
 class UnsupportedError(UsageError):
     """The job cannot run on static shapes with the loss that it has on a GPU."""
+
+    def __str__(self) -> str:
+        if len(self.args) == 1:
+            return str(self.args[0])
+        return "\n  - ".join(
+            [f"--tpu cannot run this job, for {len(self.args)} reasons:", *self.args]
+        )
+
+
+class Reasons(list[str]):
+    """Gathers what is unsupported, so that a user learns all of it at once."""
+
+    @contextlib.contextmanager
+    def about(self, flags: str = "") -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedError as error:
+            self += [f"{flags}: {reason}" if flags else reason for reason in error.args]
+
+    def raise_any(self) -> None:
+        if self:
+            raise UnsupportedError(*dict.fromkeys(self))
 
 
 class Refusal(SystemExit):

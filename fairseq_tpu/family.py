@@ -9,15 +9,19 @@ from types import MethodType
 from typing import Any
 
 from fairseq.criterions import CRITERION_REGISTRY
+from fairseq.models import BaseFairseqModel, FairseqDecoder, FairseqEncoder
 from fairseq.tasks import TASK_REGISTRY
 from torch import nn
 
 import fairseq_tpu
+from fairseq_tpu.criterions.as_written import AsWritten
 from fairseq_tpu.criterions.objective import Objective
-from fairseq_tpu.errors import UnsupportedError
+from fairseq_tpu.errors import Reasons
 from fairseq_tpu.modules.static_model import Allows, Settings, StaticModel
 from fairseq_tpu.tasks.source import Source
 from fairseq_tpu.tasks.tokens import token_source
+
+_OUTER = (BaseFairseqModel, FairseqDecoder, FairseqEncoder)
 
 Pass = Callable[[StaticModel], None]
 SourceFactory = Callable[[Any, Any, Any, bool], Source]
@@ -94,20 +98,41 @@ def _objectives() -> Iterator[tuple[str, type | None, type[Objective]]]:
             yield name, model, objective
 
 
+def _nearest_objective(criterion: Any, model: Any) -> tuple[type, type[Objective]] | None:
+    """That of the criterion's class, or else of its nearest base."""
+    for base in type(criterion).__mro__:
+        for name, kind, objective in _objectives():
+            if base is CRITERION_REGISTRY.get(name) and kind in (None, type(model)):
+                return base, objective
+    return None
+
+
+def runs_as_written(criterion: Any, model: Any) -> bool:
+    """Not if it has an objective, or only sets up a criterion that has one in another way."""
+    if (nearest := _nearest_objective(criterion, model)) is None:
+        return True
+    between = (kind for kind in type(criterion).__mro__ if kind not in nearest[0].__mro__)
+    names = {name for kind in between for name in vars(kind) if not name.startswith("__")}
+    hooked = criterion._forward_hooks or criterion._forward_pre_hooks
+    return bool(hooked or names - {"add_args", "build_criterion"})
+
+
 def objective_for(criterion: Any, model: Any) -> Objective:
-    for name, kind, objective in _objectives():
-        if type(criterion) is CRITERION_REGISTRY.get(name) and kind in (None, type(model)):
-            return objective(criterion, model)
-    raise UnsupportedError(
-        f"--tpu does not support the criterion {type(criterion).__name__} with "
-        f"{type(model).__name__}, since it would count padding rows or read the device"
-    )
+    base, kind = _nearest_objective(criterion, model) or (object, None)
+    if kind is not None and not runs_as_written(criterion, model):
+        return kind(criterion, model)
+    needed = kind is not None and not kind.stock_is_static
+    return AsWritten(criterion, model, (base, kind(criterion, model)) if kind and needed else None)
 
 
 def _note_unknown(static: StaticModel) -> None:
     known = {kind: allows for family in families() for kind, allows in family.modules.items()}
     for module in static.root.modules():
-        allows = static.verdicts.get(module, known.get(type(module), Allows.NOTHING))
+        allows = static.verdicts.get(module, known.get(type(module)))
+        if allows is None:
+            # Logits come out of an encoder or a decoder, so a part within one never sees them.
+            outer = module is static.root or any(isinstance(x, _OUTER) for x in module.modules())
+            allows = Allows.NOTHING if outer else Allows.DEFERRED_LOGITS
         if allows != Allows.ALL:
             static.restrict(type(module).__name__, allows)
 
@@ -132,8 +157,10 @@ def _overrides(static: StaticModel) -> Iterator[tuple[tuple[nn.Module, str], Any
 def make_static(model: nn.Module, settings: Settings) -> StaticModel:
     static = StaticModel(model, settings)
     claims: dict[Any, Any] = {place: (value, None, None) for place, value in _overrides(static)}
+    reasons = Reasons()
     for stage, rewrite in ordered_passes():
-        rewrite(static)
+        with reasons.about():
+            rewrite(static)
         for place, value in _overrides(static):
             before, when, other = claims.get(place, (None, None, None))
             if value is before:
@@ -144,4 +171,5 @@ def make_static(model: nn.Module, settings: Settings) -> StaticModel:
                     f"{type(place[0]).__name__}.{place[1]}; give the one that holds a later Stage"
                 )
             claims[place] = value, stage, rewrite
+    reasons.raise_any()
     return static

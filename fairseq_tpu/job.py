@@ -20,26 +20,38 @@ from fairseq_tpu.options import GROUP, PluginConfig, flag_name
 logger = logging.getLogger(__name__)
 
 _REFUSED = {
-    "common.fp16": "a TPU has no fp16; replace --fp16 with --bf16 (common.bf16=true)",
-    "common.memory_efficient_fp16": (
-        "a TPU has no fp16; replace --memory-efficient-fp16 with --bf16"
-    ),
-    "common.amp": "replace --amp with --bf16",
-    "common.cpu": "drop --cpu; without a TPU, --tpu runs on XLA:CPU by itself",
-    "common.quantization_config_path": "drop --quantization-config-path",
-    "distributed_training.cpu_offload": "drop --cpu-offload",
-    "distributed_training.pipeline_model_parallel": "drop --pipeline-model-parallel",
-    "distributed_training.use_sharded_state": "drop --use-sharded-state; a checkpoint is one file",
-    "ema.store_ema": "drop --store-ema; fairseq's scripts/average_checkpoints.py averages weights",
-    "optimization.use_bmuf": "drop --use-bmuf",
-    "optimizer.fp16_adam_stats": "drop --fp16-adam-stats",
-    "model.quant_noise_pq": "drop --quant-noise-pq",
-    "model.quant_noise_scalar": "drop --quant-noise-scalar",
-    "model.quant_noise.pq": "drop --quant-noise-pq",
-    "model.quant_noise.scalar": "drop --quant-noise-scalar",
+    path: f"--tpu does not support {flag}; {fix}"
+    for path, flag, fix in [
+        ("common.cpu", "--cpu", "without a TPU, it runs on XLA:CPU by itself"),
+        ("common.quantization_config_path", "--quantization-config-path", "drop the flag"),
+        (
+            "distributed_training.pipeline_model_parallel",
+            "--pipeline-model-parallel",
+            "drop the flag",
+        ),
+        (
+            "distributed_training.use_sharded_state",
+            "--use-sharded-state",
+            "a checkpoint is one file",
+        ),
+        ("optimization.use_bmuf", "--use-bmuf", "drop the flag"),
+        *(
+            (f"model.quant_noise{separator}{kind}", f"--quant-noise-{kind}", "drop the flag")
+            for kind in ("pq", "scalar")
+            for separator in "_."
+        ),
+    ]
+}
+
+_AS_BF16 = ("memory_efficient_fp16", "fp16", "amp")
+
+_DROPPED = {
+    "distributed_training.cpu_offload": "--cpu-offload is dropped: all stays on the devices",
+    "optimizer.fp16_adam_stats": "--fp16-adam-stats is dropped: Adam's state stays in fp32",
 }
 
 _ANNOUNCED = {
+    **_DROPPED,
     "common.memory_efficient_bf16": "--memory-efficient-bf16 is --bf16 here: weights stay in fp32",
     "distributed_training.distributed_init_method": "--distributed-init-method has no effect: "
     "torch_xla finds the other hosts itself",
@@ -95,6 +107,8 @@ class XlaSettings:
     recompute: bool = False
     sparse_tables: bool = True
     legacy_ddp: bool = False
+    refused: tuple[str, ...] = ()
+    """Why the job cannot run, to be said along with what the model will show."""
 
 
 def lookup(cfg: Any, path: str) -> Any:
@@ -186,31 +200,41 @@ def _announce_batch_flags(cfg: DictConfig, options: PluginConfig) -> None:
 
 
 def take_xla_settings(cfg: DictConfig) -> XlaSettings:
-    for path, fix in _REFUSED.items():
-        if lookup(cfg, path):
-            raise UnsupportedError(f"--tpu does not support {path}: {fix}")
+    refused = [fix for path, fix in _REFUSED.items() if lookup(cfg, path)]
+    distributed = cfg.distributed_training
+    if distributed.ddp_backend == "slowmo":
+        refused.append("--tpu does not support --ddp-backend slowmo; drop the flag")
     if cfg.common.model_parallel_size > 1:
-        raise UnsupportedError(
+        refused.append(
             "--tpu does not support --model-parallel-size; "
             "--ddp-backend fully_sharded spreads the weights over the devices"
         )
-    distributed = cfg.distributed_training
-    if distributed.ddp_backend == "slowmo":
-        raise UnsupportedError("--tpu does not support --ddp-backend slowmo; drop the flag")
+    # With these, fairseq could not even build the model.
+    unbuildable = distributed.pipeline_model_parallel or cfg.common.quantization_config_path
+    if unbuildable or cfg.common.model_parallel_size > 1:
+        raise UnsupportedError(*refused)
+    halves = [name for name in _AS_BF16 if cfg.common[name]]
+    for name in (
+        name for name in halves if name != "fp16" or "memory_efficient_fp16" not in halves
+    ):
+        logger.warning("%s becomes --bf16, since a TPU has no fp16", flag_name(name))
     for path, notice in _ANNOUNCED.items():
         if lookup(cfg, path):
             logger.warning(notice)
     idle_flags.announce(cfg, idle_flags.ON_XLA)
     fully_sharded = distributed.ddp_backend == "fully_sharded"
     settings = XlaSettings(
-        bf16=cfg.common.bf16 or cfg.common.memory_efficient_bf16,
+        bf16=bool(halves) or cfg.common.bf16 or cfg.common.memory_efficient_bf16,
         shard_optimizer=fully_sharded or distributed.zero_sharding == "os",
         shard_weights=fully_sharded,
         legacy_ddp=uses_legacy_ddp(cfg),
         recompute=bool(lookup(cfg, "model.checkpoint_activations")),
+        refused=tuple(refused),
     )
     set_everywhere(cfg, tpu=False, bf16=False, memory_efficient_bf16=False, zero_sharding="none")
-    if fully_sharded:
+    off = (*_AS_BF16, *(path.partition(".")[2] for path in _DROPPED), "use_bmuf")
+    set_everywhere(cfg, **dict.fromkeys(off, False))
+    if fully_sharded or distributed.ddp_backend == "slowmo":
         set_everywhere(cfg, ddp_backend="pytorch_ddp")
     return settings
 
@@ -222,3 +246,32 @@ def count_replicas(options: PluginConfig, devices: int) -> int:
             f"{devices} devices"
         )
     return options.emulate_replicas or devices
+
+
+def settle_replicas(cfg: DictConfig, present: int) -> None:
+    """More replicas than there are devices take turns on them."""
+    requested, emulated = (
+        cfg.distributed_training.distributed_world_size,
+        cfg[GROUP].emulate_replicas,
+    )
+    if not requested or requested == present:
+        return
+    if requested % present == 0:
+        cfg[GROUP].emulate_replicas = emulated or requested
+        logger.warning(
+            "--distributed-world-size is %d, and there are %d devices: each works through %d "
+            "replicas' batches in turn, for the same updates",
+            *(requested, present, (emulated or requested) // present),
+        )
+        return
+    fix = f"To keep the update's size, scale --update-freq by {requested}/{present}."
+    if present % requested == 0:
+        fix = (
+            f"--update-freq {present // requested} on {requested} equals --update-freq 1 here, so "
+            f"divide --update-freq (or the batch) by {present // requested} to keep the "
+            "update's size."
+        )
+    raise UsageError(
+        f"--distributed-world-size is {requested}, but this TPU has {present} devices, and --tpu "
+        f"uses all of them. Leave the flag out, or set it to {present}. {fix}"
+    )

@@ -12,6 +12,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from typing import Any
 
 
@@ -43,6 +44,8 @@ FOR_A_WHILE = {
     "fairseq.checkpoint_utils:load_checkpoint_to_cpu": "a checkpoint is adapted as it loads",
     "fairseq.checkpoint_utils:load_model_ensemble_and_task": "eval-lm gets our batches",
     "fairseq_cli.eval_lm:SequenceScorer": "eval-lm scores on the devices",
+    "fairseq.criterions.*.forward": "a subclass that calls it gets the objective's result",
+    "fairseq.criterions.*.compute_accuracy": "it selects by a mask",
     "fairseq.modules.gumbel_vector_quantizer:F": "under --parity, both sides draw the same noise",
 }
 """`replaced` makes these, and refuses any other."""
@@ -254,7 +257,9 @@ def apply(patches: Iterable[Patch]) -> None:
 def _check_listed(owner: Any, name: str) -> None:
     target = f"{owner.__module__}:{owner.__name__}." if isinstance(owner, type) else ""
     target = (f"{owner.__name__}:" if inspect.ismodule(owner) else target) + name
-    if re.match(r"fairseq(_cli)?[.:]", target) and target not in FOR_A_WHILE:
+    if re.match(r"fairseq(_cli)?[.:]", target) and not any(
+        fnmatch(target, listed) for listed in FOR_A_WHILE
+    ):
         raise RuntimeError(f"{target} is not listed in {__name__}.FOR_A_WHILE")
 
 

@@ -16,6 +16,7 @@ slow = pytest.mark.slow
 SHORT = f"{TRANSLATION} {ONE_SHAPE} --max-update 4 --no-save"
 
 
+@slow
 def test_hydra_gives_the_same_rawloss(pairs, tmp_path):
     shapes = "--input_shapes 8x14 4x28 --rawloss-per-replica --rawloss-interval 2 --dropout 0.1"
     flags = train(
@@ -44,8 +45,6 @@ fairseq_tpu: {{input_shapes: [8x14, 4x28], rawloss_per_replica: true}}
     assert hydra.raw() == flags.raw()
     assert re.findall(r"sample_size=\d+ rank=(\d)$", hydra.output, re.M) == ["0", "1"] * 3
     assert "8x14 (" in hydra.output
-    fp16 = run("hydra_train", keys, "common.fp16=true", fails=True)
-    assert "replace --fp16 with --bf16" in fp16.output
 
 
 @slow
@@ -176,18 +175,16 @@ def test_the_other_schedulers(pairs, schedule):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--fp16", "replace --fp16 with --bf16"),
         ("--input-shapes 4x8", "--max-source-positions and --max-target-positions 8"),
         ("--dropout 1.5", "--dropout (model.dropout) is 1.5"),
         *(
             pytest.param(*case, marks=slow)
             for case in [
-                ("--store-ema", "drop --store-ema"),
+                ("--use-bmuf", "--tpu does not support --use-bmuf"),
                 ("--emulate-replicas 3", "a multiple of the 2 devices"),
-                ("--optimizer adagrad", "the optimizer Adagrad"),
                 ("--max-source-positions 10", "--skip-invalid-size-inputs-valid-test"),
                 ("--valid-subset dev", "Dataset not found: dev"),
-                ("--criterion nat_loss", "the criterion LabelSmoothedDualImitationCriterion"),
+                ("--criterion nat_loss", "--criterion nat_loss"),
             ]
         ),
     ],

@@ -40,7 +40,7 @@ def test_each_update_has_its_own_dropout():
     assert len(set(train(job, xla(2), "--dropout 0.3").losses())) == 8
 
 
-def test_an_unknown_model_is_traced_each_time(pairs):
+def test_a_value_that_keeps_changing_is_traced_each_time(pairs):
     ours = train(pairs, HABITUAL, "--parity", xla(2), **habit("anneals"))
     assert "every update is traced anew, which is slower: HabitualModel" in ours.output
     assert_same_updates(ours, train(pairs, HABITUAL, "--parity", reference(2), **habit("anneals")))
@@ -73,11 +73,14 @@ def test_an_unplanned_compile_warns_once(pairs, name, devices, reason):
 @pytest.mark.parametrize(
     ("name", "flags", "message"),
     [
-        ("sees_padding", "", "HabitualModel: padding changes its result"),
+        ("sees_padding", "", "--arch habitual: padding changes its result"),
         ("reads", "", "reads a tensor's value on the host"),
         ("falls_back", "", "runs aten::_unique2 on the host"),
-        ("", "--pack --max-tokens 256", "--pack cannot keep examples apart in HabitualModel"),
-        ("", "--task own_step", "the task own_step: it has a train_step of its own"),
+        (
+            "sees_padding",
+            "--pack --max-tokens 256",
+            "--pack cannot keep examples apart in HabitualModel",
+        ),
     ],
 )
 def test_what_cannot_keep_its_loss_is_refused(pairs, name, flags, message):

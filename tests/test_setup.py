@@ -11,9 +11,10 @@ from pathlib import Path
 
 import pytest
 from fairseq import utils
+from omegaconf import OmegaConf
 
 import fairseq_tpu
-from fairseq_tpu import patches
+from fairseq_tpu import job, patches
 from fairseq_tpu.chips import count_tpu_chips
 from fairseq_tpu.cli.doctor import check_environment
 from fairseq_tpu.errors import UsageError
@@ -83,7 +84,7 @@ def test_only_one_package_reaches_torch_xla():
 def test_every_change_to_fairseq_is_listed():
     code = """
 import inspect, sys, fairseq_cli.train, fairseq_tpu
-from fairseq_tpu import patches
+from fairseq_tpu import job, patches
 def attributes():
     for name, module in list(sys.modules.items()):
         for key, value in list(vars(module).items()) if name.startswith("fairseq.") else ():
@@ -145,12 +146,17 @@ def test_chips_without_libtpu_are_an_error(monkeypatch):
         devices.wants_tpu(4)
 
 
+def replicas(requested):
+    cfg = OmegaConf.create({"fairseq_tpu": {"emulate_replicas": 0}})
+    cfg.distributed_training = {"distributed_world_size": requested}
+    job.settle_replicas(cfg, 8)
+    return cfg.fairseq_tpu.emulate_replicas or 8
+
+
 @pytest.mark.parametrize(
-    ("requested", "fix"),
-    [(64, "multiply --update-freq by 8"), (2, r"divide --update-freq .* by 4"), (12, "by 12/8")],
+    ("requested", "fix"), [(2, r"divide --update-freq .* by 4"), (12, "by 12/8")]
 )
-def test_another_world_size_names_the_update_freq(requested, fix):
-    devices.check_world_size(0, 8)
-    devices.check_world_size(8, 8)
+def test_another_world_size_is_emulated_or_names_the_update_freq(requested, fix):
+    assert [replicas(0), replicas(8), replicas(64)] == [8, 8, 64]
     with pytest.raises(UsageError, match=f"is {requested}, but this TPU has 8 devices.*{fix}"):
-        devices.check_world_size(requested, 8)
+        replicas(requested)

@@ -21,9 +21,22 @@ class Layout:
     packed: bool = False
     alike: bool = False
     """Keep examples of similar length together, for batches that are cropped to their shortest."""
+    whole_rows: bool = False
+    """No batch has filler rows: one that is not full runs an example at a time, in `single`."""
+
+    @property
+    def single(self) -> Shape:
+        return Shape(1, tuple(map(max, zip(*(own.lengths for own in self.shapes), strict=True))))
+
+    def compiled(self) -> tuple[Shape, ...]:
+        singles = self.whole_rows and not self.packed and any(own.rows > 1 for own in self.shapes)
+        return tuple(dict.fromkeys((*self.shapes, *[self.single] * singles)))
 
     def as_plain_data(self) -> dict[str, Any]:
-        return {**vars(self), "shapes": [[shape.rows, *shape.lengths] for shape in self.shapes]}
+        data = {**vars(self), "shapes": [[shape.rows, *shape.lengths] for shape in self.shapes]}
+        if not self.whole_rows:
+            del data["whole_rows"]  # So that the first release can read it.
+        return data
 
     @classmethod
     def from_plain_data(cls, data: dict[str, Any]) -> "Layout":
@@ -83,6 +96,11 @@ def _batch_sizes(count: int, rows: int, layout: Layout) -> np.ndarray:
     """Spread rows evenly over the fewest groups that hold them, so that no update is tiny."""
     groups = -(-count // (rows * layout.replicas))
     batches = groups * layout.replicas
+    if layout.whole_rows and not layout.packed:
+        full, rest = divmod(count, rows)
+        others = max(1, batches - full)
+        spread = rest // others + (np.arange(batches - full) < rest % others)
+        return np.concatenate([np.full(full, rows), spread]).reshape(groups, layout.replicas)
     multiple = layout.row_multiple
     unit = multiple if rows % multiple == 0 and count >= batches * multiple else 1
     units = -(-count // unit)

@@ -12,11 +12,12 @@ from typing import Any
 from fairseq.dataclass.configs import DistributedTrainingConfig
 from omegaconf import DictConfig
 
-from fairseq_tpu.compat.spellings import hints, respell, stock_name, task_for
-from fairseq_tpu.errors import Refusal
+from fairseq_tpu.compat.spellings import hints, on_devices, respell, stock_name, task_for
 from fairseq_tpu.options import FIELDS, GROUP, WORLD_SIZE_UNSET, flag_name
 
 logger = logging.getLogger(__name__)
+
+_FP16 = {"--fp16": "fp16", "--memory-efficient-fp16": "memory_efficient_fp16"}
 
 PREFIX = f"{GROUP}_"
 """Before our flags' names in a namespace, where a task's own `num_batch_buckets` must stay 0."""
@@ -89,13 +90,13 @@ def with_plugin_flags(parse: Callable[..., Any]) -> Callable[..., Any]:
 
         generating = parser.get_default("beam") is not None  # Asked before a task adds its flags.
         words = respell(sys.argv[1:] if input_args is None else input_args)
-        try:
-            parsed = parse(parser, words, parse_known, suppress_defaults, modify)
-        except ValueError as error:
-            if "--fp16 and --tpu" not in str(error):
-                raise
-            raise Refusal("a TPU has no fp16; replace --fp16 with --bf16") from None
-        _settle(parsed[0] if isinstance(parsed, tuple) else parsed, generating)
+        # fairseq's parser refuses these beside --tpu; `job.py` translates them.
+        halves = [word for word in words if word in _FP16 and "--tpu" in words]
+        words = [word for word in words if word not in halves]
+        parsed = parse(parser, words, parse_known, suppress_defaults, modify)
+        args: Any = parsed[0] if isinstance(parsed, tuple) else parsed
+        vars(args).update({_FP16[word]: True for word in halves if not generating})
+        _settle(args, generating)
         return parsed
 
     return parse_with_flags
@@ -128,6 +129,8 @@ def adapt_hydra_config(cfg: DictConfig) -> None:
             cfg[group]._name = stock_name(cfg[group]._name)
     if all(isinstance(cfg.get(x), DictConfig) and "_name" in cfg[x] for x in ("task", "criterion")):
         cfg.task._name = task_for(cfg.task._name, cfg.criterion._name)
+    if cfg.common.tpu and isinstance(cfg.get("optimizer"), DictConfig) and "_name" in cfg.optimizer:
+        cfg.optimizer._name = on_devices(cfg.optimizer._name)
     if cfg.common.tpu and cfg.common.profile:
         cfg.common.profile = False
         cfg[GROUP].profile_dir = cfg[GROUP].profile_dir or _profile_dir(cfg.checkpoint.save_dir)

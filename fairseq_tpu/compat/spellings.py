@@ -13,7 +13,7 @@ from fairseq.tasks import TASK_REGISTRY
 
 logger = logging.getLogger(__name__)
 
-_NAMING = ("--task", "--criterion", "--lr-scheduler")
+_NAMING = ("--task", "--criterion", "--lr-scheduler", "--optimizer")
 
 _OF_THE_TPU_FORK = {
     "--num-cores": "leave it out for all devices, or give --tpu --distributed-world-size",
@@ -42,6 +42,13 @@ def task_for(task: str, criterion: str) -> str:
         _notice("CTC under --task audio_pretraining is an old spelling; using audio_finetuning")
         return "audio_finetuning"
     return task
+
+
+def on_devices(optimizer: str) -> str:
+    if optimizer != "cpu_adam":
+        return optimizer
+    _notice("--optimizer cpu_adam becomes adam, which runs on the devices")
+    return "adam"
 
 
 def _last_value(words: list[str], flag: str, default: str) -> str:
@@ -78,6 +85,8 @@ def respell(words: Sequence[str]) -> list[str]:
         flag, equals, value = word.partition("=")
         if place and respelt[place - 1] in ("--task", "--criterion"):
             respelt[place] = stock_name(word)
+        elif place and respelt[place - 1] == "--optimizer" and "--tpu" in respelt:
+            respelt[place] = on_devices(word)
         elif flag == "--min-lr" and not _scheduler_has_min_lr(
             _last_value(respelt, "--lr-scheduler", "fixed")
         ):

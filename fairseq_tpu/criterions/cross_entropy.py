@@ -10,11 +10,14 @@ from fairseq_tpu.criterions.token_loss import token_loss
 from fairseq_tpu.modules.static_model import StaticModel
 from fairseq_tpu.modules.transformer import Projection
 
+NET_INPUT = "net_input."
+"""Before the name of an input other than these:"""
 _NET_INPUT = ("src_tokens", "src_lengths", "prev_output_tokens")
 
 
 def net_input(batch: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: batch[name] for name in _NET_INPUT if name in batch}
+    others = {k.removeprefix(NET_INPUT): v for k, v in batch.items() if k.startswith(NET_INPUT)}
+    return {name: batch[name] for name in _NET_INPUT if name in batch} | others
 
 
 def word_scores(model: StaticModel, batch: dict[str, Tensor]) -> Tensor | Projection:
@@ -27,6 +30,7 @@ def word_scores(model: StaticModel, batch: dict[str, Tensor]) -> Tensor | Projec
 class CrossEntropy(Objective):
     smoothing = 0.0
     ignored_prefix = 0
+    stock_is_static = True
 
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         target = batch["target"]
@@ -49,11 +53,16 @@ class CrossEntropy(Objective):
 class LabelSmoothedCrossEntropy(CrossEntropy):
     def __init__(self, criterion: Any, model: Any) -> None:
         super().__init__(criterion, model)
-        self.smoothing = criterion.eps
+        self.smoothing = self._eps = criterion.eps
         self.ignored_prefix = criterion.ignore_prefix_size
         self.statistics += ("nll_loss", "n_correct", "total")[
             : 3 if criterion.report_accuracy else 1
         ]
+
+    def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self.criterion.eps != self._eps:  # A task's hook has changed it.
+            self.smoothing = self._eps = self.criterion.eps
+        return super().__call__(model, batch)
 
 
 class TokenScores(CrossEntropy):

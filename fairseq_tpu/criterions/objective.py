@@ -14,6 +14,10 @@ class Objective:
     details: tuple[str, ...] = ()
     """Further outputs that validation reads, for `host_statistics`."""
     masked_lm = False
+    logs = False
+    """Whether it returns the criterion's whole logging output, as `logged`."""
+    stock_is_static = False
+    """Whether the stock criterion's forward can be traced, if a subclass calls it."""
 
     def __init__(self, criterion: Any, model: Any) -> None:
         self.criterion = criterion

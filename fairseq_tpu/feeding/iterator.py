@@ -17,7 +17,8 @@ from fairseq_tpu.options import GROUP
 
 logger = logging.getLogger(__name__)
 
-STATE_VERSION = 1
+STATE_VERSION = 2
+"""Version 2 adds `whole_rows` to a layout. A state without that is still written as version 1."""
 
 
 class GroupIterator(EpochBatchIterating):
@@ -103,15 +104,16 @@ class GroupIterator(EpochBatchIterating):
                 "shuffle": True,
             }
         now = {"layout": self.layout.as_plain_data(), "steps": self.iterations_in_epoch}
+        history = [*self._history, now]
         return {
             "version": 2,
             "epoch": self.epoch,
             "iterations_in_epoch": self.iterations_in_epoch,
             "shuffle": self._shuffle,
             GROUP: {
-                "version": STATE_VERSION,
+                "version": 1 + any("whole_rows" in past["layout"] for past in history),
                 "data": self.data_fingerprint,
-                "history": [*self._history, now],
+                "history": history,
             },
         }
 

@@ -44,8 +44,16 @@ class Survey:
 
 class Surveyor:
     def __init__(
-        self, cfg: Any, options: PluginConfig, task: Any, model: Any, replicas: int
+        self,
+        cfg: Any,
+        options: PluginConfig,
+        task: Any,
+        model: Any,
+        replicas: int,
+        whole_rows: bool = False,
     ) -> None:
+        """`whole_rows` is for a criterion that runs as it is written."""
+        self._whole_rows = whole_rows
         self.cfg, self.options, self.task, self.model = cfg, options, task, model
         self.replicas = replicas
         self._surveys: dict[tuple[str, bool], Survey] = {}
@@ -67,7 +75,8 @@ class Surveyor:
             source = source_for(self.task, dataset, self.model, training)
         except UnsupportedError as error:
             name = lookup(self.cfg, "task._name")
-            raise UnsupportedError(f"the task {name} cannot have static shapes: {error}") from None
+            raise UnsupportedError(f"--task {name} cannot have static shapes: {error}") from None
+        source.whole_samples = self._whole_rows
         limits = [self.task.max_positions(), self.model.max_positions()]
         max_positions = utils.resolve_max_positions(*limits, data.max_tokens if training else None)
         examples = np.arange(len(dataset))
@@ -82,6 +91,8 @@ class Surveyor:
             )
         if not training:
             self._check_nothing_is_lost(survey, data.skip_invalid_size_inputs_valid_test)
+        if self._whole_rows:
+            source.shortest = int(usable[survey.lengths[usable].max(axis=1).argmin()])
         return replace(survey, examples=usable)
 
     def _check_nothing_is_lost(self, survey: Survey, may_skip: bool) -> None:
@@ -152,7 +163,9 @@ class Surveyor:
         source, options = survey.source, self.options
         limits = self._limits(survey, training)
         if options.pack and not source.packable:
-            raise UnsupportedError(f"--pack does not support {lookup(self.cfg, 'task._name')}")
+            raise UnsupportedError(
+                f"--pack does not support --task {lookup(self.cfg, 'task._name')}"
+            )
         if named:
             shapes = source.named_shapes(named)
             shaping.check_shapes(shapes, limits)
@@ -167,7 +180,9 @@ class Surveyor:
             if options.input_shapes:
                 at_most = len(source.named_shapes(options.input_shapes))
             shapes = shaping.choose_shapes(censuses, at_most, limits, self.replicas, not training)
-        return Layout(shapes, self.replicas, limits.row_multiple, options.pack, source.alike)
+        return Layout(
+            shapes, self.replicas, limits.row_multiple, options.pack, source.alike, self._whole_rows
+        )
 
     def announce(self, survey: Survey, deal: Deal) -> None:
         data, layout = self.cfg.dataset, deal.layout

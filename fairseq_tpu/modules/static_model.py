@@ -11,6 +11,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fairseq_tpu.errors import UnsupportedError
+from fairseq_tpu.modules.foreign import MODULE_INTERNALS, is_foreign
+from fairseq_tpu.modules.places import Place, Substitution, loose_places, registered_places
 from fairseq_tpu.modules.separate_weights import SeparateWeights
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -41,6 +44,14 @@ class Settings:
     """Whether the loss wants scores for the masked positions alone."""
     sparse_tables: bool = False
     """Whether the optimizer leaves alone the rows of a table that were not looked up."""
+    criterion: nn.Module | None = None
+    """It may have weights and state too."""
+    around: Allows = Allows.ALL
+    """What the criterion and the task allow."""
+    optimized: frozenset[int] | None = None
+    """The ids of the optimizer's weights, which a hook may freeze for a while."""
+    learned: dict[Any, Any] = field(default_factory=dict)
+    """What passes find out in the probe's shape, to use in the others."""
 
 
 @dataclass
@@ -59,13 +70,14 @@ def _copy_tree(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:
         # Not copy.copy: weight norm and some models' __getattr__ get in its way.
         clone = copies[id(module)] = object.__new__(type(module))
         for name, value in vars(module).items():
-            vars(clone)[name] = copy.copy(value) if type(value) in _CONTAINERS else value
+            vars(clone)[name] = copy.copy(value) if name in MODULE_INTERNALS else value
         for name, child in module._modules.items():
             clone._modules[name] = child if child is None else _copy_tree(child, copies)
     return copies[id(module)]
 
 
-_CONTAINERS = {dict, set, type(nn.Module()._forward_hooks)}
+def _structure(module: nn.Module) -> list[Any]:
+    return [*module._modules.values(), *module._forward_hooks, *module._forward_pre_hooks]
 
 
 def override(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
@@ -74,7 +86,13 @@ def override(module: nn.Module, name: str, function: Callable[..., Any]) -> None
 
 class StaticModel:
     def __init__(self, model: nn.Module, settings: Settings) -> None:
-        self.root: Any = _copy_tree(model, {})
+        copies: dict[int, nn.Module] = {}
+        self.original: Any = model
+        self.root: Any = _copy_tree(model, copies)
+        self._twins = [(x, copies[id(x)], dict(vars(x)), _structure(x)) for x in model.modules()]
+        """Each module, its copy, and its attributes and structure as the copy last had them."""
+        self.updates = 0
+        """How many have been made. Use it only where `phase_starts` says that it matters."""
         self.settings = settings
         self.inputs: dict[str, Tensor] = {}
         """The batch being traced, and the update's knobs, for rewritten forwards to read."""
@@ -116,7 +134,13 @@ class StaticModel:
         )
 
     def allows(self, shortcut: Allows) -> bool:
-        return not self.against(shortcut)
+        return shortcut in self.settings.around and not self.against(shortcut)
+
+    @property
+    def has_own_code(self) -> bool:
+        """Whether anything runs that is not ours or known to us, be it vouched for or not."""
+        foreign = any(is_foreign(type(module)) for module in self.original.modules())
+        return foreign or not self.allows(Allows.REPLAY)
 
     def named(self, kind: type[ModuleT], exact: bool = True) -> list[tuple[str, Any]]:
         """A subclass may compute something else, so by default it does not count."""
@@ -135,45 +159,81 @@ class StaticModel:
     def phase(self, num_updates: int) -> int:
         return sum(start <= num_updates for start in self.phase_starts)
 
+    def _owners(self) -> nn.Module:
+        return nn.ModuleList(x for x in (self.root, self.settings.criterion) if x is not None)
+
+    def roots(self) -> list[Any]:
+        return [self.original, *self._owners().children()]
+
+    def _is_trained(self, weight: Tensor) -> bool:
+        optimized = self.settings.optimized
+        return weight.requires_grad if optimized is None else id(weight) in optimized
+
     def trained(self) -> list[nn.Parameter]:
-        return [parameter for parameter in self.root.parameters() if parameter.requires_grad]
+        return [weight for weight in self._owners().parameters() if self._is_trained(weight)]
+
+    def _loose_places(self) -> list[Place]:
+        modules = (module for root in self.roots() for module in root.modules())
+        return loose_places(module for module in modules if is_foreign(type(module)))
 
     def fixed(self) -> list[Tensor]:
-        frozen = (parameter for parameter in self.root.parameters() if not parameter.requires_grad)
-        return [*frozen, *self.root.buffers()]
+        """What the optimizer leaves alone. The model itself may change it."""
+        owners = self._owners()
+        found = [*owners.parameters(), *owners.buffers(), *(x for *_, x in self._loose_places())]
+        trained = set(map(id, self.trained()))
+        return list({id(x): x for x in found if id(x) not in trained}.values())
+
+    def names(self) -> dict[int, str]:
+        """By a tensor's id."""
+        names = {id(x): str(key) for _, key, x in self._loose_places()}
+        for root in self._owners().children():
+            names |= {id(x): name for name, x in (*root.named_parameters(), *root.named_buffers())}
+        return names
+
+    def places(self) -> list[Place]:
+        """In the original too, since a hook or the criterion may hold one of its modules."""
+        return registered_places(self.roots()) + self._loose_places()
+
+    def _follow_original(self) -> None:
+        for module, twin, known, structure in self._twins:
+            if _structure(module) != structure:
+                raise UnsupportedError(
+                    f"{type(module).__name__} gets another child or hook during training; "
+                    "set those up when the model is built"
+                )
+            _carry_over(vars(module), known, vars(twin))
 
     @contextmanager
     def given(
         self, originals: Sequence[Tensor], values: Sequence[Tensor], inputs: dict[str, Tensor]
-    ) -> Iterator[None]:
-        """Let `values` stand wherever the tree holds `originals`, so tied weights stay tied."""
+    ) -> Iterator[Substitution]:
+        """Let `values` stand for `originals`. The copy has the original's attributes meanwhile."""
+        self._follow_original()
         self.inputs = inputs
-        with substituted(self.root, originals, values):
-            try:
-                yield
-            finally:
-                self.inputs, self.unused_draws, self.running_sums = {}, {}, {}
+        before = [dict(vars(twin)) for _, twin, *_ in self._twins]
+        try:
+            with Substitution(self.places(), originals, values) as substitution:
+                yield substitution
+        finally:
+            self.inputs, self.unused_draws, self.running_sums = {}, {}, {}
+        for (module, twin, known, _), own in zip(self._twins, before, strict=True):
+            _carry_over(vars(twin), own, vars(module), known)
 
 
-def substitute(
-    root: nn.Module, originals: Sequence[Tensor], values: Sequence[Tensor]
-) -> list[tuple[Any, str, Tensor]]:
-    """Returns each place that changed, with what it held."""
-    value_of = {id(original): value for original, value in zip(originals, values, strict=True)}
-    tables: list[Any] = [t for m in root.modules() for t in (m._parameters, m._buffers)]
-    places = [(t, name, old) for t in tables for name, old in t.items() if id(old) in value_of]
-    for table, name, old in places:
-        table[name] = value_of[id(old)]
-    return places
+def _carry_over(now: dict[str, Any], known: dict[str, Any], *targets: dict[str, Any]) -> None:
+    """Give `targets` the attributes that have changed since they were as in `known`."""
+    for name, value in now.items():
+        if name not in MODULE_INTERNALS and known.get(name, known) is not value:
+            for target in (known, *targets):
+                target[name] = value
+    for name in known.keys() - now.keys():
+        for target in (known, *targets):
+            target.pop(name, None)
 
 
-@contextmanager
-def substituted(
-    root: nn.Module, originals: Sequence[Tensor], values: Sequence[Tensor]
-) -> Iterator[None]:
-    places = substitute(root, originals, values)
-    try:
-        yield
-    finally:
-        for table, name, old in places:
-            table[name] = old
+def substitute(root: nn.Module, originals: Sequence[Tensor], values: Sequence[Tensor]) -> Any:
+    """For good, or with `with` for a while."""
+    return Substitution(registered_places([root]), originals, values)
+
+
+substituted = substitute

@@ -50,5 +50,5 @@ def defer_output_projection(static: StaticModel) -> None:
     if not static.allows(Allows.DEFERRED_LOGITS):
         return
     for decoder in static.each(TransformerDecoderBase, exact=False):
-        if type(decoder.output_projection) is nn.Linear:
+        if type(decoder.output_projection) is nn.Linear and decoder.adaptive_softmax is None:
             override(decoder, "output_layer", _deferred_output)

@@ -14,20 +14,18 @@ _UNSUPPORTED: dict[type[nn.Module], str] = {
     modules.BaseLayer: "BASE layers (--base-layers) route tokens between processes",
     modules.CharacterTokenEmbedder: "character embeddings select tokens by their value",
     nn.RNNBase: "a recurrent layer reads the sentences' lengths on the host",
-    nn.modules.batchnorm._BatchNorm: "batch norm would count padding in its statistics",
+    nn.SyncBatchNorm: "synchronised batch norm exchanges statistics between processes",
 }
 
 
 def refuse_unsupported(static: StaticModel) -> None:
-    for kind, reason in _UNSUPPORTED.items():
-        for name, module in static.named(kind, exact=False):
-            raise UnsupportedError(
-                f"--tpu does not support {type(module).__name__} ({name}): {reason}. "
-                "Train this model without --tpu, or leave that part out."
-            )
-    if static.settings.packed and not static.allows(Allows.PACKING):
-        names = ", ".join(static.against(Allows.PACKING))
-        raise UnsupportedError(f"--pack cannot keep examples apart in {names}; drop --pack")
+    reasons = [
+        f"--tpu does not support {type(module).__name__} ({name}): {reason}"
+        for kind, reason in _UNSUPPORTED.items()
+        for name, module in static.named(kind, exact=False)[:1]
+    ]
+    if reasons:
+        raise UnsupportedError(*reasons)
 
 
 def doubt_unusual_modules(static: StaticModel) -> None:

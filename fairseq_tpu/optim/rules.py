@@ -1,16 +1,11 @@
 """One update of each optimizer, with fairseq's arithmetic. Nothing here changes in place."""
 
-import logging
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from fairseq_tpu.errors import UnsupportedError
-
-logger = logging.getLogger(__name__)
 
 Slots = dict[str, Tensor]
 """One weight's optimizer state, under fairseq's keys."""
@@ -24,7 +19,11 @@ class Rule:
     elementwise = True
     """Whether it can update a stack of weights as if that were one."""
 
-    def __init__(self, group: dict[str, Any]) -> None:
+    tensor_steps = False
+    """Whether `step` is a tensor, as in torch's own optimizers."""
+
+    def __init__(self, group: dict[str, Any], state: dict[Tensor, Any]) -> None:
+        self.state = state
         self.group = group
         """The stock optimizer's parameter group, in which the scheduler sets the learning rate."""
 
@@ -52,6 +51,14 @@ class Rule:
     ) -> tuple[Tensor, Slots]:
         raise NotImplementedError
 
+    def settings(self) -> dict[str, Any]:
+        """What a graph freezes. A scheduler of the user's may change it all the same."""
+        return {k: v for k, v in self.group.items() if k not in ("params", "lr", "lr_old")}
+
+    def _with_decay(self, grad: Tensor, weight: Tensor) -> Tensor:
+        decay = self.group["weight_decay"]
+        return grad + weight * decay if decay else grad
+
     def _decayed(self, weight: Tensor) -> Tensor:
         decay = self.group["weight_decay"]
         return weight - weight * (decay * self.lr) if decay else weight
@@ -73,14 +80,19 @@ class Adam(Rule):
         first, second = (_one_minus_power(beta, steps) for beta in self.group["betas"])
         self._step_sizes = self.lr * second.sqrt() / first
 
+    def _moments(self, grad: Tensor, slots: Slots) -> Slots:
+        beta1, beta2 = self.group["betas"]
+        return {
+            "exp_avg": slots["exp_avg"] * beta1 + grad * (1 - beta1),
+            "exp_avg_sq": slots["exp_avg_sq"] * beta2 + grad * grad * (1 - beta2),
+        }
+
     def update(
         self, own: Picker, weight: Tensor, grad: Tensor, slots: Slots
     ) -> tuple[Tensor, Slots]:
-        beta1, beta2 = self.group["betas"]
-        mean = slots["exp_avg"] * beta1 + grad * (1 - beta1)
-        square = slots["exp_avg_sq"] * beta2 + grad * grad * (1 - beta2)
-        change = own(self._step_sizes) * (mean / (square.sqrt() + self.group["eps"]))
-        return self._decayed(weight) - change, {"exp_avg": mean, "exp_avg_sq": square}
+        new = self._moments(grad, slots)
+        change = new["exp_avg"] / (new["exp_avg_sq"].sqrt() + self.group["eps"])
+        return self._decayed(weight) - own(self._step_sizes) * change, new
 
 
 class Sgd(Rule):
@@ -94,8 +106,7 @@ class Sgd(Rule):
     def update(
         self, own: Picker, weight: Tensor, grad: Tensor, slots: Slots
     ) -> tuple[Tensor, Slots]:
-        if self.group["weight_decay"]:
-            grad = grad + weight * self.group["weight_decay"]
+        grad = self._with_decay(grad, weight)
         if slots:
             grad = slots["momentum_buffer"] * self.group["momentum"] + grad
         return weight - self.lr * grad, dict.fromkeys(slots, grad)
@@ -172,20 +183,78 @@ class Adafactor(Rule):
         return self._decayed(weight) - change, new
 
 
-_RULES = {"FairseqAdam": Adam, "FairseqAdafactor": Adafactor, "SGD": Sgd, "FairseqNAG": Nag}
+class Adamax(Rule):
+    counts_steps = True
+
+    def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        return {"exp_avg": shape, "exp_inf": shape}
+
+    def begin(self, rates: Tensor, steps: Tensor, active: Tensor) -> None:
+        super().begin(rates, steps, active)
+        beta1 = self.group["betas"][0] if self.group["bias_correction"] else 0
+        self._step_sizes = self.lr / _one_minus_power(beta1, steps)
+
+    def update(
+        self, own: Picker, weight: Tensor, grad: Tensor, slots: Slots
+    ) -> tuple[Tensor, Slots]:
+        beta1, beta2 = self.group["betas"]
+        mean = slots["exp_avg"] * beta1 + grad * (1 - beta1)
+        peak = torch.maximum(slots["exp_inf"] * beta2, grad.abs())
+        change = own(self._step_sizes) * (mean / (peak + self.group["eps"]))
+        return self._decayed(weight) - change, {"exp_avg": mean, "exp_inf": peak}
 
 
-def rule_for(optimizer: Any) -> Rule:
-    kind = type(optimizer)
-    if kind.__name__ not in _RULES or not kind.__module__.startswith("fairseq.optim."):
-        raise UnsupportedError(
-            f"--tpu does not support the optimizer {kind.__name__}; "
-            "use --optimizer adam, adafactor, sgd or nag"
-        )
-    (group,) = optimizer.param_groups
-    if group.get("scale_parameter"):
-        logger.warning(
-            "fairseq's --scale-parameter multiplies the learning rate by each weight's scale in "
-            "turn, so that it is near 0 for most weights. This run does the same, as a GPU would."
-        )
-    return _RULES[kind.__name__](group)
+class TorchAdam(Adam):
+    """Its `eps` is added after the bias correction. AdamW is a subclass, with a setting."""
+
+    tensor_steps = True
+
+    def begin(self, rates: Tensor, steps: Tensor, active: Tensor) -> None:
+        super().begin(rates, steps, active)
+        self._eps = self.group["eps"] * _one_minus_power(self.group["betas"][1], steps).sqrt()
+
+    def update(
+        self, own: Picker, weight: Tensor, grad: Tensor, slots: Slots
+    ) -> tuple[Tensor, Slots]:
+        if self.group.get("decoupled_weight_decay"):
+            weight = self._decayed(weight)
+        else:
+            grad = self._with_decay(grad, weight)
+        new = self._moments(grad, slots)
+        change = new["exp_avg"] / (new["exp_avg_sq"].sqrt() + own(self._eps))
+        return weight - own(self._step_sizes) * change, new
+
+
+class Adagrad(Rule):
+    counts_steps = tensor_steps = True
+
+    def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        return {"sum": shape}
+
+    def begin(self, rates: Tensor, steps: Tensor, active: Tensor) -> None:
+        super().begin(rates, steps, active)
+        self._step_sizes = self.lr / (1 + (steps - 1) * self.group["lr_decay"])
+
+    def update(
+        self, own: Picker, weight: Tensor, grad: Tensor, slots: Slots
+    ) -> tuple[Tensor, Slots]:
+        grad = self._with_decay(grad, weight)
+        total = slots["sum"] + grad * grad
+        change = own(self._step_sizes) * (grad / (total.sqrt() + self.group["eps"]))
+        return weight - change, {"sum": total}
+
+
+class Adadelta(Rule):
+    counts_steps = tensor_steps = True
+
+    def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        return {"square_avg": shape, "acc_delta": shape}
+
+    def update(
+        self, own: Picker, weight: Tensor, grad: Tensor, slots: Slots
+    ) -> tuple[Tensor, Slots]:
+        rho, eps, grad = self.group["rho"], self.group["eps"], self._with_decay(grad, weight)
+        square = slots["square_avg"] * rho + grad * grad * (1 - rho)
+        delta = (slots["acc_delta"] + eps).sqrt() / (square + eps).sqrt() * grad
+        moved = slots["acc_delta"] * rho + delta * delta * (1 - rho)
+        return weight - self.lr * delta, {"square_avg": square, "acc_delta": moved}

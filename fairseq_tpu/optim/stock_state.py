@@ -15,9 +15,9 @@ logger = logging.getLogger(__name__)
 _MIXED_PRECISION = ("FP16Optimizer", "MemoryEfficientFP16Optimizer", "AMPOptimizer")
 
 
-def read_state(optimizer: Any, rule: Rule, weight: Tensor) -> tuple[int, Slots]:
+def read_state(rule: Rule, weight: Tensor) -> tuple[int, Slots]:
     """A weight's step count and slots. fairseq makes them at the weight's first update."""
-    stored = optimizer.optimizer.state.get(weight, {})
+    stored = rule.state.get(weight, {})
     slots = {
         name: torch.zeros(shape, device=weight.device)
         if stored.get(name) is None
@@ -27,10 +27,14 @@ def read_state(optimizer: Any, rule: Rule, weight: Tensor) -> tuple[int, Slots]:
     return int(stored.get("step", bool(stored))), slots
 
 
-def write_state(optimizer: Any, rule: Rule, weight: Tensor, step: int, slots: Slots) -> None:
+def write_state(rule: Rule, weight: Tensor, step: int, slots: Slots) -> None:
     if step and slots:
-        counter = {"step": step} if rule.counts_steps else {}
-        optimizer.optimizer.state[weight] = {**counter, **slots}
+        counter = (
+            {"step": torch.tensor(float(step)) if rule.tensor_steps else step}
+            if rule.counts_steps
+            else {}
+        )
+        rule.state[weight] = {**counter, **slots}
 
 
 def _split_flat_state(flat: dict[str, Any], weights: Sequence[Tensor]) -> dict[int, Any]:
@@ -65,6 +69,10 @@ def adopt_mixed_precision(checkpoint: dict[str, Any], optimizer: Any, name: str)
         )
     logger.info("taking the optimizer's state over from %s", last["optimizer_name"])
     weights = list(optimizer.params)
+    saved.pop("loss_scale", None)
+    last["optimizer_name"] = type(optimizer).__name__
+    if len(saved.get("param_groups", ())) != 1:
+        return  # Such an optimizer was not flattened.
     (group,) = saved["param_groups"]
     if len(group["params"]) == 1 and len(weights) > 1:
         saved["state"] = _split_flat_state(next(iter(saved["state"].values()), {}), weights)
@@ -73,5 +81,3 @@ def adopt_mixed_precision(checkpoint: dict[str, Any], optimizer: Any, name: str)
         step = group.pop("step")
         for slots in filter(None, saved["state"].values()):
             slots["step"] = step
-    saved.pop("loss_scale", None)
-    last["optimizer_name"] = type(optimizer).__name__

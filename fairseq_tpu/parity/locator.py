@@ -21,7 +21,7 @@ import fairseq_tpu
 from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.family import make_static
 from fairseq_tpu.feeding.groups import unpack_counts, with_counts
-from fairseq_tpu.modules.static_model import Settings
+from fairseq_tpu.modules.static_model import Allows, Settings
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.training.xla_trainer import XlaTrainer
 from fairseq_tpu.xla.full_precision import complete_full_precision
@@ -70,8 +70,10 @@ class _Locator(XlaTrainer):
     def _on_xla(self, arrays: dict[str, Any], longest: int) -> tuple[Tensors, Tensors]:
         complete_full_precision()
         dtype = torch.bfloat16 if self.settings.bf16 else torch.float32
+        around = Allows.NOTHING if self.objective.logs else Allows.ALL
         static = make_static(
-            self.get_model(), Settings(dtype, longest, self.options.pack, self.objective.masked_lm)
+            self.get_model(),
+            Settings(dtype, longest, self.options.pack, self.objective.masked_lm, around=around),
         )
         arrays |= {
             name: np.array([knob(self.get_num_updates())], np.float32)
@@ -85,6 +87,7 @@ class _Locator(XlaTrainer):
             )
         )
         self._cropped = {n for n, own in static.root.named_modules() if own in static.cropped}
+        static.updates = self.get_num_updates()
         names = [name for name, weight in static.root.named_parameters() if weight.requires_grad]
         originals = [*static.trained(), *static.fixed()]
         weights = self.devices.upload(originals)

@@ -47,7 +47,8 @@ def run_both(words: Sequence[str], folder: Path) -> tuple[tuple[Path, Path], str
         "--zero-sharding",
         "--emulate-replicas",
     )
-    plain = _without(words, ("--bf16", "--memory-efficient-bf16"), on_devices)
+    plain = _without(words, ("--bf16", "--memory-efficient-bf16", "--cpu-offload"), on_devices)
+    plain = ["adam" if word == "cpu_adam" else word for word in plain]
     plain += ["--distributed-world-size", "1", "--emulate-replicas", str(facts["replicas"])]
     run("fairseq_cli.train", plain, logs[0], "training with fairseq's own modules")
     return logs, facts["devices"]

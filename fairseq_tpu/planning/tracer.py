@@ -23,7 +23,6 @@ from fairseq_tpu.patches import replaced
 from fairseq_tpu.training import launch
 from fairseq_tpu.training.hosts import Hosts
 from fairseq_tpu.training.xla_trainer import XlaTrainer, largest_first
-from fairseq_tpu.xla.devices import check_world_size
 from fairseq_tpu.xla.recording import EmptyDevices, RecordingPolicy
 
 
@@ -88,7 +87,7 @@ class _Tracer(XlaTrainer):
                     "shape": str(shape),
                     "rows": shape.rows,
                     "length": max(shape.lengths),
-                    "steps": int((deal.shape_indices == layout.shapes.index(shape)).sum()),
+                    "steps": int(sum(deal.shape(step) == shape for step in range(len(deal)))),
                 }
                 for shape in shapes
             ],
@@ -109,6 +108,7 @@ class _Tracer(XlaTrainer):
         graphs: list[dict[str, Any]] = []
         for shape, entry in zip(shapes, entries, strict=True):
             filler = self.group_maker(True).filler(survey.source, layout, shape)
+            self.get_model().train()
             self.updater.update([self.forward.upload(filler)], rehearsal=True)
             entry["model_flops"] = static.flops
             for recorded in policy.recorded:
@@ -123,11 +123,12 @@ class _Tracer(XlaTrainer):
             # Without a backward pass, only a much larger batch can need more memory.
             if (largest := largest_first(own_layout)[0]).slots > 2 * shapes[0].slots:
                 filler = self.group_maker(False).filler(valid.source, own_layout, largest)
+                self.get_model().eval()
                 self.forward.start_evaluation(self.forward.upload(filler).turns[0])
                 path = self.folder / "validation.hlo"
                 path.write_bytes(policy.recorded[0].hlo)
                 graphs.append({"name": "validation", "file": str(path), "donated": []})
-        state = self.updater.state
+        state = self.updater.optimizer.state
         slots = zip(state.slots, state.stacks.splits, strict=True)
         return {
             "graphs": graphs,
@@ -149,7 +150,7 @@ class _Tracer(XlaTrainer):
 def main(folder: Path, devices: int, shapes_only: bool, words: list[str]) -> None:
     def start(cfg: Any) -> Any:
         settings = job.take_xla_settings(cfg)
-        check_world_size(cfg.distributed_training.distributed_world_size, devices)
+        job.settle_replicas(cfg, devices)
         job.set_everywhere(cfg, distributed_world_size=devices, save_dir=str(folder))
         job.set_everywhere(
             cfg, tensorboard_logdir=None, wandb_project=None, aim_repo=None, log_file=None

@@ -1,8 +1,7 @@
 """The weights and optimizer state on the devices. The host's copies are for checkpoints."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -16,45 +15,118 @@ from fairseq_tpu.xla.devices import Devices
 
 
 class Weights:
-    """What a forward pass reads."""
+    """What a forward pass reads: stacks of trained weights, and then the fixed tensors.
 
-    def __init__(self, static: StaticModel, devices: Devices, sharded: bool = False) -> None:
+    Each of those is a holder. A model may change a fixed tensor, and each replica then has its own
+    value, as on GPUs. XLA is told that all have the same, so a download gives replica 0's.
+    """
+
+    def __init__(
+        self,
+        static: StaticModel,
+        devices: Devices,
+        sharded: bool = False,
+        rules: Sequence[Rule] = (),
+        turns: int = 1,
+    ) -> None:
         self.devices = devices
         self.host_trained: list[Tensor] = list(static.trained())
         self.host_fixed = static.fixed()
+        places = {id(x): n for n, rule in enumerate(rules) for x in rule.group["params"]}
+        self.rules = [places.get(id(weight), 0) for weight in self.host_trained]
+        """For each trained weight, the number of its rule."""
         shapes = [weight.shape for weight in self.host_trained]
-        self.stacks = Stacks(shapes, group_by_shape(shapes), devices, sharded)
+        self.stacks = Stacks(shapes, group_by_shape(shapes, self.rules), devices, sharded)
+        self._stack_of = {n: place for place, own in enumerate(self.stacks.groups) for n in own}
         self.trained = self.stacks.upload(self.host_trained)
-        self.fixed = devices.upload(self.host_fixed)
+        fixed = self._upload_fixed(self.host_fixed)
+        self.fixed = [list(fixed) for _ in range(turns)]
+        """For each of the replicas that a device works through in turn."""
+        self._changed: set[int] = set()
         self.separate = static.separate
 
-    def all(self) -> list[Tensor]:
-        return self.trained + self.fixed + self.separate.tensors
+    def _upload_fixed(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        # A tensor without axes gets no sharding, and its graph would differ from its successor's.
+        return self.devices.upload([torch.atleast_1d(tensor.detach()) for tensor in tensors])
+
+    def all(self, turn: int = 0) -> list[Tensor]:
+        return self.trained + self.fixed[turn] + self.separate.tensors
+
+    def holder_of(self, index: int) -> int:
+        """For an index among the trained and then the fixed tensors."""
+        return self._stack_of.get(index, index - self.stacks.count + len(self.trained))
+
+    def enter(self, holder: int, tensor: Tensor) -> dict[int, Tensor]:
+        """In a trace: one replica's view of each tensor in a holder, by its index."""
+        devices, stacks = self.devices, self.stacks
+        if (fixed := holder - len(self.trained)) >= 0:
+            own = devices.enter(tensor)
+            return {stacks.count + fixed: own if self.host_fixed[fixed].dim() else own[0]}
+        own = devices.enter(tensor if stacks.splits[holder] is None else devices.lay_out(tensor))
+        group = stacks.groups[holder]
+        members = own.unbind() if len(group) > 1 else [own]
+        return {index: member.detach() for index, member in zip(group, members, strict=True)}
+
+    def leave(self, holder: int, members: list[Tensor]) -> Tensor:
+        """In a trace: the reverse of `enter`."""
+        is_fixed = holder >= len(self.trained)
+        whole = torch.stack(members) if len(members) > 1 else members[0].detach()
+        whole = self.devices.leave(torch.atleast_1d(whole) if is_fixed else whole, None)
+        return self.devices.lay_out(whole, None if is_fixed else self.stacks.splits[holder])
 
     def whole_on_each_device(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """In a trace: one replica's view of each trained and then each fixed tensor."""
-        splits = self.stacks.splits + [None] * len(self.fixed)
-        own = [
-            self.devices.enter(tensor if split is None else self.devices.lay_out(tensor))
-            for tensor, split in zip(tensors, splits, strict=True)
-        ]
-        count = len(self.trained)
-        return [x.detach() for x in self.stacks.part(own[:count])] + own[count:]
+        found = {n: x for pair in enumerate(tensors) for n, x in self.enter(*pair).items()}
+        return [found[index] for index in range(len(found))]
 
-    def copy_to_host(self) -> None:
-        for weight, values in zip(
-            self.host_trained, self.stacks.download(self.trained), strict=True
-        ):
-            weight.data = values
+    def replace(self, changed: dict[int, Tensor], turn: int) -> None:
+        for holder, tensor in changed.items():
+            if (fixed := holder - len(self.trained)) >= 0:
+                self.fixed[turn][fixed] = tensor
+                self._changed.add(fixed)
+            elif turn == 0:
+                self.trained[holder] = tensor
+
+    def change(
+        self, holders: Sequence[int], run: Callable[[list[Tensor]], dict[int, Tensor]]
+    ) -> None:
+        """Give `run` those holders' tensors, once for all replicas that have the same."""
+        views = [[own[n] for n in holders] for own in map(self.all, range(len(self.fixed)))]
+        done: dict[tuple[int, ...], dict[int, Tensor]] = {}
+        for turn, tensors in enumerate(views):
+            if (key := tuple(map(id, tensors))) not in done:
+                done[key] = run(tensors)
+            self.replace(done[key], turn)
+
+    def copy_to_host(self, everything: bool = False) -> None:
+        """The host's tensors get new memory; a checkpoint that is being written keeps its own."""
+        fixed = range(len(self.host_fixed)) if everything else sorted(self._changed)
+        values = self.stacks.download(self.trained)
+        values += self.devices.download([self.fixed[0][index] for index in fixed])
+        tensors = [*self.host_trained, *(self.host_fixed[index] for index in fixed)]
+        for tensor, value in zip(tensors, values, strict=True):
+            tensor.data = value.reshape(tensor.shape)
         self.separate.copy_to_host()
+
+    def take_from_host(self, before: Sequence[Tensor]) -> None:
+        """Upload the tensors that are no longer as they were `before`."""
+        now, count = [*self.host_trained, *self.host_fixed], self.stacks.count
+        changed = [n for n, old in enumerate(before) if not now[n].detach().equal(old)]
+        if any(index < count for index in changed):
+            self.trained = self.stacks.upload(self.host_trained)
+        for index in (index for index in changed if index >= count):
+            (tensor,) = self._upload_fixed([now[index]])
+            for turn in range(len(self.fixed)):
+                self.replace({self.holder_of(index): tensor}, turn)
 
 
 class OptimizerState:
     """Each slot is stacked as its weight is, and `steps` is in the stacks' order."""
 
-    def __init__(self, weights: Weights, optimizer: Any, rule: Rule, settings: XlaSettings) -> None:
-        self._weights, self._optimizer, self._rule = weights, optimizer, rule
-        stored = [read_state(optimizer, rule, weight) for weight in weights.host_trained]
+    def __init__(self, weights: Weights, rules: Sequence[Rule], settings: XlaSettings) -> None:
+        self._weights, self.rules = weights, [rules[number] for number in weights.rules]
+        """That of each trained weight."""
+        stored = list(map(read_state, self.rules, weights.host_trained))
         self._names = [list(slots) for _, slots in stored]
         slots = [slot for _, own in stored for slot in own.values()]
         starts = list(itertools.accumulate(map(len, self._names), initial=0))
@@ -81,7 +153,7 @@ class OptimizerState:
         steps = dict(zip(weights.stacks.order, in_order.tolist(), strict=True))
         slots = self.by_weight(self.stacks.download(self.slots))
         for index, weight in enumerate(weights.host_trained):
-            write_state(self._optimizer, self._rule, weight, steps[index], slots[index])
+            write_state(self.rules[index], weight, steps[index], slots[index])
 
 
 def _named(slots: Sequence[Tensor], names: Sequence[list[str]]) -> list[Slots]:

@@ -1,35 +1,58 @@
 """One replica's forward pass, and the graph that validates with it."""
 
 import contextlib
-import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fairseq_tpu.batching.deal import Layout, replicas_of_host
 from fairseq_tpu.criterions.objective import Objective
-from fairseq_tpu.family import make_static
-from fairseq_tpu.feeding.groups import Group, GroupMaker, Turn, unpack_counts
-from fairseq_tpu.feeding.survey import Survey
-from fairseq_tpu.job import XlaSettings
-from fairseq_tpu.modules.static_model import Allows, Settings, StaticModel
-from fairseq_tpu.options import PluginConfig
+from fairseq_tpu.errors import UnsupportedError
+from fairseq_tpu.feeding.groups import Group, Turn, unpack_counts
+from fairseq_tpu.modules.static_model import Allows, StaticModel
 from fairseq_tpu.step.device_state import Weights
-from fairseq_tpu.step.probe import probe
+from fairseq_tpu.step.gpu_habits import InTrace, numbers_stay_on_devices
+from fairseq_tpu.step.logged import Template
+from fairseq_tpu.step.python_state import Reads, Snapshot
 from fairseq_tpu.tasks.source import COUNTS
-from fairseq_tpu.xla.devices import Devices
-from fairseq_tpu.xla.program import Policy
-
-logger = logging.getLogger(__name__)
-
-Work = tuple[bool, Survey, Layout]
-"""Whether it trains, its data, and its shapes."""
+from fairseq_tpu.xla.program import Policy, Traced
 
 KNOB = "knob."
 """Before the name of an input that is the same on every device."""
+
+
+@dataclass
+class Note:
+    """What a graph gives beyond its usual outputs: changed state, and then the logging output."""
+
+    holders: list[int] = field(default_factory=list)
+    template: Template | None = None
+    count: int = 0
+    reached: Any = None
+    """Which weights get a gradient."""
+
+
+@dataclass
+class Replica:
+    """One replica's part of a trace."""
+
+    trained: list[Tensor]
+    batch: dict[str, Tensor]
+    scores: dict[str, Any] = field(default_factory=dict)
+    note: Note = field(default_factory=Note)
+    further: list[Tensor] = field(default_factory=list)
+    outdated: Callable[[], str | None] | None = None
+
+    def finish(self, outputs: list[Tensor]) -> Traced:
+        self.note.count = len(self.further)
+        return Traced(outputs + self.further, self.note, self.outdated)
+
+
+Logged = tuple[Template, list[Tensor]]
+"""A turn's logging outputs, packed."""
 
 
 class Forward:
@@ -45,8 +68,10 @@ class Forward:
         self.devices, self.replicas, self.policy = weights.devices, replicas, policy
         self.columns = tuple(dict.fromkeys((*objective.statistics, *COUNTS, "teraflops")))
         """What a tally holds for each replica."""
+        self.has_own_code = static.has_own_code
+        """Then the trainer runs the model's hooks, on the original."""
         self.num_updates = 0
-        self._evaluate = policy.program("validation", self._trace_validation, self.devices)
+        self._evaluate = policy.program("validation", self.trace_validation, self.devices)
 
     def upload(self, group: Group) -> Group:
         group.turns = [
@@ -64,45 +89,99 @@ class Forward:
         uploaded = self.devices.upload(tensors) if tensors else []
         return {KNOB + name: tensor for name, tensor in zip(values, uploaded, strict=True)}
 
+    def turn_of(self, replicas: Any) -> int:
+        """Which of a device's replicas these are."""
+        return min(replicas) // self.devices.count
+
+    def _own_batch(self, inputs: Turn) -> dict[str, Tensor]:
+        batch = {
+            name.removeprefix(KNOB): self.devices.enter(tensor)
+            if name.startswith(KNOB)
+            else self.devices.enter(tensor, 0)[0]
+            for name, tensor in inputs.items()
+        }
+        if "gates" in batch:
+            batch["gates"] = batch["gates"].index_select(0, batch["replica"][None])[0]
+        if self.has_own_code:  # Many of torch's functions take no other integers.
+            batch = {k: x.long() if x.dtype == torch.int32 else x for k, x in batch.items()}
+        return unpack_counts(batch)
+
     @contextlib.contextmanager
     def on_one_replica(
         self, state: list[Tensor], inputs: Turn, training: bool
-    ) -> Iterator[tuple[list[Tensor], dict[str, Tensor]]]:
-        """In a trace: give the model one replica's weights. Yields what trains, and the batch."""
+    ) -> Iterator[Replica]:
+        """In a trace: give the model one replica's weights."""
         static, weights = self.static, self.weights
-        in_tree = len(weights.trained) + len(weights.fixed)
+        in_tree, count = len(weights.trained) + len(weights.host_fixed), weights.stacks.count
+        originals = weights.host_trained + weights.host_fixed
         tensors = weights.whole_on_each_device(state[:in_tree])
-        looked_up = weights.separate.look_up(state[in_tree:], inputs)
-        trained = [
-            x.requires_grad_(training)
-            for x in (*tensors[: weights.stacks.count], *looked_up.values())
-        ]
-        batch = unpack_counts(
-            {
-                name.removeprefix(KNOB): self.devices.enter(tensor)
-                if name.startswith(KNOB)
-                else self.devices.enter(tensor, 0)[0]
-                for name, tensor in inputs.items()
-            }
+        tensors[count:] = (
+            [x.clone() for x in tensors[count:]] if self.has_own_code else tensors[count:]
         )
-        batch |= looked_up
-        if "gates" in batch:
-            batch["gates"] = batch["gates"].index_select(0, batch["replica"][None])[0]
-        static.root.train(training)
-        static.root.set_num_updates(self.num_updates)
-        with (
-            static.given(weights.host_trained + weights.host_fixed, tensors, batch),
-            torch.set_grad_enabled(training),
-        ):
-            yield trained, batch
+        looked_up = weights.separate.look_up(state[in_tree:], inputs)
+        for weight, tensor in zip(weights.host_trained, tensors, strict=False):
+            tensor.requires_grad_(training and weight.requires_grad)
+            for hook in (weight._backward_hooks or {}).values() if tensor.requires_grad else ():
+                tensor.register_hook(hook)
+        trained = [*tensors[:count], *(x.requires_grad_(training) for x in looked_up.values())]
+        own = Replica(trained, self._own_batch(inputs) | looked_up)
+        static.updates, self._reads = self.num_updates, Reads()
+        if not self.has_own_code:
+            static.original.train(training)
+            static.original.set_num_updates(self.num_updates)
+        with static.given(originals, tensors, own.batch) as standing_in:
+            before = Snapshot(static.roots() if self.has_own_code else ())
+            try:
+                with torch.set_grad_enabled(training):
+                    yield own
+                changed = standing_in.changed()
+            finally:
+                effect = before.forget_tensors() if self.has_own_code else None
+        self._add_further_outputs(own, changed, state)
+        if not static.allows(Allows.REPLAY):
+            own.outdated = (lambda: effect) if effect else self._guard(originals)
 
-    def score(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        # Our passes cast for themselves; autocast reaches the modules that they leave alone.
-        self.static.flops = 0
-        bf16 = self.static.settings.dtype == torch.bfloat16
-        with torch.autocast("xla", torch.bfloat16, enabled=bf16, cache_enabled=False):
-            scores = self.objective(self.static, batch)
-        return {**batch, **scores, "teraflops": batch["real_share"] * (self.static.flops / 1e12)}
+    def _guard(self, originals: list[Tensor]) -> Callable[[], str | None]:
+        guards = self._reads.guards([self.static.original, self.objective.criterion], originals)
+        trained = self.weights.host_trained
+        thawed = [weight.requires_grad for weight in trained]
+        return lambda: (
+            guards.changed()
+            or ("requires_grad" if [weight.requires_grad for weight in trained] != thawed else None)
+        )
+
+    def _add_further_outputs(
+        self, own: Replica, changed: dict[int, Tensor], state: list[Tensor]
+    ) -> None:
+        weights, real = self.weights, own.batch["real"]
+        for index, new in sorted(changed.items()):
+            if index < weights.stacks.count:
+                raise UnsupportedError("its forward pass changes a weight that is being trained")
+            own.note.holders.append(holder := weights.holder_of(index))
+            old = weights.enter(holder, state[holder])[index]
+            own.further.append(weights.leave(holder, [torch.where(real > 0, new.detach(), old)]))
+        if self.objective.logs:
+            own.note.template, tensors = Template.pack(own.scores["logged"], real, self.devices)
+            own.further += tensors
+
+    def score(self, own: Replica) -> dict[str, Any]:
+        static, batch = self.static, own.batch
+        static.flops = 0
+        with contextlib.ExitStack() as stack:
+            # Our passes cast for themselves; autocast reaches the modules that they leave alone.
+            bf16 = static.settings.dtype == torch.bfloat16
+            stack.enter_context(torch.autocast("xla", torch.bfloat16, bf16, cache_enabled=False))
+            if self.has_own_code:
+                modules = (module for root in static.roots() for module in root.modules())
+                classes = {kind for module in modules for kind in type(module).__mro__}
+                stack.enter_context(numbers_stay_on_devices(classes))
+                stack.enter_context(InTrace(self.devices))
+                stack.enter_context(self._reads.noting())
+            scores = self.objective(static, batch)
+        counts = {name: batch[name] * batch["real"] for name in COUNTS if self.objective.logs}
+        own.scores = {**batch, **counts, **scores}
+        own.scores["teraflops"] = own.scores["real_share"] * (static.flops / 1e12)
+        return own.scores
 
     def tally(self, scores: dict[str, Tensor]) -> Tensor:
         """In a trace: [1, replica, column], zero but for this device's replica."""
@@ -111,68 +190,38 @@ class Forward:
         own = torch.arange(self.replicas, dtype=replica.dtype, device=replica.device) == replica
         return torch.where(own[None, :, None], row, 0.0)
 
-    def _trace_validation(self, state: list[Tensor], inputs: Turn) -> list[Tensor]:
-        with self.on_one_replica(state, inputs, training=False) as (_, batch):
-            scores = self.score(batch)
+    def take_further(self, outputs: list[Tensor], note: Note, turn: int | None) -> Logged | None:
+        """Removes them from `outputs`. The state is that of `turn`, or of nobody."""
+        further = [outputs.pop() for _ in range(note.count)][::-1]
+        if turn is not None:
+            self.weights.replace(dict(zip(note.holders, further, strict=False)), turn)
+        return (note.template, further[len(note.holders) :]) if note.template else None
+
+    def trace_validation(self, state: list[Tensor], inputs: Turn) -> list[Tensor]:
+        with self.on_one_replica(state, inputs, training=False) as own:
+            scores = self.score(own)
         devices = self.devices
         details = [devices.leave(scores[name][None]) for name in self.objective.details]
-        return [devices.lay_out(devices.leave(self.tally(scores)).sum(dim=0)), *details]
+        tally = devices.lay_out(devices.leave(self.tally(scores)).sum(dim=0))
+        return own.finish([tally, *details])
 
-    def start_evaluation(self, turn: Turn) -> list[Tensor]:
-        return self._evaluate(self.weights.all(), {**turn, **self.knobs()})
+    def start_evaluation(self, inputs: Turn, turn: int = 0) -> tuple[list[Tensor], Logged | None]:
+        outputs = self._evaluate(self.weights.all(turn), {**inputs, **self.knobs()})
+        return outputs, self.take_further(outputs, self._evaluate.note, turn)
 
-    def evaluate(self, turn: Turn) -> tuple[np.ndarray, list[Tensor]]:
-        """The tally, and the objective's details with a first axis of devices."""
-        tally, *details = self.start_evaluation(turn)
+    def evaluate(self, inputs: Turn, turn: int = 0) -> tuple[np.ndarray, list[Tensor], list[Any]]:
+        """The tally, the objective's details with a first axis of devices, and its own logs."""
+        (tally, *details), logged = self.start_evaluation(inputs, turn)
         (values,) = self.devices.download([tally])
-        return values.double().numpy(), [self.devices.download_rows(part) for part in details]
+        logs = logged[0].unpack(self.devices.download(logged[1])) if logged else []
+        return values.double().numpy(), list(map(self.devices.download_rows, details)), logs
 
     def totals(self, tally: np.ndarray) -> dict[str, float]:
         return dict(zip(self.columns, tally.sum(axis=0).tolist(), strict=True))
 
-    def logging_outputs(self, totals: dict[str, float]) -> list[dict[str, Any]]:
+    def logging_outputs(self, totals: dict[str, float], logs: list[Any]) -> list[dict[str, Any]]:
         """As from a stock criterion, with one entry per batch: some divide by their number."""
+        if self.objective.logs:
+            return [own for own in logs if own is not None]
         sums = {name: totals[name] for name in self.objective.statistics}
         return [sums, *[{}] * (int(totals["batches"]) - 1)]
-
-
-def _replay_policy(static: StaticModel, no_replay: bool) -> Policy:
-    doubtful = static.against(Allows.REPLAY)
-    if doubtful and not no_replay:
-        logger.warning(
-            "every update is traced anew, which is slower: %s may depend on Python values that a "
-            "replayed graph would freeze",
-            ", ".join(doubtful),
-        )
-    return Policy(replay=not (no_replay or doubtful))
-
-
-def build_forward(
-    model: Any,
-    objective: Objective,
-    work: list[Work],
-    devices: Devices,
-    settings: XlaSettings,
-    options: PluginConfig,
-    policy: Policy | None = None,
-) -> Forward:
-    """Rewrite the model, check the result against the original, and move it to the devices."""
-    longest = max(max(shape.lengths) for *_, layout in work for shape in layout.shapes)
-    dtype = torch.bfloat16 if settings.bf16 else torch.float32
-    static = make_static(
-        model, Settings(dtype, longest, options.pack, objective.masked_lm, settings.sparse_tables)
-    )
-    training, survey, layout = work[0]
-    if survey.source.probed and not next(model.parameters()).is_meta:
-        probe(model, objective, survey, options.pack, training)
-    if settings.recompute and not static.recomputes:
-        logger.warning("--checkpoint-activations has no effect on this model")
-    policy = policy or _replay_policy(static, options.no_replay)
-    static.separate.move_to(devices, options.tpu_model_parallel_group_len, policy)
-    weights = Weights(static, devices, settings.shard_weights)
-    return Forward(static, objective, weights, layout.replicas, policy)
-
-
-def group_maker_for(devices: Devices, replicas: int, training: bool) -> GroupMaker:
-    own = replicas_of_host(replicas, devices.count, devices.host, devices.hosts)
-    return GroupMaker(own, padded=True, keep_samples=not training, alone=devices.hosts == 1)

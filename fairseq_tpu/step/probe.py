@@ -1,6 +1,10 @@
 """Before anything compiles, check on the host that our model on our batch is the stock one."""
 
-from dataclasses import dataclass
+import contextlib
+import copy
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,11 +19,15 @@ from fairseq_tpu.family import make_static
 from fairseq_tpu.feeding.groups import unpack_counts, with_counts
 from fairseq_tpu.feeding.survey import Survey
 from fairseq_tpu.modules import dropout
-from fairseq_tpu.modules.static_model import Settings, StaticModel
+from fairseq_tpu.modules.static_model import Allows, Settings
+from fairseq_tpu.step.gpu_habits import WithoutChance
+from fairseq_tpu.step.python_state import Snapshot
+
+logger = logging.getLogger(__name__)
 
 _TOLERANCE = 1e-4
-_GRADIENT_TOLERANCE = 1e-3
-"""Of one weight's gradient, whose rounding does not average out as a loss's does."""
+_TENSOR_TOLERANCE = 1e-3
+"""Of one gradient or buffer, whose rounding does not average out as a loss's does."""
 _ROUNDING_PER_TOKEN = 1e-5
 """A loss near 0 is a difference of logits, and is rounded as coarsely as they are."""
 
@@ -28,18 +36,12 @@ _ROUNDING_PER_TOKEN = 1e-5
 class _Result:
     loss: float
     sample_size: float
-    gradients: dict[str, Tensor]
-
-    @classmethod
-    def of(cls, loss: Tensor, sample_size: Any, model: Any) -> "_Result":
-        if loss.requires_grad:
-            loss.backward()  # fairseq's checkpointing refuses autograd.grad.
-        found = {n: x.grad.to_dense() for n, x in model.named_parameters() if x.grad is not None}
-        model.zero_grad(set_to_none=True)
-        return cls(loss.item(), float(sample_size), found)
+    logged: dict[str, Any]
+    tensors: dict[str, Tensor]
+    """Gradients and state, by what to call them."""
 
 
-def _small_batch(survey: Survey, packed: bool) -> tuple[Batch, Shape]:
+def _small_batch(survey: Survey, packed: bool, filler: bool) -> tuple[Batch, Shape]:
     """A few short examples of different lengths, in a shape with room to spare."""
     lengths = survey.lengths[survey.examples]
     _, firsts = np.unique(lengths.max(axis=1), return_index=True)
@@ -49,10 +51,11 @@ def _small_batch(survey: Survey, packed: bool) -> tuple[Batch, Shape]:
     rows = np.zeros(len(chosen), np.int64) if packed else None
     needed = lengths[chosen].sum(axis=0) if packed else lengths[chosen].max(axis=0)
     room = needed + np.maximum(5, needed // 8)
+    room[1:] += room[1:] == room[0]  # So that a tensor's size shows which field it runs over.
     ceilings = survey.source.ceilings(survey.max_positions)
     if ceilings and not packed:
         room = np.maximum(np.minimum(room, ceilings), needed)
-    shape = Shape(1 + (1 if packed else len(chosen)), tuple(room.tolist()))
+    shape = Shape(filler + (1 if packed else len(chosen)), tuple(room.tolist()))
     return Batch(survey.examples[chosen], rows), shape
 
 
@@ -62,59 +65,151 @@ def _difference(stock: _Result, ours: _Result, tokens: int) -> str | None:
         expected, found = getattr(stock, name), getattr(ours, name)
         if not np.isclose(found, expected, _TOLERANCE, slack, equal_nan=True):
             return f"the {name.replace('_', ' ')} is {found:.7g}, and not {expected:.7g}"
-    norms = {name: float(gradient.norm()) for name, gradient in stock.gradients.items()}
+    norms = {name: float(tensor.norm()) for name, tensor in stock.tensors.items()}
     # Some gradients are nothing but rounding, such as that of a key's bias.
     floor = max(rounding, _TOLERANCE * float(np.median([0, *norms.values()])))
-    for name in dict.fromkeys([*stock.gradients, *ours.gradients]):
-        gap = float((stock.gradients.get(name, 0) - ours.gradients.get(name, 0)).norm())  # type: ignore[union-attr]
-        if gap > floor + _GRADIENT_TOLERANCE * norms.get(name, 0):
-            return f"the gradient of {name}, of norm {norms.get(name, 0):.4g}, is off by {gap:.4g}"
+    nothing = torch.zeros(())
+    for name in {**stock.tensors, **ours.tensors}:
+        gap = float((stock.tensors.get(name, nothing) - ours.tensors.get(name, nothing)).norm())
+        allowed = floor + _TENSOR_TOLERANCE * norms.get(name, 0)
+        if not gap <= allowed and np.isfinite(allowed):
+            return f"{name}, of norm {norms.get(name, 0):.4g}, is off by {gap:.4g}"
     return None
 
 
-def _inputs(static: StaticModel, arrays: dict[str, np.ndarray]) -> dict[str, Tensor]:
-    knobs = {name: torch.tensor([float(knob(0))]) for name, knob in static.knobs.items()}
-    return unpack_counts({key: torch.from_numpy(value) for key, value in arrays.items()}) | knobs
-
-
-def probe(model: Any, objective: Objective, survey: Survey, packed: bool, training: bool) -> None:
-    source = survey.source.for_probe()
-    batch, shape = _small_batch(survey, packed)
-    sample = source.collate(batch, shape, (0,))
-    if not packed:
-        shape = Shape(shape.rows, tuple(map(max, shape.lengths, source.widths(sample))))
-    name = type(model).__name__
-    buffers = [buffer.clone() for buffer in model.buffers()]
-    with (
-        dropout.switched_off(model),
-        torch.random.fork_rng(devices=[]),
-        torch.set_grad_enabled(training),
-    ):
-        static = make_static(
-            model, Settings(torch.float32, max(shape.lengths), packed, objective.masked_lm)
+def _differs(stock: Any, ours: Any) -> bool:
+    try:
+        torch.testing.assert_close(
+            *(torch.as_tensor(x).double() for x in (ours, stock)),
+            rtol=1e-3,
+            atol=1e-4,
+            equal_nan=True,
         )
-        model.train(training)
-        static.root.train(training)
-        torch.manual_seed(0)
-        with source.for_stock_model(sample) as plain:
-            stock_loss, stock_size, _ = objective.criterion(model, plain)
-        stock = _Result.of(stock_loss, stock_size, model)
-        loss: Any = 0
-        sample_size: Any = 0
-        for arrays in with_counts(source, sample, batch, shape):
-            torch.manual_seed(0)
-            static.inputs = _inputs(static, arrays)
-            scores = objective(static, static.inputs)
-            loss, sample_size = loss + scores["loss"], sample_size + scores["sample_size"]
-        ours = _Result.of(loss, sample_size, model)
+    except AssertionError:
+        return True
+    except (TypeError, ValueError, RuntimeError):  # It is no number, and was not computed.
+        return False
+    return False
 
-    if not all(
-        torch.allclose(a, b, equal_nan=True) for a, b in zip(buffers, model.buffers(), strict=True)
-    ):
-        raise UnsupportedError(f"--tpu does not support {name}: its forward pass changes a buffer")
-    if difference := _difference(stock, ours, int(sample.get("ntokens", stock.sample_size))):
+
+class Probe:
+    def __init__(
+        self, model: Any, objective: Objective, survey: Survey, settings: Settings, training: bool
+    ) -> None:
+        self._model, self._objective, self._training = model, objective, training
+        self._source = source = survey.source.for_probe()
+        filler = settings.packed or not objective.logs
+        self._batch, shape = _small_batch(survey, settings.packed, filler)
+        self._sample = source.collate(self._batch, shape, (0,))
+        widths = source.widths(self._sample)
+        self._shape = Shape(shape.rows, tuple(map(max, shape.lengths, widths)))
+        self._settings = replace(
+            settings, dtype=torch.float32, longest=max(self._shape.lengths), sparse_tables=False
+        )
+        self._reported: set[str] = set()
+
+    def run(self, updates: int) -> None:
+        """Raises if the two differ. No tensor or attribute of the model is left changed."""
+        model, learned = self._model, self._settings.learned
+        with Snapshot([model, self._objective.criterion]), torch.random.fork_rng(devices=[]):
+            dropout.switch_off(model)
+            model.train(self._training)
+            self._objective.criterion.train(self._training)
+            self._static = make_static(model, self._settings)
+            stock = self._rounds(self._stock, updates)
+            difference = self._compare(stock, updates)
+            if difference and learned and "time_major" not in learned:
+                learned.clear()
+                learned["time_major"] = True  # A batch norm's rows may be flattened either way.
+                difference = self._compare(stock, updates) and difference
+        if difference is None:
+            return
+        how = f"On {len(self._batch.examples)} examples in the shape {self._shape}, {difference}"
+        if self._settings.packed:
+            names = ", ".join(self._static.against(Allows.PACKING)) or "the criterion"
+            raise UnsupportedError(
+                f"--pack cannot keep examples apart in {names}. {how}; drop --pack"
+            )
         raise UnsupportedError(
-            f"--tpu does not support {name}: padding changes its result. On {len(batch.examples)} "
-            f"examples in the shape {shape}, {difference} as fairseq batches them. Make the "
-            "model ignore padding at the end of a row, or train it without --tpu."
+            f"padding changes its result, or it keeps a tensor that is no buffer. {how} as fairseq "
+            "batches them"
         )
+
+    def _compare(self, stock: list[_Result], updates: int) -> str | None:
+        for expected, found in zip(stock, self._rounds(self._ours, updates), strict=True):
+            tokens = int(self._sample.get("ntokens", expected.sample_size))
+            if difference := _difference(expected, found, tokens):
+                return difference
+            for key in found.logged.keys() & expected.logged.keys() - self._reported:
+                if _differs(expected.logged[key], found.logged[key]):
+                    self._reported.add(key)
+                    logger.warning(
+                        "the criterion's logged %r depends on padding, so it is not a GPU's; the "
+                        "loss and the gradients are",
+                        key,
+                    )
+        return None
+
+    def _rounds(self, score: Callable[[], tuple[Any, ...]], updates: int) -> list[_Result]:
+        """Twice for a user's code, so that what it carries from one batch to the next shows."""
+        static, own = self._static, self._static.has_own_code
+        self._originals = [*static.trained(), *static.fixed()]
+        self._values = [x.detach().clone() if own else x.detach() for x in self._originals]
+        with (
+            Snapshot(static.roots()),
+            WithoutChance() if own else contextlib.nullcontext(),
+            torch.set_grad_enabled(self._training),
+        ):
+            with static.given(self._originals, self._values, {}):
+                self._model.set_num_updates(updates)
+            static.updates = updates
+            return [self._round(score) for _ in range(1 + own)]
+
+    def _round(self, score: Callable[[], tuple[Any, ...]]) -> _Result:
+        static, originals, trained = self._static, self._originals, len(self._static.trained())
+        values = self._values = [
+            value.detach().requires_grad_(self._training and n < trained and original.requires_grad)
+            for n, (value, original) in enumerate(zip(self._values, originals, strict=True))
+        ]
+        with static.given(originals, values, {}) as standing_in:
+            torch.manual_seed(0)
+            before = Snapshot(static.roots())
+            loss, size, logged = score()
+            changed = standing_in.changed()
+            if score == self._ours:
+                before.forget_tensors()
+        if min(changed, default=trained) < trained:
+            raise UnsupportedError(
+                "its forward pass changes a weight that trains; do that in set_num_updates"
+            )
+        known = static.names()
+        names = [known.get(id(original), f"tensor {n}") for n, original in enumerate(originals)]
+        tensors = {f"the gradient of {n}": x.grad for n, x in zip(names, values, strict=True)}
+        for index, value in changed.items():
+            tensors[f"the value of {names[index]}"] = values[index] = value.detach().clone()
+        found = {name: x.to_dense().float().clone() for name, x in tensors.items() if x is not None}
+        return _Result(float(loss), float(size), logged, found)
+
+    def _stock(self) -> tuple[Any, ...]:
+        with self._source.for_stock_model(self._sample) as plain:
+            loss, size, logged = self._objective.criterion(self._model, copy.deepcopy(plain))
+        return _differentiated(loss), size, logged
+
+    def _ours(self) -> tuple[Any, ...]:
+        static, loss, size = self._static, 0.0, 0.0
+        knobs = {
+            name: torch.tensor([float(knob(static.updates))]) for name, knob in static.knobs.items()
+        }
+        for arrays in with_counts(self._source, self._sample, self._batch, self._shape):
+            inputs = {name: torch.from_numpy(values) for name, values in arrays.items()}
+            static.inputs = unpack_counts(inputs) | knobs
+            scores = self._objective(static, static.inputs)
+            loss += _differentiated(scores["loss"])
+            size += float(scores["sample_size"])
+        return loss, size, scores.get("logged", {})
+
+
+def _differentiated(loss: Tensor) -> float:
+    if loss.requires_grad:
+        loss.backward()  # fairseq's checkpointing refuses autograd.grad.
+    return loss.item()

@@ -21,11 +21,12 @@ _MOST_STACKED = 2**18
 """1 MiB in fp32."""
 
 
-def group_by_shape(shapes: Sequence[Sequence[int]]) -> list[list[int]]:
-    """The indices in each stack."""
+def group_by_shape(shapes: Sequence[Sequence[int]], kinds: Sequence[int] = ()) -> list[list[int]]:
+    """The indices in each stack. Tensors of different `kinds` share none."""
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for index, shape in enumerate(shapes):
-        groups[tuple(shape) if math.prod(shape) <= _MOST_STACKED else index].append(index)
+        kind = kinds[index] if kinds else 0
+        groups[(kind, *shape) if math.prod(shape) <= _MOST_STACKED else index].append(index)
     return list(groups.values())
 
 

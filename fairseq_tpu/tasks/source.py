@@ -28,6 +28,10 @@ class Source:
     packable = False
     probed = True
     """Whether to compare the padded model with the stock one at the start."""
+    whole_samples = False
+    """Set for a criterion that runs as it is written, and may read any entry of the stock batch."""
+    shortest = 0
+    """With `whole_samples`, an example that fits every shape."""
     length_flags = "--max-source-positions and --max-target-positions"
     """What limits an example's length."""
 
@@ -76,7 +80,7 @@ class Source:
         return self
 
     def widths(self, sample: Sample) -> tuple[int, ...]:
-        """Per field, how wide the stock batch is, if that may exceed its longest example."""
+        """Per field, how wide the stock batch is, or 0 for no wider than its longest example."""
         return (0,) * self.fields
 
     def pad(self, sample: Sample | None, batch: Batch, shape: Shape) -> list[Arrays]:

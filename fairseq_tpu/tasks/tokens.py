@@ -1,5 +1,6 @@
 """Batches of tokens: translation, language models, and any task whose batches look like theirs."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,14 @@ from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.padding import Packer, pad_to
 from fairseq_tpu.batching.shapes import Shape, round_up
 from fairseq_tpu.errors import UnsupportedError, UsageError
+from fairseq_tpu.tasks.extras import Extra, flattened
 from fairseq_tpu.tasks.source import Arrays, Sample, Source
 
 _SIDES = ("source", "target")
+
+
+def _tensors(sample: Sample) -> dict[str, Any]:
+    return {**sample["net_input"], "target": sample.get("target")}
 
 
 class TokenSource(Source):
@@ -24,27 +30,57 @@ class TokenSource(Source):
         sample = dataset.collater([dataset[0]])
         self._check_form(sample)
         self._has_lengths = "src_lengths" in sample["net_input"]
+        inputs, shape = sample["net_input"], getattr(sample.get("target"), "shape", None)
         self._aligned: list[tuple[str, ...]] = [("src_tokens", "target")]
         """Per field, the tensors whose columns go together. The first shows where padding is."""
-        if "prev_output_tokens" in sample["net_input"]:
+        if "prev_output_tokens" in inputs and shape == inputs["prev_output_tokens"].shape:
             self._aligned = [("src_tokens",), ("target", "prev_output_tokens")]
+        elif shape != inputs["src_tokens"].shape:  # A label for each row, say.
+            self._aligned, self.packable = [("src_tokens",)], False
         self.fields = len(self._aligned)
+        self._known = {"sample.net_input", "sample.ntokens", "sample.nsentences"}
+        for name in ("src_lengths", *(name for names in self._aligned for name in names)):
+            self._known |= {f"net_input.{name}", f"sample.{name}"}
+        self._has_further_inputs = any(f"net_input.{name}" not in self._known for name in inputs)
 
     def _check_form(self, sample: Any) -> None:
         inputs = sample.get("net_input") if isinstance(sample, dict) else None
         if not isinstance(inputs, dict) or "src_tokens" not in inputs or "ntokens" not in sample:
             problem = "lack `net_input.src_tokens` or `ntokens`"
-        elif extra := set(inputs) - {"src_tokens", "src_lengths", "prev_output_tokens"}:
-            problem = f"hold {', '.join(sorted(extra))}, which we do not know how to pad"
         elif inputs["src_tokens"].dim() != 2 or inputs["src_tokens"].is_floating_point():
             problem = "have a source that is not made of tokens"
-        elif getattr(sample.get("target"), "shape", None) != (
-            inputs["prev_output_tokens" if "prev_output_tokens" in inputs else "src_tokens"].shape
-        ):
-            problem = "do not have one target for each position"
         else:
             return
         raise UnsupportedError(f"the batches of {type(self.dataset).__name__} {problem}")
+
+    @functools.cached_property
+    def _extras(self) -> dict[str, Extra]:
+        """Their forms show in how they vary over a few batches."""
+        if not (self.whole_samples or self._has_further_inputs):
+            return {}
+        items = [
+            self.dataset[n] for n in np.linspace(0, len(self.dataset) - 1, 6).astype(int).tolist()
+        ]
+        samples = [self.dataset.collater(own) for own in (*([item] for item in items), items)]
+        sizes = [(len(own["net_input"]["src_tokens"]), *self.widths(own)) for own in samples]
+        entries, extras = list(map(flattened, samples)), {}
+        for name in (name for name in entries[0] if name not in self._known):
+            extra = Extra.of([own.get(name) for own in entries], sizes, self.pad_index)
+            if extra is None and name.startswith("net_input.") and entries[0][name] is not None:
+                raise UnsupportedError(f"its batches hold {name}, which we do not know how to pad")
+            if extra is not None and (self.whole_samples or name.startswith("net_input.")):
+                extras[name] = extra
+        return extras
+
+    def _padded_extras(self, sample: Sample | None, batch: Batch, shape: Shape) -> Arrays:
+        values = flattened(sample) if sample else {}
+        if batch.rows is not None and self._has_further_inputs:
+            raise UnsupportedError("--pack cannot pack the further inputs of this task's batches")
+        return {
+            name: extra.padded(values.get(name), shape)
+            for name, extra in self._extras.items()
+            if batch.rows is None or not extra.empty.ndim
+        }
 
     def lengths(self, max_positions: Any) -> np.ndarray:
         data = self.dataset
@@ -88,18 +124,18 @@ class TokenSource(Source):
         return sample
 
     def widths(self, sample: Sample) -> tuple[int, ...]:
-        return (sample["net_input"]["src_tokens"].size(1), sample["target"].size(1))[: self.fields]
+        return tuple(_tensors(sample)[names[0]].size(1) for names in self._aligned)
 
     def _field(self, sample: Sample | None, batch: Batch, field: int) -> Arrays:
         names = self._aligned[field]
         if sample is None:
             return {name: np.zeros((0, 0), np.int64) for name in names}
-        tensors = {**sample["net_input"], "target": sample["target"]}
+        tensors = _tensors(sample)
         order = sample.get("packing_order", slice(len(batch.examples)))
         return {name: tensors[name].numpy().astype(np.int64)[order] for name in names}
 
     def pad(self, sample: Sample | None, batch: Batch, shape: Shape) -> list[Arrays]:
-        arrays: Arrays = {}
+        arrays = self._padded_extras(sample, batch, shape)
         for field, length in enumerate(shape.lengths):
             tokens, size = self._field(sample, batch, field), (shape.rows, length)
             real = next(iter(tokens.values())) != self.pad_index
@@ -125,11 +161,11 @@ class TokenSource(Source):
         return [arrays]
 
     def count(self, sample: Sample, batch: Batch, shape: Shape) -> dict[str, int]:
-        tensors = {**sample["net_input"], "target": sample["target"]}
+        tensors = _tensors(sample)
         rows = len(batch.examples) if batch.rows is None else int(batch.rows[-1]) + 1
         return {
             "ntokens": int(sample["ntokens"]),
-            "nsentences": len(sample["target"]),
+            "nsentences": len(tensors["src_tokens"]),
             "real_slots": sum(
                 np.count_nonzero(tensors[names[0]].numpy() != self.pad_index)
                 for names in self._aligned

@@ -13,6 +13,7 @@ from fairseq.logging import metrics
 from fairseq.trainer import Trainer
 
 from fairseq_tpu.batching.deal import Layout
+from fairseq_tpu.family import runs_as_written
 from fairseq_tpu.feeding.groups import Group, GroupMaker
 from fairseq_tpu.feeding.iterator import GroupIterator
 from fairseq_tpu.feeding.loader import Loader
@@ -39,6 +40,7 @@ class BaseTrainer(Trainer):
         self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
     ) -> None:
         super().__init__(cfg, task, model, criterion, quantizer)
+        self._ema: Any = None
         self.command = resuming.command_digest(self.cfg)
         self.options = options_of(self.cfg)
         task.plugin_options = self.options
@@ -48,7 +50,9 @@ class BaseTrainer(Trainer):
         self.replicas = count_replicas(self.options, self.device_count())
         task.replicas = self.replicas
         self.writer, self.stopper = Writer(self.process.lock), Stopper(self)
-        self.surveyor = Surveyor(self.cfg, self.options, task, model, self.replicas)
+        self.surveyor = Surveyor(
+            self.cfg, self.options, task, model, self.replicas, runs_as_written(criterion, model)
+        )
         self.train_iterator: GroupIterator | None = None
         self._valid_iterator: GroupIterator | None = None
         self.epoch_iterator: Any = None
@@ -120,7 +124,9 @@ class BaseTrainer(Trainer):
         # fairscale's sharded state can only be read by all ranks together.
         sharded = self.is_fsdp or self.cfg.distributed_training.zero_sharding == "os"
         if not self.cfg.checkpoint.no_save and not sharded:
+            ema = self._ema  # It starts from the weights at its first use, and this is none.
             check_can_save(self.state_dict(), self.cfg.checkpoint.save_dir)
+            self._ema = ema
         self.prepare()
         self.stopper.listen()
         self.started = True
@@ -216,5 +222,14 @@ class BaseTrainer(Trainer):
 
         if self.data_parallel_world_size > 1:
             self.optimizer  # noqa: B018 (building it wraps the model, which all ranks must do)
-        with replaced(checkpoint_utils, "load_checkpoint_to_cpu", load_and_adapt):
+        model, tell = self.get_model(), self.get_model().set_num_updates
+        with (
+            replaced(checkpoint_utils, "load_checkpoint_to_cpu", load_and_adapt),
+            # The saved model was last told one less, and is yet to act on this count.
+            replaced(
+                model,
+                "set_num_updates",
+                lambda updates: tell(max(0, updates - (not reset_optimizer))),
+            ),
+        ):
             return super().load_checkpoint(filename, reset_optimizer, *args, **kwargs)

@@ -22,10 +22,10 @@ from fairseq_tpu.feeding.loader import Loader
 from fairseq_tpu.feeding.survey import Survey, Surveyor
 from fairseq_tpu.job import XlaSettings, count_replicas, options_of, set_everywhere
 from fairseq_tpu.patches import replaced
-from fairseq_tpu.step.forward import build_forward, group_maker_for
+from fairseq_tpu.step.building import Builder, group_maker_for
 from fairseq_tpu.tasks.context_window import Windows
 from fairseq_tpu.training.hosts import Hosts
-from fairseq_tpu.training.task_hooks import check_hooks
+from fairseq_tpu.training.task_hooks import own_hooks
 from fairseq_tpu.training.validation import validate_group
 from fairseq_tpu.xla.devices import Devices
 
@@ -34,14 +34,20 @@ logger = logging.getLogger(__name__)
 
 class _Evaluator:
     def __init__(
-        self, cfg: Any, task: Any, model: Any, devices: Devices, settings: XlaSettings
+        self,
+        cfg: Any,
+        task: Any,
+        model: Any,
+        objective: Objective,
+        devices: Devices,
+        settings: XlaSettings,
     ) -> None:
         self.cfg, self.model, self.devices, self.settings = cfg, model, devices, settings
-        self.options = options_of(cfg)
+        self.options, self.objective = options_of(cfg), objective
         self.replicas = count_replicas(self.options, devices.count)
-        self.surveyor = Surveyor(cfg, self.options, task, model, self.replicas)
+        self.surveyor = Surveyor(cfg, self.options, task, model, self.replicas, objective.logs)
 
-    def start(self, objective: Objective, surveys: Sequence[Survey]) -> None:
+    def start(self, job: Any, surveys: Sequence[Survey]) -> None:
         self._layout = self.surveyor.validation_layout(surveys, named=True)
         logger.info(
             "shapes for each of %d replicas: %s",
@@ -49,9 +55,12 @@ class _Evaluator:
             " ".join(map(str, self._layout.shapes)),
         )
         work = [(False, surveys[0], self._layout)]
-        self.forward = build_forward(
-            self.model, objective, work, self.devices, self.settings, self.options
+        builder = Builder(
+            job, self.model, self.objective, self.devices, self.settings, self.options
         )
+        self.model.eval()
+        self.objective.criterion.eval()
+        self.forward = builder.build(work, updates=0)
 
     def groups(self, survey: Survey) -> Any:
         def open_loader(make: Callable[[int], Group], steps: range) -> Loader:
@@ -76,14 +85,18 @@ def validate(
         [cfg.common_eval.path], overrides, suffix=cfg.checkpoint.checkpoint_suffix
     )
     set_everywhere(saved, tpu=False)
-    check_hooks(task, saved.task._name)
+    if "valid_step" in own_hooks(task):
+        raise UnsupportedError(
+            f"--task {saved.task._name} has a valid_step of its own, which runs on the "
+            "host; drop --tpu"
+        )
     criterion = task.build_criterion(saved.criterion)
     subsets = cfg.dataset.valid_subset.split(",")
     for subset in subsets:
         task.load_dataset(subset, combine=False, epoch=1, task_cfg=saved.task)
-    evaluator = _Evaluator(cfg, task, model, devices, settings)
+    evaluator = _Evaluator(cfg, task, model, objective_for(criterion, model), devices, settings)
     surveys = [evaluator.surveyor.survey(subset, training=False) for subset in subsets]
-    evaluator.start(objective_for(criterion, model), surveys)
+    evaluator.start(saved, surveys)
     for survey in surveys:
         progress = progress_bar.progress_bar(
             evaluator.groups(survey),
@@ -95,7 +108,7 @@ def validate(
         outputs = [
             x
             for group in progress
-            for x in validate_group(evaluator.forward, group, task, model, hosts)
+            for x in validate_group(evaluator.forward, group, task, model, hosts)[0]
         ]
         with metrics.aggregate() as meters:
             task.reduce_metrics(outputs, criterion)
@@ -121,7 +134,7 @@ class _ScoredText:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for group in self._groups:
-            samples = list(filter(None, group.samples.values()))
+            samples = [x for own in group.samples for x in own.values() if x]
             yield {
                 "net_input": None,
                 "id": torch.cat([sample["id"] for sample in samples]),
@@ -131,10 +144,9 @@ class _ScoredText:
 
     def _hypotheses(self, group: Group) -> Iterator[list[dict[str, Tensor]]]:
         pad = self._forward.objective.criterion.padding_idx
-        for turn, replicas in zip(group.turns, group.replicas, strict=True):
-            _, (nll,) = self._forward.evaluate(turn)
-            for replica, own in zip(replicas, nll, strict=True):
-                sample = group.samples[replica]
+        for turn, samples in zip(group.turns, group.samples, strict=True):
+            _, (nll,), _ = self._forward.evaluate(turn)
+            for sample, own in zip(samples.values(), nll, strict=True):
                 for target, row in zip(sample["target"] if sample else (), own, strict=False):
                     scored = (target != pad).nonzero()[:, 0]
                     if len(scored):
@@ -164,11 +176,12 @@ def evaluate_language_model(cfg: Any, devices: Devices, settings: XlaSettings, m
                 np.arange(len(dataset)), dataset, max_positions, True
             )
             windows = Windows(dataset, kept, cfg.eval_lm.context_window, cfg.task.tokens_per_sample)
-            evaluator = _Evaluator(cfg, task, model, devices, settings)
+            objective = TokenScores(CrossEntropyCriterion(task, False), model)
+            evaluator = _Evaluator(cfg, task, model, objective, devices, settings)
             survey = evaluator.surveyor.survey_of(
                 cfg.dataset.gen_subset, windows, training=False, filtered=True
             )
-            evaluator.start(TokenScores(CrossEntropyCriterion(task, False), model), [survey])
+            evaluator.start(saved, [survey])
             return _ScoredText(evaluator, survey)
 
         task.eval_lm_dataloader = batches

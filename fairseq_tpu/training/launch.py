@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch.multiprocessing import ProcessExitedException
 
 import fairseq_tpu
 from fairseq_tpu import job
-from fairseq_tpu.errors import Refusal, UnsupportedError, UsageError
+from fairseq_tpu.errors import Reasons, Refusal, UnsupportedError, UsageError
 from fairseq_tpu.options import PluginConfig
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.saving.lock import lock_save_dir
@@ -26,6 +27,7 @@ from fairseq_tpu.training.xla_trainer import XlaTrainer
 from fairseq_tpu.xla.devices import Devices, keep_compiled_graphs, open_devices, use_full_precision
 
 _PORT = 12390
+_MOST_VIRTUAL_DEVICES = 8
 
 Main = Callable[..., Any]
 
@@ -40,8 +42,11 @@ def meet_hosts(devices: Devices, options: PluginConfig) -> Hosts:
 def start_xla(cfg: DictConfig) -> tuple[Devices, job.XlaSettings, Hosts]:
     """From here on the config describes the host's side."""
     settings, options = job.take_xla_settings(cfg), job.options_of(cfg)
-    devices = open_devices(cfg.distributed_training.distributed_world_size)
-    job.count_replicas(options, devices.count)
+    virtual = cfg.distributed_training.distributed_world_size
+    most = math.lcm(_MOST_VIRTUAL_DEVICES, options.tpu_model_parallel_group_len)
+    devices = open_devices(most if virtual > most and virtual % most == 0 else virtual)
+    job.settle_replicas(cfg, devices.count)
+    job.count_replicas(job.options_of(cfg), devices.count)
     if options.parity:
         use_full_precision()
     keep_compiled_graphs(devices, options.compile_cache, "highest" if options.parity else "default")
@@ -96,6 +101,8 @@ def _run_on_xla(cfg: DictConfig, main: Main, **kwargs: Any) -> None:
     devices, settings, hosts = start_xla(cfg)
     failure = None
     try:
+        if command != "train":
+            Reasons(settings.refused).raise_any()
         if command == "validate":
             evaluation.validate(cfg, devices, settings, hosts, **kwargs)
         elif command == "eval_lm":

@@ -16,6 +16,7 @@ from fairseq_tpu.job import uses_legacy_ddp
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.training import rawloss
 from fairseq_tpu.training.base_trainer import BaseTrainer
+from fairseq_tpu.training.replica_buffers import ReplicaBuffers
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +27,8 @@ class ReferenceTrainer(BaseTrainer):
         self._our_batches = True
         self._pending: list[tuple[int, list[tuple[int, Any, Any]]]] = []
         """Per update, each batch's replica, loss and sample size."""
+        ranks = self.data_parallel_world_size
+        self._buffers = ReplicaBuffers(self.get_model(), self.get_criterion(), ranks, self.replicas)
         if self.options.parity:
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
 
@@ -70,7 +73,7 @@ class ReferenceTrainer(BaseTrainer):
     def _by_replica(self, groups: list[Any]) -> list[tuple[int, Any]]:
         if not self._our_batches:
             return [(self.data_parallel_rank, sample) for sample in groups]
-        work = [pair for group in groups for pair in group.samples.items()]
+        work = [pair for group in groups for own in group.samples for pair in own.items()]
         if self.data_parallel_world_size == 1:
             work = [pair for pair in work if pair[1] is not None]
         # fairseq discards a rank's statistics if its last batch is empty.
@@ -104,7 +107,10 @@ class ReferenceTrainer(BaseTrainer):
             place, calls = calls % len(replicas), calls + 1
             if place and replicas[place] != replicas[place - 1]:
                 self._set_seed()  # Each GPU begins an update from the same seed.
-            with self._for_stock_model(self.train_iterator, sample) as plain:
+            with (
+                self._for_stock_model(self.train_iterator, sample) as plain,
+                self._buffers.of(replicas[place]),
+            ):
                 loss, size, logged = train_step(sample=plain, ignore_grad=ignore_grad, **kwargs)
             if ignore_grad:
                 return loss, 0, {key: value * 0 for key, value in logged.items()}
@@ -135,9 +141,10 @@ class ReferenceTrainer(BaseTrainer):
                 return valid_step(plain, *args, **kwargs)
 
         with replaced(self.task, "valid_step", step):
-            for own in sample.samples.values():
+            for replica, own in (pair for turn in sample.samples for pair in turn.items()):
                 if own is not None or self.data_parallel_world_size > 1:
-                    super().valid_step(own, raise_oom)
+                    with self._buffers.of(replica):
+                        super().valid_step(own, raise_oom)
         return None
 
     def flush(self) -> None:

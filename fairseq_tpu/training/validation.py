@@ -3,33 +3,57 @@
 from typing import Any
 
 import numpy as np
+from torch.utils import _pytree as pytree
 
 from fairseq_tpu.feeding.groups import Group
 from fairseq_tpu.step.forward import Forward
+from fairseq_tpu.tasks.source import Source
 from fairseq_tpu.training.hosts import Hosts
+
+Validated = tuple[list[dict[str, Any]], float]
+"""Logging outputs as from the stock criterion, and their sample size."""
 
 
 def validate_group(
     forward: Forward, group: Group, task: Any, host_model: Any, hosts: Hosts
-) -> list[dict[str, Any]]:
-    """Logging outputs as from the stock criterion; the first has the sums of all batches."""
+) -> Validated:
     tally: Any = 0
+    logs: list[Any] = []
     on_host = []
-    for turn, replicas in zip(group.turns, group.replicas, strict=True):
-        part, details = forward.evaluate(turn)
-        tally = tally + part
-        for device, replica in enumerate(replicas if details else ()):
-            if (sample := group.samples[replica]) is not None:
+    if forward.has_own_code:
+        host_model.eval()
+        forward.objective.criterion.eval()
+    for turn, samples in zip(group.turns, group.samples, strict=True):
+        part, details, own_logs = forward.evaluate(turn, forward.turn_of(samples))
+        tally, logs = tally + part, logs + own_logs
+        for device, sample in enumerate(samples.values()):
+            if sample is not None and details:
                 own = [detail[device] for detail in details]
                 on_host.append(forward.objective.host_statistics(sample, own))
-    if getattr(task.cfg, "eval_bleu", False):
-        for sample in filter(None, group.samples.values()):
-            logged = task.valid_step(sample, host_model, forward.objective.criterion)[2]
-            on_host.append({key: value for key, value in logged.items() if key.startswith("_bleu")})
-    outputs = forward.logging_outputs(forward.totals(tally))
+            if sample is not None and getattr(task.cfg, "eval_bleu", False):
+                logged = task.valid_step(sample, host_model, forward.objective.criterion)[2]
+                on_host.append({k: value for k, value in logged.items() if k.startswith("_bleu")})
+    totals = forward.totals(tally)
+    outputs = forward.logging_outputs(totals, logs)
     plain = {key: np.asarray(value).tolist() for key, value in _add_up(on_host).items()}
-    outputs[0].update(_add_up(hosts.gather(plain)))
-    return outputs
+    for first in outputs[:1]:
+        first.update(_add_up(hosts.gather(plain)))
+    return outputs, totals["sample_size"]
+
+
+def validate_on_host(
+    group: Group, source: Source, task: Any, model: Any, criterion: Any, hosts: Hosts
+) -> Validated:
+    """A task's own valid_step may do anything with the model, so it gets the host's."""
+    criterion.eval()
+    results = []
+    for sample in filter(None, (own for samples in group.samples for own in samples.values())):
+        with source.for_stock_model(sample) as plain:
+            results.append(task.valid_step(plain, model, criterion)[1:])
+    if hosts.count > 1:
+        plain = pytree.tree_map(lambda x: x.tolist() if hasattr(x, "tolist") else x, results)
+        results = [result for own in hosts.gather(plain) for result in own]
+    return [logged for _, logged in results], sum(float(size) for size, _ in results)
 
 
 def _add_up(parts: list[dict[str, Any]]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """With `--tpu`: fairseq's training loop over our compiled update."""
 
+import contextlib
 import logging
 import math
 import sys
@@ -14,23 +15,31 @@ from fairseq.logging import metrics
 from fairseq_tpu.batching.deal import Layout
 from fairseq_tpu.batching.shapes import Shape
 from fairseq_tpu.chips import peak_flops
-from fairseq_tpu.family import objective_for
+from fairseq_tpu.errors import Reasons
+from fairseq_tpu.family import make_static, objective_for
 from fairseq_tpu.feeding.groups import Group, GroupMaker
 from fairseq_tpu.feeding.loader import Loader
 from fairseq_tpu.job import lookup
-from fairseq_tpu.optim.rules import rule_for
+from fairseq_tpu.modules.static_model import Settings
+from fairseq_tpu.optim.lookup import rules_for
+from fairseq_tpu.optim.rules import Rule
 from fairseq_tpu.patches import replaced
-from fairseq_tpu.step.forward import Forward, Work, build_forward, group_maker_for
+from fairseq_tpu.step.building import Builder, Work, flag_of, group_maker_for
+from fairseq_tpu.step.ema import Average
+from fairseq_tpu.step.forward import Forward
+from fairseq_tpu.step.host_code import HostCode
+from fairseq_tpu.step.python_state import Snapshot
 from fairseq_tpu.step.update import Report, Updater
 from fairseq_tpu.training import rawloss
 from fairseq_tpu.training.agreement import confirm_same_job
 from fairseq_tpu.training.base_trainer import BaseTrainer
+from fairseq_tpu.training.hosts import Hosts
 from fairseq_tpu.training.output import write_whole
 from fairseq_tpu.training.profiling import Profile
 from fairseq_tpu.training.stopping import DivergedError
 from fairseq_tpu.training.summary import Summary
-from fairseq_tpu.training.task_hooks import check_hooks
-from fairseq_tpu.training.validation import validate_group
+from fairseq_tpu.training.task_hooks import TrainStep, check_hooks, own_hooks
+from fairseq_tpu.training.validation import validate_group, validate_on_host
 from fairseq_tpu.xla import diagnostics
 from fairseq_tpu.xla.program import Policy
 
@@ -40,7 +49,7 @@ _UPDATES_AHEAD = 2
 
 
 def largest_first(layout: Layout) -> list[Shape]:
-    return sorted(layout.shapes, key=lambda shape: (shape.slots, shape.lengths), reverse=True)
+    return sorted(layout.compiled(), key=lambda shape: (shape.slots, shape.lengths), reverse=True)
 
 
 class XlaTrainer(BaseTrainer):
@@ -53,8 +62,11 @@ class XlaTrainer(BaseTrainer):
         process = self.process
         assert process.devices is not None
         self.devices, self.settings, self.hosts = process.devices, process.settings, process.hosts
-        self.objective = objective_for(criterion, model)
-        check_hooks(task, cfg.task._name)
+        self._reasons, self._own_hooks = Reasons(self.settings.refused), own_hooks(task)
+        with self._reasons.about(flag_of(cfg, "criterion")):
+            self.objective = objective_for(criterion, model)
+        with self._reasons.about(flag_of(cfg, "task")):
+            check_hooks(task, cfg.ema.store_ema)
         with replaced(torch.cuda, "is_available", lambda: False):
             super().__init__(cfg, task, model, criterion, quantizer)
         self.summary = Summary()
@@ -62,6 +74,7 @@ class XlaTrainer(BaseTrainer):
         self._pending: list[tuple[int, Report]] = []
         """The reports of the updates since the last log point. The newest are on the devices."""
         self._skipped_in_a_row = 0
+        self._average: Average | None = None
         self._host_weights_at = self._host_optimizer_at = -1
 
     @property
@@ -103,8 +116,23 @@ class XlaTrainer(BaseTrainer):
         self.move_to_devices()
         self.compile_all()
 
+    def get_train_iterator(self, *args: Any, **kwargs: Any) -> Any:
+        with self._reasons.about():
+            return super().get_train_iterator(*args, **kwargs)
+        self._rules()
+        with self._reasons.about(flag_of(self.cfg, "model")):
+            make_static(self.get_model(), Settings())
+        self._reasons.raise_any()
+
+    def _hooks_running(self) -> contextlib.AbstractContextManager[None]:
+        if not (self.started and self.forward.has_own_code):
+            return contextlib.nullcontext()
+        self._host_weights_at = -1
+        return self._host_code.running()
+
     def begin_epoch(self, epoch: int) -> None:
-        super().begin_epoch(epoch)
+        with self._hooks_running():
+            super().begin_epoch(epoch)
         # A speed meter drops its first value, and ours come a log interval at a time.
         with metrics.aggregate("train_inner"):
             for name, priority, digits in (("wps", 90, 1), ("ups", 100, 2)):
@@ -117,25 +145,63 @@ class XlaTrainer(BaseTrainer):
     def work(self) -> list[Work]:
         assert self.train_iterator is not None
         work = [(True, self.train_iterator.survey, self.train_iterator.layout)]
-        return work + [(False, s, self.validation_layout) for s in self.validation_surveys()[:1]]
+        on_devices = self.validation_surveys()[: "valid_step" not in self._own_hooks]
+        return work + [(False, survey, self.validation_layout) for survey in on_devices]
+
+    def _rules(self) -> list[Rule]:
+        with self._reasons.about(flag_of(self.cfg, "optimizer")):
+            return rules_for(self.optimizer)
+        return []
 
     def move_to_devices(self, policy: Policy | None = None) -> None:
-        rule = rule_for(self.optimizer)
+        rules, model, now = self._rules(), self.get_model(), self.get_num_updates()
         clip_norm, seed = self.cfg.optimization.clip_norm, self.cfg.common.seed
-        self.settings = replace(self.settings, sparse_tables=rule.is_sparse and not clip_norm)
-        self.forward = build_forward(
-            self.get_model(),
-            self.objective,
-            self.work(),
-            self.devices,
-            self.settings,
-            self.options,
-            policy,
+        sparse = (
+            len(rules) == 1 and rules[0].is_sparse and not (clip_norm or self.cfg.ema.store_ema)
         )
-        if lookup(self.cfg, "task.eval_bleu"):
+        self.settings = replace(self.settings, sparse_tables=sparse)
+        with self._reasons.about():
+            if not hasattr(self, "objective"):
+                self._reasons.raise_any()
+            job = (self.cfg, model, self.objective, self.devices, self.settings, self.options)
+            builder = Builder(*job, rules, has_hooks=bool(self._own_hooks - {"valid_step"}))
+            self.forward = builder.build(self.work(), now, policy)
+            self._step = TrainStep(self.task, model, self.get_criterion(), self.optimizer)
+            self._host_code = HostCode(
+                self.forward.static, self.forward.weights, self.forward.policy
+            )
+            with self._reasons.about(flag_of(self.cfg, "task" if self._own_hooks else "model")):
+                self._rehearse_hooks(compiling=False)
+        self._reasons.raise_any()
+        if "valid_step" in self._own_hooks:
+            logger.warning("the task's own valid_step runs on the host, while the devices wait")
+        elif lookup(self.cfg, "task.eval_bleu"):
             logger.warning("--eval-bleu decodes on the host, while the devices wait")
-        self.forward.num_updates = self._host_weights_at = self.get_num_updates()
-        self.updater = Updater(self.forward, self.optimizer, rule, self.settings, clip_norm, seed)
+        self._host_weights_at = now
+        self.updater = Updater(self.forward, rules, self.settings, clip_norm, seed)
+        if self.cfg.ema.store_ema:
+            begun = self._ema is not None or self.cfg.ema.ema_seed_model is not None
+            self._average = Average(
+                self.ema, model, self.forward.weights, self.forward.policy, begun
+            )
+
+    def _rehearse_hooks(self, compiling: bool) -> None:
+        """Those of the next two updates, since many do nothing in the first."""
+        with Snapshot([*self.forward.static.roots(), self.task]):
+            for ahead in range(2 * self.forward.has_own_code):
+                with self._host_code.running(rehearsal=True, compiling=compiling):
+                    self._step(self._host_code, self.get_num_updates() + ahead, lambda: None)
+
+    def _update(self, groups: list[Group], rehearsal: bool = False) -> Report:
+        if not self.forward.has_own_code:
+            return self.updater.update(groups, rehearsal)
+
+        def around(work: Callable[[], None]) -> dict[str, Any]:
+            with self._host_code.running(rehearsal):
+                return self._step(self._host_code, self.forward.num_updates, work)
+
+        self._set_seed()
+        return self.updater.update(groups, rehearsal, around)
 
     def compile_all(self) -> None:
         """Run each graph once on filler, largest first, so that a lack of memory shows now."""
@@ -145,22 +211,26 @@ class XlaTrainer(BaseTrainer):
                 group = self.forward.upload(
                     self.group_maker(training).filler(survey.source, layout, shape)
                 )
-                if training:
-                    self._rehearse(group)
-                else:
-                    self.forward.evaluate(group.turns[0])
+                with Snapshot([*self.forward.static.roots(), self.task]):
+                    self._rehearse(group, training)
+        self._rehearse_hooks(compiling=True)
+        if self._average is not None:
+            self._average.run(decay=1.0)
         if self.devices.hosts > 1 and self.always_call_state_dict_during_save_checkpoint:
             self.forward.weights.copy_to_host()  # On a pod, that takes graphs too.
-            self.updater.state.copy_to_host()
+            self.updater.optimizer.state.copy_to_host()
         self.forward.policy.starting = False
         self.summary.graphs_at_start, seconds = diagnostics.compiles()
         logger.info("compiled %d graphs in %.1f s", self.summary.graphs_at_start, seconds)
 
-    def _rehearse(self, filler: Group) -> None:
+    def _rehearse(self, filler: Group, training: bool) -> None:
+        if not training:
+            validate_group(self.forward, filler, self.task, self.get_model(), Hosts())
+            return
         now = self.get_num_updates()
         later = {start for start in self.forward.static.phase_starts if start > now}
         for self.forward.num_updates in sorted({now, *later}, reverse=True):
-            self.devices.download(self.updater.update([filler], rehearsal=True))
+            self.devices.download(self._update([filler], rehearsal=True).tensors)
 
     @metrics.aggregate("train")
     def train_step(self, samples: list[Group], raise_oom: bool = False) -> dict[str, Any]:
@@ -168,8 +238,11 @@ class XlaTrainer(BaseTrainer):
             began = time.perf_counter()
             metrics.log_start_time("train_wall", priority=800, round=0)
             self.forward.num_updates = self.get_num_updates()
-            report = self.updater.update(samples)
+            report = self._update(samples)
             self.set_num_updates(self.get_num_updates() + 1)
+            if self._average is not None:
+                self._average.update(self.get_num_updates())
+                metrics.log_scalar("ema_decay", self.ema.get_decay(), 0, priority=10000, round=5)
             self._pending.append((self.get_num_updates(), report))
             self._keep_near_the_devices()
             metrics.log_stop_time("train_wall")
@@ -181,27 +254,25 @@ class XlaTrainer(BaseTrainer):
     def _keep_near_the_devices(self) -> None:
         """Far ahead, the host would block in torch_xla with the GIL, deaf to signals and peers."""
         if len(self._pending) > _UPDATES_AHEAD:
-            update, report = self._pending[-1 - _UPDATES_AHEAD]
-            tally, norm = self.devices.download(report)
-            self._pending[-1 - _UPDATES_AHEAD] = update, (tally, norm)
+            _, report = self._pending[-1 - _UPDATES_AHEAD]
+            report.tensors = self.devices.download(report.tensors)
 
     def flush(self) -> None:
         if not self._pending:
             return
         began = time.perf_counter()
         pending, self._pending = self._pending, []
-        skipped = []
         with metrics.aggregate("train"), metrics.aggregate("train_inner"):
             metrics.log_start_time("train_wall", priority=800, round=0)
-            values = self.devices.download([part for _, report in pending for part in report])
+            for _, report in pending[-_UPDATES_AHEAD:]:
+                report.tensors = self.devices.download(report.tensors)
             metrics.log_stop_time("train_wall")
-            for (update, _), tally, norm in zip(pending, values[::2], values[1::2], strict=True):
-                if not self._log_update(update, tally.double().numpy(), norm[0]):
-                    skipped.append(update)
+            skipped = [update for update, report in pending if not self._log_update(update, report)]
         self.summary.working += time.perf_counter() - began
         self._note_skipped(skipped, [update for update, _ in pending])
 
-    def _log_update(self, update: int, tally: Any, norm: torch.Tensor) -> bool:
+    def _log_update(self, update: int, report: Report) -> bool:
+        tally, norm = report.tensors[0].double().numpy(), report.tensors[1][0]
         losses, sizes = (tally[:, self.forward.columns.index(c)] for c in ("loss", "sample_size"))
         if self.hosts.index == 0:
             rawloss.print_update(self.options, update, losses.tolist(), sizes.tolist(), "xla:0")
@@ -209,7 +280,9 @@ class XlaTrainer(BaseTrainer):
         self.summary.totals.update(totals)
         self._log_flops(totals["teraflops"])
         if math.isfinite(norm) and totals["sample_size"]:
-            outputs = self.forward.logging_outputs(totals)
+            outputs = self.forward.logging_outputs(totals, report.logs())
+            if not self.objective.logs and any(report.additions):
+                outputs = [{**own, **report.additions[-1]} for own in outputs]
             self._reduce_and_log_stats(outputs, totals["sample_size"], norm)
         return math.isfinite(norm)
 
@@ -242,16 +315,26 @@ class XlaTrainer(BaseTrainer):
             write_whole(diagnostics.metrics_report(), sys.stdout)
 
     def begin_valid_epoch(self, epoch: int) -> None:
-        super().begin_valid_epoch(epoch)
-        if lookup(self.cfg, "task.eval_bleu"):
+        self.flush()
+        with self._hooks_running():
+            super().begin_valid_epoch(epoch)
+        if "valid_step" in self._own_hooks:
+            self.writer.wait()  # It may change the host's weights for a while.
+        if "valid_step" in self._own_hooks or lookup(self.cfg, "task.eval_bleu"):
             self._copy_to_host(optimizer=False)
 
     @metrics.aggregate("valid")
     def valid_step(self, sample: Group, raise_oom: bool = False) -> None:
         self.stopper.stop_if_asked()
-        outputs = validate_group(self.forward, sample, self.task, self.get_model(), self.hosts)
-        if outputs[0]["sample_size"]:
-            self._reduce_and_log_stats(outputs, outputs[0]["sample_size"])
+        task, model, hosts = self.task, self.get_model(), self.hosts
+        if "valid_step" in self._own_hooks:
+            assert self._valid_iterator is not None
+            source, criterion = self._valid_iterator.survey.source, self.get_criterion()
+            outputs, size = validate_on_host(sample, source, task, model, criterion, hosts)
+        else:
+            outputs, size = validate_group(self.forward, sample, task, model, hosts)
+        if size:
+            self._reduce_and_log_stats(outputs, size)
 
     def _copy_to_host(self, optimizer: bool) -> None:
         now = self.get_num_updates()
@@ -259,12 +342,14 @@ class XlaTrainer(BaseTrainer):
             self.forward.weights.copy_to_host()
             self._host_weights_at = now
         if self.started and optimizer and self._host_optimizer_at != now:
-            self.updater.state.copy_to_host()
+            self.updater.optimizer.state.copy_to_host()
             self._host_optimizer_at = now
 
     def state_dict(self) -> dict[str, Any]:
         self.flush()
         self._copy_to_host(optimizer=not self.cfg.checkpoint.no_save_optimizer_state)
+        if self._average is not None and self.started:
+            self._average.copy_to_host()
         return super().state_dict()
 
     def finish(self) -> None:

@@ -25,6 +25,10 @@ number), or a partition spec over `ACROSS_GROUPS` and `WITHIN_GROUP`."""
 ACROSS_GROUPS, WITHIN_GROUP = "across", "within"
 
 
+def on_devices(value: Any) -> bool:
+    return getattr(value, "is_xla", False)
+
+
 def _generation() -> str:
     """Only for a machine with chips: torch_xla may ask the cloud's metadata server."""
     try:
@@ -172,29 +176,6 @@ class Devices:
         return tensor
 
 
-def check_world_size(requested: int, present: int) -> None:
-    if not requested or requested == present:
-        return
-    fix = f"Leave the flag out, or set it to {present}."
-    if requested % present == 0:
-        fix += (
-            f" For the batch of {requested} replicas, multiply --update-freq by "
-            f"{requested // present}, or add --emulate-replicas {requested} for their very updates."
-        )
-    elif present % requested == 0:
-        fix += (
-            f" --update-freq {present // requested} on {requested} equals --update-freq 1 here, so "
-            f"divide --update-freq (or the batch) by {present // requested} to keep the "
-            "update's size."
-        )
-    else:
-        fix += f" To keep the update's size, scale --update-freq by {requested}/{present}."
-    raise UsageError(
-        f"--distributed-world-size is {requested}, but this TPU has {present} devices, and --tpu "
-        f"uses all of them. {fix}"
-    )
-
-
 def wants_tpu(chips: int) -> bool:
     """Whether to run on the chips. Only an explicit PJRT_DEVICE=CPU passes them over."""
     if not chips or os.environ.get("PJRT_DEVICE") == "CPU":
@@ -209,7 +190,7 @@ def wants_tpu(chips: int) -> bool:
 
 @functools.cache
 def open_devices(world_size: int = 0) -> Devices:
-    """Start XLA, once per process. A world size of 0 takes what there is."""
+    """Start XLA, once per process. Without chips, there are `world_size` virtual devices."""
     chips = count_tpu_chips()
     on_tpu = wants_tpu(chips)
     os.environ["PJRT_DEVICE"] = "TPU" if on_tpu else "CPU"
@@ -222,7 +203,6 @@ def open_devices(world_size: int = 0) -> Devices:
         xla.runtime.use_spmd()
     devices = Devices()
     if on_tpu:
-        check_world_size(world_size, devices.count)
         found = f"{devices.count} TPU devices, on {devices.hosts} hosts"
         logger.info("running on %s", found, extra={"facts": {"devices": found}})
     else:

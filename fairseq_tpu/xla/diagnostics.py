@@ -5,6 +5,7 @@ import traceback
 
 import torch
 
+import fairseq_tpu
 from fairseq_tpu.xla.library import load_torch_xla
 
 
@@ -26,8 +27,10 @@ def metrics_report() -> str:
 
 
 def blamed_line(error: BaseException) -> str:
-    """The innermost line outside torch that led to `error`."""
-    libraries = tuple(os.path.dirname(m.__file__ or "") + os.sep for m in (torch, load_torch_xla()))
+    """The innermost line outside torch and this package that led to `error`."""
+    libraries = tuple(
+        os.path.dirname(m.__file__ or "") + os.sep for m in (torch, load_torch_xla(), fairseq_tpu)
+    )
     frames = traceback.extract_tb(error.__traceback__)
     frame = next((f for f in reversed(frames) if not f.filename.startswith(libraries)), frames[-1])
     return f"{frame.filename}:{frame.lineno} (`{frame.line}`)"

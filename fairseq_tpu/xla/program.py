@@ -1,13 +1,15 @@
 """A function of tensors that is traced once per shape and then replayed.
 
 Tracing an update takes the host far longer than running it takes a TPU. The danger of replay is a
-Python value frozen into the graph, so a fresh trace checks the graph at growing intervals.
+Python value frozen into the graph, so a function may say when its trace is outdated, and a fresh
+trace checks the graph at growing intervals.
 """
 
 import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -16,11 +18,24 @@ from fairseq_tpu.xla.tracing import Graph, HostReadError, compile_graph, trace
 
 logger = logging.getLogger(__name__)
 
+
+class Traced(list[Tensor]):
+    """A function may return its outputs as this, to say more about the trace."""
+
+    def __init__(
+        self, outputs: Sequence[Tensor], note: Any, outdated: Callable[[], str | None] | None
+    ) -> None:
+        """`note` stays with the graph. `outdated` names a Python value that has changed since."""
+        super().__init__(outputs)
+        self.note, self.outdated = note, outdated
+
+
 Function = Callable[[list[Tensor], dict[str, Tensor]], list[Tensor]]
 Signature = tuple[Hashable, tuple[tuple[str, tuple[int, ...]], ...]]
 
 # The first run is the one on filler, before training.
 _CHECKED_RUNS = frozenset(1 + 2 * 8**power for power in range(12))
+_OFTEN = 5
 
 
 @dataclass
@@ -33,6 +48,7 @@ class Policy:
     allow_reads: bool = False
     keys: set[bytes] = field(default_factory=set)
     warned: bool = False
+    on_late_compile: Callable[[], None] | None = None
 
     def program(self, name: str, function: Function, devices: Devices) -> "Program":
         return Program(name, function, devices, self)
@@ -53,6 +69,10 @@ class Program:
         self._devices, self._policy = devices, policy
         self._graphs: dict[Signature, Graph] = {}
         self._runs: Counter[Signature] = Counter()
+        self._said: dict[Signature, Traced] = {}
+        self._outdated_runs = 0
+        self.note: Any = None
+        """That of the graph which has run last."""
 
     def __call__(
         self,
@@ -71,13 +91,32 @@ class Program:
         arguments = [*state, *inputs.values()]
         self._runs[signature] += 1
         known = self._graphs.get(signature)
-        if known is None or not self._policy.replay or self._runs[signature] in _CHECKED_RUNS:
+        outdated = self._outdated(signature)
+        if (
+            not (known and self._policy.replay)
+            or outdated
+            or self._runs[signature] in _CHECKED_RUNS
+        ):
             outputs = self._trace(state, inputs)
-            fresh = compile_graph(self._devices, outputs, arguments, used_up)
+            fresh = compile_graph(self._devices, list(outputs), arguments, used_up)
+            notes = (getattr(outputs, name, None) for name in ("note", "outdated"))
+            self._said[signature] = Traced([], *notes)
             del outputs
-            self._compare(signature, known, fresh)
+            self._compare(signature, known, fresh, outdated)
             self._graphs[signature] = fresh
+        self.note = self._said[signature].note
         return self._graphs[signature].run(self._devices, arguments, seed)
+
+    def _outdated(self, signature: Signature) -> str | None:
+        said = self._said.get(signature)
+        cause = said.outdated() if said is not None and said.outdated else None
+        if self._outdated_runs < _OFTEN and not self._policy.starting and self._policy.replay:
+            self._outdated_runs = self._outdated_runs + 1 if cause else 0
+            if self._outdated_runs == _OFTEN:
+                logger.warning(
+                    "every update is traced anew, which is slower: %s keeps changing", cause
+                )
+        return cause
 
     def _trace(self, state: list[Tensor], inputs: dict[str, Tensor]) -> list[Tensor]:
         try:
@@ -90,8 +129,10 @@ class Program:
             self._policy.allow_reads, self._policy.replay = True, False
             return self._trace(state, inputs)
 
-    def _compare(self, signature: Signature, known: Graph | None, fresh: Graph) -> None:
-        difference = known and known.difference(fresh)
+    def _compare(
+        self, signature: Signature, known: Graph | None, fresh: Graph, outdated: str | None
+    ) -> None:
+        difference = known and not outdated and known.difference(fresh)
         if difference and self._policy.replay:
             self._policy.replay = False
             logger.warning(
@@ -104,6 +145,8 @@ class Program:
             self._policy.keys.add(fresh.key)
             reason = "a Python value changed its operations" if known else self._novelty(signature)
             self._policy.note_late(self.name, reason)
+            if self._policy.on_late_compile and not self._policy.starting:
+                self._policy.on_late_compile()
 
     def _novelty(self, signature: Signature) -> str:
         shapes = dict(signature[1])

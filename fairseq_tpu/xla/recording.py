@@ -74,6 +74,7 @@ class _RecordingProgram(Program):
         outputs = trace(
             lambda: self.function(state, {name: laid_out(x) for name, x in inputs.items()})
         )
+        self.note, outputs = getattr(outputs, "note", None), list(outputs)
         context = native.lowering.LoweringContext(self.name)
         context.build(outputs)
         donated = [context.tensor_parameter_id(tensor) for tensor in used_up]

@@ -34,15 +34,12 @@ def barrier(tensors: Sequence[Tensor]) -> list[Tensor]:
 class HostReadError(UnsupportedError):
     """The function needed a tensor's value on the host."""
 
-    def __init__(self, line: str, operations: Sequence[str]) -> None:
-        self.line = line
+    def __init__(self, error: BaseException, operations: Sequence[str]) -> None:
+        self.line, self.cause = blamed_line(error), error
         fallbacks = [name for name in operations if name != "aten::_local_scalar_dense"]
         what = f"runs {', '.join(fallbacks)}" if fallbacks else "reads a tensor's value"
-        super().__init__(
-            f"{line} {what} on the host in the middle of an update, which --tpu does not support. "
-            "Keep values in tensors of a fixed shape: torch.where in place of `if`, of .item() and "
-            "of boolean indexing."
-        )
+        self.what = f"{what} on the host in the middle of an update"
+        super().__init__(f"{self.line} {self.what}, which --tpu does not support")
 
 
 @contextmanager
@@ -56,7 +53,7 @@ def _without_host_reads() -> Iterator[None]:
         if "Unexpected execution" not in str(error):
             raise
         operations = [name for name, n in host_operations().items() if n != before.get(name)]
-        raise HostReadError(blamed_line(error), operations) from None
+        raise HostReadError(error, operations) from None
     finally:
         native._set_allow_execution(True)
 

@@ -77,7 +77,7 @@ if "POD_DOWNLOADS" in os.environ:
 if "COUNT_REPORTS" in os.environ:
 
     def count(trainer, samples):
-        print("reports on the devices:", sum(tally.is_xla for _, (tally, _) in trainer._pending))
+        print("reports on the devices:", sum(own.tensors[0].is_xla for _, own in trainer._pending))
 
     before(XlaTrainer, "train_step", count)
 

@@ -45,7 +45,9 @@ def assert_parity(*job, devices=8, tolerance=1e-4, **options):
     return ours, stock
 
 
-def assert_whole_set_parity(*job, devices=2, ours="", stock_plugin="", plugin=PLUGIN, env=None):
+def assert_whole_set_parity(
+    *job, devices=2, ours="", stock_plugin="", plugin=PLUGIN, env=None, late_graphs=False
+):
     """Each update holds all the data, so fairseq's own batches must give the same figures."""
     job = ("--batch-size 32 --max-update 3 --no-save --dropout 0", job, "--update-freq 999")
     job += ("--num-workers 0",)
@@ -56,7 +58,7 @@ def assert_whole_set_parity(*job, devices=2, ours="", stock_plugin="", plugin=PL
     assert result.raw() and not stock.raw()
     for tag, key in [("train", "loss"), ("train", "gnorm"), ("valid", "loss")]:
         np.testing.assert_allclose(result.values(tag, key), stock.values(tag, key), rtol=1e-4)
-    assert result.graphs()[1] == 0
+    assert late_graphs or result.graphs()[1] == 0
     assert not result.host_operations()
     result.stock = stock
     return result

@@ -78,12 +78,6 @@ if os.environ.get("VOUCH"):
     KNOWN.add(HabitualModel)
 
 
-@register_task("own_step", dataclass=TranslationConfig)
-class OwnStepTask(TranslationTask):
-    def train_step(self, *args, **kwargs):
-        return super().train_step(*args, **kwargs)
-
-
 @register_task("failing_data", dataclass=TranslationConfig)
 class FailingDataTask(TranslationTask):
     def load_dataset(self, split, **kwargs):

@@ -10,6 +10,7 @@ from fairseq_tpu.criterions.cross_entropy import CrossEntropy, LabelSmoothedCros
 from fairseq_tpu.family import Family, Stage
 from fairseq_tpu.modules import (
     attention,
+    batch_norm,
     convolution,
     layer_drop,
     positions,
@@ -24,7 +25,7 @@ from fairseq_tpu.modules.static_model import Allows
 _READ = (
     *(nn.Dropout, nn.Embedding, nn.LayerNorm, nn.Linear),
     *(nn.ModuleDict, nn.ModuleList, nn.Sequential),
-    *(nn.GELU, nn.ReLU),
+    *(nn.ELU, nn.GELU, nn.Identity, nn.LeakyReLU, nn.Mish, nn.ReLU, nn.Sigmoid, nn.SiLU, nn.Tanh),
     modules.FairseqDropout,
     modules.Fp32LayerNorm,
     modules.LayerDropModuleList,
@@ -60,6 +61,7 @@ FAMILY = Family(
             attention.make_attention_static,
             positions.make_positions_static,
             precision.keep_sums_in_fp32,
+            batch_norm.keep_padding_out_of_batch_norm,
             shared_draws.share_draws,
             convolution.move_weight_norm_to_device,
             convolution.move_glu_to_device,

@@ -31,7 +31,7 @@ class Ctc(Objective):
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         root, criterion = model.root, self.criterion
         encoder = root.w2v_encoder
-        frozen = encoder.num_updates < encoder.freeze_finetune_updates
+        frozen = model.updates < encoder.freeze_finetune_updates
         with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
             features = encoder.w2v_model.layer_norm(extract(model, encoder.w2v_model, batch))
             x = contextualize(encoder.w2v_model, features, batch)

@@ -18,7 +18,7 @@ from fairseq_tpu.families.speech.ctc_loss import ctc_loss
 from fairseq_tpu.families.wav2vec2 import encoder as wav2vec2
 from fairseq_tpu.families.wav2vec2.contrastive import Wav2vec
 from fairseq_tpu.families.wav2vec2.tasks import TpuAudioPretrainingTask
-from fairseq_tpu.family import make_static
+from fairseq_tpu.family import make_static, source_for
 from fairseq_tpu.feeding.groups import unpack_counts, with_counts
 from fairseq_tpu.modules import dropout
 from fairseq_tpu.modules.layer_drop import draw_gates
@@ -62,7 +62,7 @@ class Job:
         dropout.switch_off(self.model)
         weights = [0.1, 10] if self.model.quantizer else [10]
         self.criterion = Wav2vecCriterion(self.task, True, weights, LOGGED)
-        self.source = self.task.batch_source(self.task.dataset("train"), self.model, True)
+        self.source = source_for(self.task, self.task.dataset("train"), self.model, True)
         self.sample = self.source.collate(BATCH, None, (1, 2))
         self.static = make_static(self.model, Settings())
 
@@ -85,7 +85,8 @@ class Job:
 
     def stock(self):
         optimizer = type("Plain", (), {"backward": staticmethod(torch.Tensor.backward)})
-        logged = self.task.train_step(self.sample, self.model, self.criterion, optimizer, 500)[2]
+        with self.source.for_stock_model(self.sample) as sample:
+            logged = self.task.train_step(sample, self.model, self.criterion, optimizer, 500)[2]
         return logged, self.gradients()
 
 

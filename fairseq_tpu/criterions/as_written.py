@@ -1,0 +1,88 @@
+"""A criterion that we have not read, run as it is written.
+
+Its batches have no filler rows, which it would count. A replica without examples gets a stand-in
+batch, and a weight of zero.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
+from torch import Tensor
+
+from fairseq_tpu.criterions.cross_entropy import net_input
+from fairseq_tpu.criterions.objective import Objective
+from fairseq_tpu.errors import UnsupportedError
+from fairseq_tpu.modules.static_model import StaticModel
+from fairseq_tpu.patches import replaced
+
+SAMPLE = "sample."
+"""Before the name of a further entry of the stock batch."""
+
+
+class _Sample(dict[str, Any]):
+    def __missing__(self, key: str) -> None:
+        raise UnsupportedError(
+            f"it reads sample[{key!r}], which a compiled batch lacks: that holds numbers and, "
+            "without --pack, tensors with an entry for each row"
+        )
+
+
+def _sample_of(batch: dict[str, Tensor]) -> _Sample:
+    sample = _Sample({k.removeprefix(SAMPLE): v for k, v in batch.items() if k.startswith(SAMPLE)})
+    sample.update({name: batch[name] for name in ("target", "target_lengths") if name in batch})
+    sample["net_input"] = net_input(batch) or {"source": batch.get("source")}
+    sample["ntokens"], sample["nsentences"] = batch["ntokens"], batch["nsentences"]
+    return sample
+
+
+class AsWritten(Objective):
+    statistics = ("loss", "sample_size")
+    logs = True
+
+    def __init__(self, criterion: Any, model: Any, parent: tuple[type, Objective] | None) -> None:
+        """`parent` is a base class whose forward cannot be traced, with its objective."""
+        super().__init__(criterion, model)
+        self._parent = parent
+        self.details = parent[1].details if parent else ()
+
+    def host_statistics(self, sample: Any, details: Sequence[Tensor]) -> dict[str, Any]:
+        return self._parent[1].host_statistics(sample, details) if self._parent else {}
+
+    @contextlib.contextmanager
+    def _with_static_parent(
+        self, model: StaticModel, batch: dict[str, Tensor], scores: dict[str, Tensor]
+    ) -> Iterator[None]:
+        def forward(criterion: Any, root: Any, sample: Any, reduce: bool = True) -> Any:
+            assert self._parent is not None
+            scores.update(batch | self._parent[1](model, batch))
+            logged = {name: scores[name].detach() for name in self._parent[1].statistics}
+            return scores["loss"], scores["sample_size"], logged
+
+        with contextlib.ExitStack() as stack:
+            if self._parent is not None:
+                stack.enter_context(replaced(self._parent[0], "forward", forward))
+            smoothed = LabelSmoothedCrossEntropyCriterion
+            stack.enter_context(replaced(smoothed, "compute_accuracy", _accuracy))
+            yield
+
+    def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Any]:
+        scores: dict[str, Tensor] = {}
+        with self._with_static_parent(model, batch, scores):
+            loss, size, logged = self.criterion(model.root, _sample_of(batch))
+        real = batch["real"] > 0
+        return {
+            **{name: scores[name] for name in self.details},
+            "loss": torch.where(real, loss.float().reshape(()), 0.0),
+            "sample_size": real.float() * size,
+            "logged": logged,
+        }
+
+
+def _accuracy(criterion: Any, model: Any, net_output: Any, sample: Any) -> tuple[Tensor, Tensor]:
+    """fairseq's selects by a mask."""
+    scores, target = criterion.get_lprobs_and_target(model, net_output, sample)
+    counted = target != criterion.padding_idx
+    return ((scores.argmax(dim=1) == target) & counted).sum(), counted.sum()

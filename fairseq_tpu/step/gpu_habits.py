@@ -1,0 +1,164 @@
+"""What code for a GPU does without a thought, made to work in a trace and in the probe."""
+
+import builtins
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from fairseq_tpu.modules.foreign import is_foreign
+from fairseq_tpu.patches import replaced
+from fairseq_tpu.xla.devices import Devices, on_devices
+
+GET_DATA, SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+def is_device(value: Any) -> bool:
+    named = isinstance(value, str) and value.partition(":")[0] in ("cpu", "cuda")
+    return named or isinstance(value, torch.device)
+
+
+def _is_cuda(value: Any) -> bool:
+    return is_device(value) and torch.device(value).type == "cuda"
+
+
+class OnOneDevice(TorchFunctionMode):
+    """The GPU is `device`, and a change through `.data` shows in the tensor's version."""
+
+    device = torch.device("cpu")
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == GET_DATA:
+            return args[0].detach()
+        if func == SET_DATA:
+            args[0].detach().copy_(args[1].detach())
+            return None
+        if func is Tensor.cuda:
+            func, args, kwargs = Tensor.to, (args[0], self.device), {}
+        if func is not torch.device:
+            args = [self.device if _is_cuda(value) else value for value in args]
+            kwargs = {k: self.device if _is_cuda(v) else v for k, v in (kwargs or {}).items()}
+        return self.call(func, args, kwargs or {})
+
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
+
+
+_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, torch.dropout)
+_NOISES = (
+    *(torch.rand, torch.rand_like, torch.randn, torch.randn_like, torch.normal),
+    *(Tensor.uniform_, Tensor.normal_),
+)
+
+
+class WithoutChance(OnOneDevice):
+    """Noise would differ with the shape, so the probe takes a constant for it."""
+
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in _DROPOUTS:
+            return args[0]
+        result = func(*args, **kwargs)
+        if func in _NOISES or func in (torch.bernoulli, Tensor.bernoulli, Tensor.bernoulli_):
+            result.detach().fill_(0.5 if func in _NOISES else 1)
+        return result
+
+
+def _number(tensor: Tensor) -> Tensor:
+    """Enough for a log, a sample size or arithmetic. An `if` still needs the value, and fails."""
+    number: Any = tensor.detach().reshape(())
+    number.is_number = True
+    return number
+
+
+def _in_place_of(kind: type) -> type:
+    """`float(x)` has to return a float, unless the name means something else."""
+
+    class Like(type):
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, kind)
+
+        def __call__(cls, *args: Any) -> Any:
+            if args and on_devices(args[0]):
+                return _number(args[0].to(torch.float32 if kind is float else torch.int64))
+            return kind(*args)
+
+    return Like(kind.__name__, (), {"dtype": np.dtype(kind)})
+
+
+_NUMBERS = {kind: _in_place_of(kind) for kind in (int, float)}
+
+
+@contextlib.contextmanager
+def numbers_stay_on_devices(classes: Iterable[type]) -> Iterator[None]:
+    """In the user's modules that define `classes`."""
+    homes = {sys.modules.get(kind.__module__) for kind in classes if is_foreign(kind)}
+    with contextlib.ExitStack() as stack:
+        for home in filter(None, homes):
+            for kind, stand_in in _NUMBERS.items():
+                if getattr(home, kind.__name__, kind) is getattr(builtins, kind.__name__):
+                    stack.enter_context(replaced(home, kind.__name__, stand_in))
+        yield
+
+
+class InTrace(OnOneDevice):
+    def __init__(self, devices: Devices) -> None:
+        super().__init__()
+        self._devices, self.device = devices, devices.device
+
+    def _taken_in(self, value: Any) -> Any:
+        """Under manual sharding, a tensor from the host has to enter each device's program."""
+        if not isinstance(value, Tensor) or on_devices(value) or value.dim() == 0:
+            return value
+        return self._devices.enter(self._devices.upload([value])[0])
+
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        stock = {stand_in: kind for kind, stand_in in _NUMBERS.items()}
+        args, kwargs = pytree.tree_map_only(type, lambda x: stock.get(x, x), (args, kwargs))
+        leaves = pytree.tree_leaves((args, kwargs))
+        targets = [value for value in leaves if isinstance(value, torch.device)]
+        if not any(on_devices(x) for x in leaves) and self.device.type not in (
+            target.type for target in targets
+        ):
+            return func(*args, **kwargs)
+        if func is Tensor.item or (func is Tensor.tolist and args[0].dim() == 0):
+            return _number(args[0])
+        if func is Tensor.cpu:
+            return args[0]
+        if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor):
+            return self._constant(func, args, kwargs)
+        if func in (Tensor.__getitem__, Tensor.__setitem__):
+            args = [args[0], _lists_as_tensors(args[1]), *args[2:]]
+        if func is Tensor.__setitem__ and _fills_under_a_mask(*args):
+            mask = args[1][(..., *[None] * (args[0].dim() - args[1].dim()))]
+            args[0].copy_(torch.where(mask, args[2], args[0]))
+            return None
+        args, kwargs = pytree.tree_map_only(Tensor, self._taken_in, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _constant(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        *like, data = args
+        dtype = kwargs.get("dtype") or (like[0].dtype if like else None)
+        if any(on_devices(x) for x in pytree.tree_leaves(data)):
+            return (
+                (data if isinstance(data, Tensor) else torch.stack(list(data))).detach().to(dtype)
+            )
+        return self._taken_in(torch.tensor(data, dtype=dtype)[None])[0]
+
+
+def _lists_as_tensors(index: Any) -> Any:
+    if isinstance(index, tuple):
+        return tuple(map(_lists_as_tensors, index))
+    numbers = isinstance(index, list) and index and all(isinstance(n, int) for n in index)
+    return torch.tensor(index) if numbers else index
+
+
+def _fills_under_a_mask(tensor: Tensor, index: Any, value: Any) -> bool:
+    is_mask = isinstance(index, Tensor) and index.dtype == torch.bool
+    return is_mask and on_devices(tensor) and on_devices(index) and getattr(value, "ndim", 0) == 0

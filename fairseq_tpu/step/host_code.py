@@ -1,0 +1,235 @@
+"""Run a user's hook on the host's model, and have what it does to tensors happen on the devices.
+
+The hook's Python runs each time. Its operations on the model's tensors are only written down, and
+become a graph of their own. If it needs a value, all goes on with the weights on the host.
+"""
+
+import contextlib
+import logging
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
+from torch.utils import _pytree as pytree
+
+from fairseq_tpu.errors import UnsupportedError
+from fairseq_tpu.modules.static_model import StaticModel
+from fairseq_tpu.step.blame import users_line
+from fairseq_tpu.step.device_state import Weights
+from fairseq_tpu.step.gpu_habits import GET_DATA, SET_DATA, is_device
+from fairseq_tpu.xla.program import Policy, Traced
+
+logger = logging.getLogger(__name__)
+
+_WITHOUT_VALUES = {
+    *("__get__", "__set__", "__len__", "__hash__", "size", "dim", "ndimension", "numel"),
+    *("nelement", "element_size", "is_floating_point", "is_contiguous", "requires_grad_"),
+}
+_VIEWS = (GET_DATA, Tensor.T.__get__, Tensor.mT.__get__)  # type: ignore[attr-defined]
+_GRADIENT = (Tensor.grad.__get__, Tensor.grad.__set__)  # type: ignore[union-attr]
+_IN_PLACE = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__setitem__")
+_DEVICE = object()
+
+
+@dataclass(frozen=True)
+class _Ref:
+    kind: str
+    """`state`, `constant`, or the `result` of an earlier operation."""
+    index: int
+
+
+@dataclass(frozen=True)
+class _Operation:
+    func: Any
+    leaves: tuple[Any, ...]
+    structure: Any
+    first_result: int
+
+
+def _play(tape: Sequence[_Operation], values: dict[_Ref, Tensor], device: torch.device) -> None:
+    for operation in tape:
+        leaves = [
+            values[x] if isinstance(x, _Ref) else device if x is _DEVICE else x
+            for x in operation.leaves
+        ]
+        args, kwargs = pytree.tree_unflatten(leaves, operation.structure)
+        with torch.no_grad():
+            results = pytree.tree_leaves(operation.func(*args, **kwargs))
+        values |= {_Ref("result", n): x for n, x in enumerate(results, operation.first_result)}
+
+
+class _NeedsValues(BaseException):
+    """Ends a rehearsal, which must change no tensor."""
+
+
+class HostCode(TorchFunctionMode):
+    def __init__(self, static: StaticModel, weights: Weights, policy: Policy) -> None:
+        super().__init__()
+        self._weights, self._devices = weights, weights.devices
+        self._state = [*weights.host_trained, *weights.host_fixed]
+        self._refs = {id(tensor): _Ref("state", n) for n, tensor in enumerate(self._state)}
+        self._places = [place for place in static.places() if id(place[2]) in self._refs]
+        self._program = policy.program("the model's own updates", self._trace, self._devices)
+        self._rehearsal = self._warned = False
+        self._start()
+
+    def _start(self) -> None:
+        self._tape: list[_Operation] = []
+        self._constants: list[Tensor] = []
+        self._results: list[weakref.ref[Tensor]] = []
+        self._before: list[Tensor] | None = None
+        """The host's tensors as they were downloaded, once the hook has needed a value."""
+
+    @contextlib.contextmanager
+    def running(self, rehearsal: bool = False, compiling: bool = True) -> Iterator[None]:
+        """A rehearsal compiles the graphs, and changes no tensor."""
+        self._rehearsal, self._compiling = rehearsal, compiling
+        try:
+            with self:
+                yield
+            self._finish()
+        except _NeedsValues:
+            pass
+        finally:
+            self._start()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Within `running`: bring the devices up to date, and leave torch alone."""
+        with _pop_mode_temporarily():
+            self._finish()
+            yield
+
+    def _ref(self, value: Any) -> _Ref | None:
+        return self._refs.get(id(value)) or vars(value).get("_result")
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves, structure = pytree.tree_flatten((args, kwargs or {}))
+        ours = any(isinstance(x, Tensor) and self._ref(x) for x in leaves)
+        if ours and func in _GRADIENT:
+            raise UnsupportedError(f"{users_line()} uses a gradient, which only the devices have")
+        name = getattr(func, "__name__", "")
+        passive = name in _WITHOUT_VALUES and func not in (*_VIEWS, SET_DATA)
+        if ours and not passive and self._before is None:
+            if func == GET_DATA:
+                func = Tensor.detach
+            elif func == SET_DATA:
+                func, name = Tensor.copy_, "__setitem__"
+            elif func in (Tensor.cpu, Tensor.cuda):
+                return args[0]
+            with contextlib.suppress(NotImplementedError, RuntimeError, TypeError):
+                return self._write_down(func, name, args, leaves, structure)
+            self._go_on_the_host()
+        return func(*args, **(kwargs or {}))
+
+    def _write_down(
+        self, func: Any, name: str, args: Any, leaves: list[Any], structure: Any
+    ) -> Any:
+        """Raises one of torch's errors if the operation cannot do without values."""
+        if name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")):
+            if not all(map(self._ref, pytree.tree_leaves(args[0]))):
+                raise NotImplementedError  # Into a tensor that only the host has.
+            self._append(func, leaves, structure)
+            return None if name == "__setitem__" else args[0]
+        hollow = [
+            torch.empty_like(x, device="meta") if isinstance(x, Tensor) else x for x in leaves
+        ]
+        hollow = ["meta" if is_device(x) else x for x in hollow]
+        args, kwargs = pytree.tree_unflatten(hollow, structure)
+        results, form = pytree.tree_flatten(func(*args, **kwargs))
+        if "out" in kwargs or not all(isinstance(x, Tensor) for x in results):
+            raise NotImplementedError
+        self._append(func, leaves, structure)
+        stand_ins = [torch.empty((), dtype=x.dtype).expand(x.shape).detach() for x in results]
+        for stand_in in stand_ins:
+            vars(stand_in)["_result"] = _Ref("result", len(self._results))
+            self._results.append(weakref.ref(stand_in))
+        return pytree.tree_unflatten(stand_ins, form)
+
+    def _append(self, func: Any, leaves: list[Any], structure: Any) -> None:
+        def entry(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return _DEVICE if is_device(value) else value
+            if ref := self._ref(value):
+                return ref
+            self._constants.append(value.detach().clone())
+            return _Ref("constant", len(self._constants) - 1)
+
+        self._tape.append(
+            _Operation(func, tuple(map(entry, leaves)), structure, len(self._results))
+        )
+
+    def _go_on_the_host(self) -> None:
+        if self._rehearsal:
+            raise _NeedsValues
+        if not self._warned:
+            self._warned = True
+            logger.warning(
+                "%s needs the values of the model's tensors, so each time they go to the host and "
+                "back, while the devices wait",
+                users_line() or "a hook",
+            )
+        self._weights.copy_to_host(everything=True)
+        self._before = [tensor.detach().clone() for tensor in self._state]
+        values = {_Ref("state", n): x.detach() for n, x in enumerate(self._state)}
+        values |= {_Ref("constant", n): x for n, x in enumerate(self._constants)}
+        _play(self._tape, values, torch.device("cpu"))
+        for stand_in in (alive() for alive in self._results):
+            if stand_in is not None:
+                stand_in.data = values[vars(stand_in).pop("_result")]
+
+    def _take_back_replaced(self) -> None:
+        """`self.buffer = ...` becomes a change in place."""
+        for table, key, old in self._places:
+            if (new := table[key]) is old:
+                continue
+            table[key] = old
+            if getattr(new, "shape", None) != old.shape or isinstance(new, torch.nn.Parameter):
+                raise UnsupportedError(
+                    f"a hook replaces `{key}` by a new weight or another shape; change it in place"
+                )
+            with self, torch.no_grad():
+                old.copy_(new)
+
+    def _finish(self) -> None:
+        self._take_back_replaced()
+        if self._before is None and any(alive() is not None for alive in self._results):
+            self._go_on_the_host()  # The hook has kept a result, which has to get its values.
+        if self._before is not None:
+            self._weights.take_from_host(self._before)
+        elif self._tape and self._compiling:
+            self._run_on_devices()
+        self._start()
+
+    def _run_on_devices(self) -> None:
+        weights, tape = self._weights, self._tape
+        refs = {x for operation in tape for x in operation.leaves if isinstance(x, _Ref)}
+        self._holders = sorted({weights.holder_of(x.index) for x in refs if x.kind == "state"})
+        constants = self._devices.upload([x[None] for x in self._constants])
+        inputs = {str(n): constant for n, constant in enumerate(constants)}
+        variant = (*self._holders, *(operation.func for operation in tape))
+
+        def run(tensors: list[Tensor]) -> dict[int, Tensor]:
+            outputs = self._program(tensors, inputs, variant=variant)
+            return {} if self._rehearsal else dict(zip(self._program.note, outputs, strict=True))
+
+        weights.change(self._holders, run)
+
+    def _trace(self, tensors: list[Tensor], inputs: dict[str, Tensor]) -> list[Tensor]:
+        weights, devices, tape = self._weights, self._devices, self._tape
+        members = {
+            holder: {n: x.clone() for n, x in weights.enter(holder, tensor).items()}
+            for holder, tensor in zip(self._holders, tensors, strict=True)
+        }
+        values = {_Ref("state", n): x for own in members.values() for n, x in own.items()}
+        values |= {_Ref("constant", int(n)): devices.enter(x)[0] for n, x in inputs.items()}
+        _play(tape, values, devices.device)
+        changed = [h for h, own in members.items() if any(x._version for x in own.values())]
+        outputs = [weights.leave(holder, list(members[holder].values())) for holder in changed]
+        return Traced(
+            outputs, changed, lambda: None if self._tape == tape else "a number in a hook"
+        )

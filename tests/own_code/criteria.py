@@ -1,0 +1,96 @@
+import torch
+import torch.nn.functional as F
+from fairseq import metrics
+from fairseq.criterions import FairseqCriterion, register_criterion
+from fairseq.criterions import label_smoothed_cross_entropy as smoothed
+from fairseq.criterions.ctc import CtcCriterion, CtcCriterionConfig
+from fairseq.criterions.masked_lm import MaskedLmConfig, MaskedLmLoss
+from fairseq.dataclass import FairseqDataclass
+
+Smoothed = smoothed.LabelSmoothedCrossEntropyCriterion
+Config = smoothed.LabelSmoothedCrossEntropyCriterionConfig
+
+
+@register_criterion("renamed", dataclass=Config)
+class Renamed(Smoothed):
+    pass
+
+
+@register_criterion("with_entropy", dataclass=Config)
+class WithEntropy(Smoothed):
+    def forward(self, model, sample, reduce=True):
+        loss, size, logged = super().forward(model, sample, reduce)
+        scores = model.get_normalized_probs(model(**sample["net_input"]), log_probs=True)
+        entropy = -(scores.exp() * scores).sum(-1).masked_fill(sample["target"] == 1, 0)
+        loss = loss - 0.1 * entropy.sum()
+        return loss, size, {**logged, "loss": loss.item(), "most": float(entropy.max())}
+
+    @classmethod
+    def reduce_metrics(cls, logging_outputs):
+        super().reduce_metrics(logging_outputs)
+        metrics.log_scalar("most_entropy", max(logged["most"] for logged in logging_outputs))
+
+
+@register_criterion("r_drop", dataclass=Config)
+class RDrop(Smoothed):
+    def forward(self, model, sample, reduce=True):
+        outputs = [model(**sample["net_input"]) for _ in range(2)]
+        (a, nll), (b, _) = (self.compute_loss(model, output, sample) for output in outputs)
+        p, q = (model.get_normalized_probs(output, log_probs=True) for output in outputs)
+        gap = F.kl_div(p, q, reduction="none", log_target=True)
+        loss = (a + b) / 2 + gap.masked_fill(sample["target"].eq(1).unsqueeze(-1), 0.0).sum()
+        logged = {"loss": loss.data, "nll_loss": nll.data, "nsentences": len(sample["target"])}
+        size = sample["ntokens"]
+        return loss, size, {**logged, "ntokens": size, "sample_size": size}
+
+
+@register_criterion("by_sentence", dataclass=FairseqDataclass)
+class BySentence(FairseqCriterion):
+    """A mean for each sentence, with a weight from the task and a learnt temperature."""
+
+    def __init__(self, cfg, task):
+        super().__init__(task)
+        self.temperature = torch.nn.Parameter(torch.ones(()))
+        self.word_weights = torch.linspace(1, 2, len(task.target_dictionary))
+
+    def forward(self, model, sample, reduce=True):
+        logits, target = model(**sample["net_input"])[0] / self.temperature, sample["target"]
+        weights = self.word_weights.to(logits.device)
+        losses = F.cross_entropy(logits.transpose(1, 2), target, reduction="none") * weights[target]
+        losses[target == self.padding_idx] = 0
+        means = losses.sum(dim=1) / target.ne(self.padding_idx).sum(dim=1)
+        loss, rows = (means * sample.get("weights", 1)).sum(), target.size(0)
+        return loss, rows, {"loss": loss.item(), "rows": rows, "ntokens": int(sample["ntokens"])}
+
+    @staticmethod
+    def reduce_metrics(logging_outputs):
+        loss, rows = (sum(logged[key] for logged in logging_outputs) for key in ("loss", "rows"))
+        metrics.log_scalar("loss", loss / rows, rows)
+        metrics.log_scalar("rows", rows)
+
+
+def _halved(parent):
+    def forward(self, model, sample, reduce=True):
+        loss, size, logged = parent.forward(self, model, sample, reduce)
+        return loss / 2, size, {**logged, "loss": logged["loss"] / 2}
+
+    return type(f"Halved{parent.__name__}", (parent,), {"forward": forward})
+
+
+register_criterion("halved_masked_lm", dataclass=MaskedLmConfig)(_halved(MaskedLmLoss))
+register_criterion("halved_ctc", dataclass=CtcCriterionConfig)(_halved(CtcCriterion))
+
+
+@register_criterion("counts_padding", dataclass=Config)
+class CountsPadding(Smoothed):
+    def forward(self, model, sample, reduce=True):
+        loss, size, logged = super().forward(model, sample, reduce)
+        return loss * sample["target"].size(1), size, logged
+
+
+@register_criterion("selects", dataclass=Config)
+class Selects(Smoothed):
+    def compute_loss(self, model, net_output, sample, reduce=True):
+        real = sample["target"] != self.padding_idx
+        loss = F.cross_entropy(net_output[0][real], sample["target"][real], reduction="sum")
+        return loss, loss
