@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.commands import PLUGIN, train, xla
 from support.comparisons import assert_whole_set_parity
-from support.jobs import ADAM, BART, FCONV, LM, MBART, ROBERTA, TRANSFORMER
+from support.jobs import ADAM, BART, FCONV, LM, MBART, NOISE, ROBERTA, TRANSFORMER
 
 from fairseq_tpu import Allows, Family, Stage, family, override, register_family
 from fairseq_tpu.modules.static_model import Settings
@@ -31,11 +31,22 @@ def test_text(request, data, job):
     assert_whole_set_parity(request.getfixturevalue(data), job)
 
 
-def test_mbart_without_noise(multilingual):
-    """Stock draws its noise otherwise, and cannot parse this task's flags without help."""
-    job = f"{MBART} --mask 0 --permute-sentences 0 --multilang-sampling-alpha 1 --langs en"
+@pytest.mark.parametrize(
+    ("data", "job"),
+    [
+        # One block in each language, so that resampling leaves no choice.
+        ("multilingual", f"{MBART} --tokens-per-sample 200 --train-subset test"),
+        pytest.param(
+            "monolingual", f"--task denoising {BART} {NOISE} --tokens-per-sample 32", marks=slow
+        ),
+    ],
+    ids=["mbart", "bart"],
+)
+def test_denoising_without_noise(request, data, job):
+    """Stock draws its noise otherwise, and cannot parse these tasks' flags without help."""
+    quiet = "--mask 0 --permute-sentences 0 --attention-dropout 0"
     helped = ["--user-dir", HERE / "parsing_plugin"]
-    assert_whole_set_parity(multilingual, job, "--attention-dropout 0", stock_plugin=helped)
+    assert_whole_set_parity(request.getfixturevalue(data), job, quiet, stock_plugin=helped)
 
 
 @slow
@@ -53,7 +64,7 @@ def test_synthetic():
 def test_a_family_from_outside_the_package(pairs):
     job = (pairs, "--task lengths --arch word_weights --criterion squared_error", ADAM)
     own = ["--user-dir", HERE / "outside_family"]
-    ours = assert_whole_set_parity(job, plugin=[own, PLUGIN], stock_plugin=own)
+    ours = assert_whole_set_parity(job, plugin=[own, PLUGIN], stock_plugin=own, dropout="")
     assert "traced anew" not in ours.output
 
 

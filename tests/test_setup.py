@@ -76,6 +76,7 @@ def test_only_one_package_reaches_torch_xla():
         "cli/doctor.py": {"torch_xla"},  # Its version.
         "compat/importing.py": {"torch_xla"},  # To keep fairseq from importing it.
         "compat/libraries.py": {"torch_xla"},  # To see whether it is loaded.
+        "modules/foreign.py": {"torch_xla"},  # To tell its code from a user's.
     }
     for line in ("import torch_xla.core", "library.load_torch_xla()", "devices._native.f()"):
         assert ways_to_torch_xla(line)
@@ -88,6 +89,7 @@ from fairseq_tpu import job, patches
 def attributes():
     for name, module in list(sys.modules.items()):
         for key, value in list(vars(module).items()) if name.startswith("fairseq.") else ():
+            if name != module.__name__: continue
             yield f"{name}:{key}", value
             if inspect.isclass(value) and value.__module__ == name:
                 yield from ((f"{name}:{key}.{k}", v) for k, v in vars(value).items())

@@ -1,16 +1,22 @@
 """Where in a user's code something has gone wrong."""
 
+import os
 import traceback
 
+import fairseq_tpu
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.modules.foreign import is_foreign_file
 from fairseq_tpu.xla.tracing import HostReadError
+
+_PACKAGE = os.path.join(fairseq_tpu.__path__[0], "training", "")
 
 
 def users_line(error: BaseException | None = None) -> str | None:
     """The innermost line of theirs that has led to `error`, or to this call."""
     frames = traceback.extract_tb(error.__traceback__) if error else traceback.extract_stack()
-    frame = next((own for own in reversed(frames) if is_foreign_file(own.filename)), None)
+    # What has started the command is foreign too, and not at fault.
+    ours = next((n for n, own in enumerate(frames) if own.filename.startswith(_PACKAGE)), 0)
+    frame = next((own for own in reversed(frames[ours:]) if is_foreign_file(own.filename)), None)
     return frame and f"{frame.filename}:{frame.lineno} (`{frame.line}`)"
 
 

@@ -25,6 +25,7 @@ from fairseq_tpu.step.forward import Forward
 from fairseq_tpu.step.probe import Probe
 from fairseq_tpu.step.python_state import Snapshot
 from fairseq_tpu.xla.devices import Devices
+from fairseq_tpu.xla.diagnostics import silenced
 from fairseq_tpu.xla.program import Policy
 from fairseq_tpu.xla.tracing import HostReadError, trace
 
@@ -143,7 +144,7 @@ class Builder:
                     loss.backward()
             return []
 
-        with Snapshot(forward.static.roots()):
+        with Snapshot(forward.static.roots()), silenced():
             self.model.train(training)
             self.objective.criterion.train(training)
             try:

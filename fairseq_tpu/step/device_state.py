@@ -70,7 +70,8 @@ class Weights:
     def leave(self, holder: int, members: list[Tensor]) -> Tensor:
         """In a trace: the reverse of `enter`."""
         is_fixed = holder >= len(self.trained)
-        whole = torch.stack(members) if len(members) > 1 else members[0].detach()
+        whole = torch.stack(members).detach()  # Also of one: an output may not be a mere input.
+        whole = whole if len(members) > 1 else whole[0]
         whole = self.devices.leave(torch.atleast_1d(whole) if is_fixed else whole, None)
         return self.devices.lay_out(whole, None if is_fixed else self.stacks.splits[holder])
 

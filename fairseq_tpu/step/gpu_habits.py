@@ -58,13 +58,22 @@ _NOISES = (
 )
 
 
-class WithoutChance(OnOneDevice):
+class Smoothed(OnOneDevice):
+    """Among a million ReLUs, rounding tips a few, and each moves the gradient by a step."""
+
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in (F.relu, torch.relu, Tensor.relu) and not kwargs.get("inplace"):
+            return F.silu(args[0])
+        return func(*args, **kwargs)
+
+
+class WithoutChance(Smoothed):
     """Noise would differ with the shape, so the probe takes a constant for it."""
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in _DROPOUTS:
             return args[0]
-        result = func(*args, **kwargs)
+        result = super().call(func, args, kwargs)
         if func in _NOISES or func in (torch.bernoulli, Tensor.bernoulli, Tensor.bernoulli_):
             result.detach().fill_(0.5 if func in _NOISES else 1)
         return result

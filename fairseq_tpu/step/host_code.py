@@ -79,6 +79,7 @@ class HostCode(TorchFunctionMode):
 
     def _start(self) -> None:
         self._tape: list[_Operation] = []
+        self._writes = False
         self._constants: list[Tensor] = []
         self._results: list[weakref.ref[Tensor]] = []
         self._before: list[Tensor] | None = None
@@ -134,6 +135,7 @@ class HostCode(TorchFunctionMode):
             if not all(map(self._ref, pytree.tree_leaves(args[0]))):
                 raise NotImplementedError  # Into a tensor that only the host has.
             self._append(func, leaves, structure)
+            self._writes = True
             return None if name == "__setitem__" else args[0]
         hollow = [
             torch.empty_like(x, device="meta") if isinstance(x, Tensor) else x for x in leaves
@@ -201,7 +203,7 @@ class HostCode(TorchFunctionMode):
             self._go_on_the_host()  # The hook has kept a result, which has to get its values.
         if self._before is not None:
             self._weights.take_from_host(self._before)
-        elif self._tape and self._compiling:
+        elif self._writes and self._compiling:
             self._run_on_devices()
         self._start()
 
@@ -229,6 +231,7 @@ class HostCode(TorchFunctionMode):
         values |= {_Ref("constant", int(n)): devices.enter(x)[0] for n, x in inputs.items()}
         _play(tape, values, devices.device)
         changed = [h for h, own in members.items() if any(x._version for x in own.values())]
+        changed = changed or self._holders[:1]  # A graph needs an output.
         outputs = [weights.leave(holder, list(members[holder].values())) for holder in changed]
         return Traced(
             outputs, changed, lambda: None if self._tape == tape else "a number in a hook"

@@ -123,7 +123,9 @@ class BaseTrainer(Trainer):
             return
         # fairscale's sharded state can only be read by all ranks together.
         sharded = self.is_fsdp or self.cfg.distributed_training.zero_sharding == "os"
-        if not self.cfg.checkpoint.no_save and not sharded:
+        if self.should_save_checkpoint_on_current_rank and not (
+            self.cfg.checkpoint.no_save or sharded
+        ):
             ema = self._ema  # It starts from the weights at its first use, and this is none.
             check_can_save(self.state_dict(), self.cfg.checkpoint.save_dir)
             self._ema = ema

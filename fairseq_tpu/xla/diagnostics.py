@@ -1,7 +1,10 @@
 """What torch_xla has counted, and where in the user's code something went wrong."""
 
+import contextlib
 import os
+import sys
 import traceback
+from collections.abc import Iterator
 
 import torch
 
@@ -34,6 +37,18 @@ def blamed_line(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     frame = next((f for f in reversed(frames) if not f.filename.startswith(libraries)), frames[-1])
     return f"{frame.filename}:{frame.lineno} (`{frame.line}`)"
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """torch_xla prints an analysis of each forbidden read, which our error says better."""
+    sys.stdout.flush()
+    with open(os.devnull, "w") as nowhere, contextlib.ExitStack() as restore:
+        for number in (1, 2):
+            restore.callback(os.close, copy := os.dup(number))
+            restore.callback(os.dup2, copy, number)
+            os.dup2(nowhere.fileno(), number)
+        yield
 
 
 def start_profile(folder: str) -> None:

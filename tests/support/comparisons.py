@@ -46,10 +46,17 @@ def assert_parity(*job, devices=8, tolerance=1e-4, **options):
 
 
 def assert_whole_set_parity(
-    *job, devices=2, ours="", stock_plugin="", plugin=PLUGIN, env=None, late_graphs=False
+    *job,
+    devices=2,
+    ours="",
+    stock_plugin="",
+    plugin=PLUGIN,
+    env=None,
+    late_graphs=False,
+    dropout="--dropout 0",
 ):
     """Each update holds all the data, so fairseq's own batches must give the same figures."""
-    job = ("--batch-size 32 --max-update 3 --no-save --dropout 0", job, "--update-freq 999")
+    job = ("--batch-size 32 --max-update 3 --no-save", job, dropout, "--update-freq 999")
     job += ("--num-workers 0",)
     flags = ("--num-batch-buckets 1 --parity --metrics-debug", xla(devices), ours)
     result = train(*job, flags, plugin=plugin, env=env)

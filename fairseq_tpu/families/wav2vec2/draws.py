@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from fairseq.data import data_utils
-from fairseq.data.data_utils import compute_mask_indices
+from fairseq.models.wav2vec import wav2vec2 as stock
 from fairseq.modules import gumbel_vector_quantizer
 
 from fairseq_tpu.patches import replaced
@@ -63,7 +63,7 @@ class Draws:
         def channels() -> np.ndarray:
             if model.mask_channel_prob <= 0:
                 return np.zeros((rows, width), bool)
-            return compute_mask_indices(
+            return stock.compute_mask_indices(
                 (rows, width),
                 None,
                 model.mask_channel_prob,
@@ -77,7 +77,7 @@ class Draws:
         def spans() -> np.ndarray:
             if model.mask_prob <= 0:
                 return np.zeros((rows, extent), bool)
-            return compute_mask_indices(
+            return stock.compute_mask_indices(
                 (rows, extent),
                 torch.from_numpy(np.arange(extent) >= frames[:, None]) if padded else None,
                 model.mask_prob,

@@ -16,12 +16,12 @@ from hypothesis import strategies as st
 from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.shapes import Shape
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.families.speech import clips as clips_module
 from fairseq_tpu.families.speech.clips import Clips
 from fairseq_tpu.families.speech.preparing import prepare_audio, spell
 from fairseq_tpu.families.speech.transcripts import read_transcripts
 from fairseq_tpu.families.wav2vec2.sources import PretrainingSource
 from fairseq_tpu.families.wav2vec2.tasks import TpuAudioPretrainingTask
-from fairseq_tpu.tasks import clips as clips_module
 
 NAMES = ["one/a.1.flac", "one/b.wav", "two/b.wav", "two/cafe\u0301.wav"]
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from fairseq.data import data_utils
 from fairseq.models.wav2vec import wav2vec2
 
 
@@ -14,5 +13,5 @@ def in_turn(low, high, size):
     return (torch.arange(np.prod(size)) % (high - low) + low).view(size)
 
 
-data_utils.compute_mask_indices = wav2vec2.compute_mask_indices = every_third
+wav2vec2.compute_mask_indices = every_third
 torch.randint = in_turn
