@@ -215,3 +215,25 @@ def test_each_stock_flag_works_or_is_refused_or_announced(group):
     told = {path.partition(".")[2] for path in told if path.startswith(f"{group}.")}
     names = {field.name for field in dataclasses.fields(getattr(FairseqConfig, group))}
     assert names - {"_name"} == told | set(WORKING[group].split())
+
+
+@slow
+def test_hubert_runs_without_tpu_as_in_stock(speech, tmp_path):
+    for split in ("train", "valid"):
+        sizes = [int(line.split()[1]) for line in (speech / f"{split}.tsv").open() if "\t" in line]
+        units = (" ".join(str(n % 5) for n in range(size // 320)) for size in sizes)
+        (tmp_path / f"{split}.km").write_text("".join(f"{line}\n" for line in units))
+    (tmp_path / "dict.km.txt").write_text("".join(f"{n} 1\n" for n in range(5)))
+    job = (
+        *(
+            speech,
+            "--task hubert_pretraining --arch hubert --criterion hubert --label-dir",
+            tmp_path,
+        ),
+        f"--labels \"['km']\" --label-rate 50 {ENCODER} {ADAM} --final-dim 8 --conv-pos 8 --mask-length 2",
+        "--conv-pos-groups 2 --conv-feature-layers '[(8, 40, 20), (8, 16, 16)]' --max-tokens 40000",
+        "--max-update 3 --no-save --disable-validation --num-workers 0 --cpu",
+    )
+    ours, stock = train(*job), train(*job, plugin="")
+    assert len(ours.raw()) == 3
+    assert ours.values("train", "loss").tolist() == stock.values("train", "loss").tolist()

@@ -1,5 +1,6 @@
 """Layer drop in one graph: every layer runs, and a tensor chooses its output or its input."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -13,9 +14,15 @@ from fairseq_tpu.modules.static_model import Gate, StaticModel, override
 
 
 def gate_stack(
-    static: StaticModel, name: str, layers: nn.ModuleList, probability: float, shared: bool = True
+    static: StaticModel,
+    name: str,
+    layers: nn.ModuleList,
+    rate: tuple[nn.Module, str],
+    shared: bool = True,
 ) -> None:
-    for layer in layers if probability > 0 else ():
+    """`rate` is the attribute that holds the probability, which a user's hook may change."""
+    probability = functools.partial(getattr, static.original_of(rate[0]), rate[1])
+    for layer in layers if probability() > 0 or static.has_own_code else ():
         _gate_layer(static, layer, len(static.gates))
         static.gates.append(Gate(name, probability, shared, {id(p) for p in layer.parameters()}))
 
@@ -38,7 +45,7 @@ def _gate_layer(static: StaticModel, layer: nn.Module, index: int) -> None:
 def gate_layers(static: StaticModel) -> None:
     for name, layers in static.named(LayerDropModuleList):
         layers.__class__ = nn.ModuleList
-        gate_stack(static, name, layers, layers.p)
+        gate_stack(static, name, layers, (layers, "p"))
 
 
 def draw_gates(gates: Sequence[Gate], generator: torch.Generator, replicas: int) -> np.ndarray:
@@ -46,7 +53,7 @@ def draw_gates(gates: Sequence[Gate], generator: torch.Generator, replicas: int)
     run."""
     kept = [np.zeros((replicas, 0), bool)]
     for (_, shared), stack in itertools.groupby(gates, key=lambda gate: (gate.stack, gate.shared)):
-        chances = torch.tensor([gate.probability for gate in stack])
+        chances = torch.tensor([gate.probability() for gate in stack])
         draws = torch.empty(1 if shared else replicas, len(chances)).uniform_(generator=generator)
         kept.append((draws > chances).expand(replicas, -1).numpy())
     return np.concatenate(kept, axis=1)

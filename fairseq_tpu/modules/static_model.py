@@ -59,7 +59,7 @@ class Gate:
     """A layer that layer drop may skip."""
 
     stack: str
-    probability: float
+    probability: Callable[[], float]
     shared: bool
     """Whether all replicas make the same draw."""
     parameters: set[int] = field(default_factory=set)
@@ -122,6 +122,9 @@ class StaticModel:
         self._allowed: dict[str, Allows] = {}
         self.cropped: set[nn.Module] = set()
         """Modules that see their input in windows, of which the first is its start."""
+
+    def original_of(self, twin: nn.Module) -> Any:
+        return next(module for module, own, *_ in self._twins if own is twin)
 
     def restrict(self, name: str, allows: Allows) -> None:
         self.unknown.add(name)

@@ -79,6 +79,7 @@ class _Locator(XlaTrainer):
             name: np.array([knob(self.get_num_updates())], np.float32)
             for name, knob in static.knobs.items()
         }
+        arrays["gates"] = np.ones(1 + len(static.gates), np.float32)
         inputs = dict(
             zip(
                 arrays,

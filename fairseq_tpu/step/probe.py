@@ -172,6 +172,7 @@ class Probe:
         ):
             with static.given(self._originals, self._values, {}):
                 self._model.set_num_updates(updates)
+            dropout.switch_off(self._model)  # Again: that may have set a rate.
             static.updates = updates
             return [self._round(score) for _ in range(1 + own)]
 
@@ -217,6 +218,7 @@ class Probe:
         knobs = {
             name: torch.tensor([float(knob(static.updates))]) for name, knob in static.knobs.items()
         }
+        knobs["gates"] = torch.ones(len(static.gates))
         for arrays in with_counts(self._source, self._sample, self._batch, self._shape):
             inputs = {name: torch.from_numpy(values) for name, values in arrays.items()}
             static.inputs = unpack_counts(inputs) | knobs

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import numpy as np
-from fairseq.data import LanguagePairDataset, MonolingualDataset, RoundRobinZipDatasets
+from fairseq.data import LanguagePairDataset, MonolingualDataset, RoundRobinZipDatasets, data_utils
 from fairseq.tasks import FairseqTask
 
 from fairseq_tpu.batching.deal import Batch
@@ -183,7 +183,8 @@ def token_source(task: Any, dataset: Any, model: Any, training: bool) -> Source:
     if getattr(dataset, "supports_prefetch", False):
         dataset.prefetch(range(len(dataset)))
     try:
-        return TokenSource(dataset, task.target_dictionary)
+        with data_utils.numpy_seed(0):  # Looking at an example must not move stock's draws.
+            return TokenSource(dataset, task.target_dictionary)
     except UsageError:
         raise
     except Exception as error:  # Nothing obliges a data set to answer what we ask of it.

@@ -73,7 +73,9 @@ def gate_layers(static: StaticModel) -> None:
     for name, model in static.named(Wav2Vec2Model):
         # It draws from NumPy's generator, in which each GPU's masks leave it at another place.
         if model in static.verdicts:
-            gate_stack(static, name, model.encoder.layers, model.encoder.layerdrop, shared=False)
+            gate_stack(
+                static, name, model.encoder.layers, (model.encoder, "layerdrop"), shared=False
+            )
 
 
 class _ScaleGradient(torch.autograd.Function):
