@@ -230,7 +230,8 @@ def test_hubert_runs_without_tpu_as_in_stock(speech, tmp_path):
             "--task hubert_pretraining --arch hubert --criterion hubert --label-dir",
             tmp_path,
         ),
-        f"--labels \"['km']\" --label-rate 50 {ENCODER} {ADAM} --final-dim 8 --conv-pos 8 --mask-length 2",
+        f"--labels \"['km']\" --label-rate 50 {ENCODER} {ADAM}",
+        "--final-dim 8 --conv-pos 8 --mask-length 2",
         "--conv-pos-groups 2 --conv-feature-layers '[(8, 40, 20), (8, 16, 16)]' --max-tokens 40000",
         "--max-update 3 --no-save --disable-validation --num-workers 0 --cpu",
     )

@@ -132,7 +132,8 @@ def test_the_teacher_and_the_average_are_stocks_and_survive_a_resume(pairs, tmp_
         [own["extra_state"]["ema"] for own in states],
         [own["extra_state"]["ema_fp32_params"] for own in states],
     ]:
-        # fairseq's average loses a pre-norm model's last norms at its first step.
+        # At its first step, fairseq's average loses a pre-norm model's last norms and its version.
+        stock = {name: value for name, value in stock.items() if "version" not in name}
         assert_same_tensors({name: first[name] for name in stock}, stock)
         assert first["teacher"].any()
         for name in ("teacher", "decoder.embed_tokens.weight", "decoder.layers.0.fc1.bias"):

@@ -160,6 +160,15 @@ def test_the_update_is_really_sharded(pairs, tmp_path):
     assert_really_sharded(tmp_path, pairs, TRANSLATION)
 
 
+@slow
+def test_validation_has_no_dropout(pairs):
+    job = (pairs, TRANSLATION, ONE_SHAPE, "--dropout 0.5 --encoder-layerdrop 0.5 --lr 0 --no-save")
+    job += ("--max-update 2 --validate-interval-updates 1",)
+    ours, stock = train(*job, xla(2)), train(*job, reference(2))
+    np.testing.assert_allclose(ours.values("valid", "loss"), stock.values("valid", "loss"), 1e-5)
+    assert ours.graphs() == (3, 0)
+
+
 def test_37_pairs_on_8_devices_count_once(prepare, text, tmp_path):
     for name, lines in {"train": 37, "valid": 1, "test": 1}.items():
         for language in ("en", "es"):

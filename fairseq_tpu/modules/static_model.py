@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -90,7 +91,7 @@ class StaticModel:
         self.original: Any = model
         self.root: Any = _copy_tree(model, copies)
         self._twins = [(x, copies[id(x)], dict(vars(x)), _structure(x)) for x in model.modules()]
-        """Each module, its copy, and its attributes and structure as the copy last had them."""
+        """Each module, its copy, and its attributes and structure at the time of copying."""
         self.updates = 0
         """How many have been made. Use it only where `phase_starts` says that it matters."""
         self.settings = settings
@@ -197,14 +198,22 @@ class StaticModel:
         """In the original too, since a hook or the criterion may hold one of its modules."""
         return registered_places(self.roots()) + self._loose_places()
 
+    @functools.cached_property
+    def _rewritten(self) -> list[frozenset[str]]:
+        """For each copy, the attributes that are its own since the passes."""
+        return [
+            MODULE_INTERNALS | (_differing(copied, vars(twin)) - {"training"})
+            for _, twin, copied, _ in self._twins
+        ]
+
     def _follow_original(self) -> None:
-        for module, twin, known, structure in self._twins:
+        for (module, twin, _, structure), own in zip(self._twins, self._rewritten, strict=True):
             if _structure(module) != structure:
                 raise UnsupportedError(
                     f"{type(module).__name__} gets another child or hook during training; "
                     "set those up when the model is built"
                 )
-            _carry_over(vars(module), known, vars(twin))
+            _carry_over(vars(module), vars(twin), _differing(vars(module), vars(twin)) - own)
 
     @contextmanager
     def given(
@@ -219,18 +228,19 @@ class StaticModel:
                 yield substitution
         finally:
             self.inputs, self.unused_draws, self.running_sums = {}, {}, {}
-        for (module, twin, known, _), own in zip(self._twins, before, strict=True):
-            _carry_over(vars(twin), own, vars(module), known)
+        for (module, twin, *_), old in zip(self._twins, before, strict=True):
+            _carry_over(vars(twin), vars(module), _differing(old, vars(twin)))
 
 
-def _carry_over(now: dict[str, Any], known: dict[str, Any], *targets: dict[str, Any]) -> None:
-    """Give `targets` the attributes that have changed since they were as in `known`."""
-    for name, value in now.items():
-        if name not in MODULE_INTERNALS and known.get(name, known) is not value:
-            for target in (known, *targets):
-                target[name] = value
-    for name in known.keys() - now.keys():
-        for target in (known, *targets):
+def _differing(a: dict[str, Any], b: dict[str, Any]) -> set[str]:
+    return {name for name in a.keys() | b.keys() if a.get(name, a) is not b.get(name, b)}
+
+
+def _carry_over(source: dict[str, Any], target: dict[str, Any], names: set[str]) -> None:
+    for name in names:
+        if name in source:
+            target[name] = source[name]
+        else:
             target.pop(name, None)
 
 

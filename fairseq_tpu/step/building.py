@@ -25,7 +25,7 @@ from fairseq_tpu.step.forward import Forward
 from fairseq_tpu.step.probe import Probe
 from fairseq_tpu.step.python_state import Snapshot
 from fairseq_tpu.xla.devices import Devices
-from fairseq_tpu.xla.diagnostics import silenced
+from fairseq_tpu.xla.diagnostics import blamed_line, silenced
 from fairseq_tpu.xla.program import Policy
 from fairseq_tpu.xla.tracing import HostReadError, trace
 
@@ -84,7 +84,7 @@ class Builder:
         return " with ".join(flag_of(self.cfg, group) for group in groups)
 
     @contextlib.contextmanager
-    def _checking(self, suspects: str) -> Iterator[None]:
+    def _checking(self, suspects: str, own_code: bool) -> Iterator[None]:
         try:
             yield
         except HostReadError as error:
@@ -92,6 +92,11 @@ class Builder:
         except UnsupportedError as error:
             line = f", at {line}" if (line := users_line(error)) else ""
             raise UnsupportedError(*(f"{suspects}: {text}{line}" for text in error.args)) from None
+        except Exception as error:
+            if isinstance(error, UsageError) or not own_code:
+                raise
+            line = users_line(error) or blamed_line(error)
+            raise UnsupportedError(f"{suspects}: {line} fails in the checks: {error!r}") from None
 
     def build(self, work: list[Work], updates: int, policy: Policy | None = None) -> Forward:
         """Rewrite the model, check the result against the original, and move it to the devices."""
@@ -110,7 +115,7 @@ class Builder:
             probe = Probe(self.model, self.objective, survey, settings, training)
 
         def compare(updates: int) -> None:
-            with self._checking(suspects):
+            with self._checking(suspects, static.has_own_code):
                 if probe is not None:
                     probe.run(updates)
 
@@ -125,7 +130,7 @@ class Builder:
             # Other operations may do what the probe has not seen.
             policy.on_late_compile = lambda: compare(forward.num_updates)
             for own in work:
-                with reasons.about(), self._checking(suspects):
+                with reasons.about(), self._checking(suspects, static.has_own_code):
                     self._trace_once(forward, *own)
         reasons.raise_any()
         return forward
@@ -147,11 +152,4 @@ class Builder:
         with Snapshot(forward.static.roots()), silenced():
             self.model.train(training)
             self.objective.criterion.train(training)
-            try:
-                trace(score)
-            except UsageError:
-                raise
-            except Exception as error:  # It has run on the host, so the trace is at fault.
-                if (line := users_line(error)) is None:
-                    raise
-                raise UnsupportedError(f"{line} cannot be traced: {error}") from None
+            trace(score)

@@ -12,7 +12,6 @@ from fairseq.tasks.translation import TranslationTask
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.step.blame import users_line
-from fairseq_tpu.step.host_code import HostCode
 
 _READ = (FairseqTask, TranslationTask, AudioFinetuningTask)
 _HOOKS = ("train_step", "valid_step", "optimizer_step", "begin_epoch", "begin_valid_epoch")
@@ -69,14 +68,13 @@ class TrainStep:
         self._task, self._model, self._criterion = task, model, criterion
         self._optimizer, self._own = optimizer, "train_step" in own_hooks(task)
 
-    def __call__(self, hooks: HostCode, number: int, work: Callable[[], None]) -> dict[str, Any]:
-        """Within `hooks.running`. `work` takes the criterion's place. Returns added log entries."""
+    def __call__(self, number: int, work: Callable[[], None]) -> dict[str, Any]:
+        """`work` takes the criterion's place. Returns what the task adds to the log."""
         self._criterion.train()
         if not self._own:
             self._model.train()
             self._model.set_num_updates(number)
-            with hooks.paused():
-                work()
+            work()
             return {}
         calls: list[str] = []
         stock = self._criterion.forward
@@ -85,7 +83,7 @@ class TrainStep:
             if calls or model is not self._model or sample is not _SAMPLE or args or kwargs:
                 _refuse("does not simply call the criterion once")
             calls.append("forward")
-            with hooks.paused(), replaced(self._criterion, "forward", stock):
+            with replaced(self._criterion, "forward", stock):
                 work()
             return _LOSS, _SIZE, _Added()
 

@@ -160,18 +160,18 @@ class XlaTrainer(BaseTrainer):
             len(rules) == 1 and rules[0].is_sparse and not (clip_norm or self.cfg.ema.store_ema)
         )
         self.settings = replace(self.settings, sparse_tables=sparse)
+        self._step = TrainStep(self.task, model, self.get_criterion(), self.optimizer)
         with self._reasons.about():
-            if not hasattr(self, "objective"):
-                self._reasons.raise_any()
-            job = (self.cfg, model, self.objective, self.devices, self.settings, self.options)
-            builder = Builder(*job, rules, has_hooks=bool(self._own_hooks - {"valid_step"}))
-            self.forward = builder.build(self.work(), now, policy)
-            self._step = TrainStep(self.task, model, self.get_criterion(), self.optimizer)
-            self._host_code = HostCode(
-                self.forward.static, self.forward.weights, self.forward.policy
-            )
-            with self._reasons.about(flag_of(self.cfg, "task" if self._own_hooks else "model")):
+            if hasattr(self, "objective"):
+                job = (self.cfg, model, self.objective, self.devices, self.settings, self.options)
+                builder = Builder(*job, rules, has_hooks=bool(self._own_hooks - {"valid_step"}))
+                self.forward = forward = builder.build(self.work(), now, policy)
+                self._host_code = HostCode(forward.static, forward.weights, forward.policy)
+        with self._reasons.about(flag_of(self.cfg, "task" if self._own_hooks else "model")):
+            if hasattr(self, "forward"):
                 self._rehearse_hooks(compiling=False)
+            else:  # The run ends here, so the host's model may change.
+                self._step(now, lambda: None)
         self._reasons.raise_any()
         if "valid_step" in self._own_hooks:
             logger.warning("the task's own valid_step runs on the host, while the devices wait")
@@ -190,7 +190,9 @@ class XlaTrainer(BaseTrainer):
         with Snapshot([*self.forward.static.roots(), self.task]):
             for ahead in range(2 * self.forward.has_own_code):
                 with self._host_code.running(rehearsal=True, compiling=compiling):
-                    self._step(self._host_code, self.get_num_updates() + ahead, lambda: None)
+                    self._step(
+                        self.get_num_updates() + ahead, self._host_code.paused()(lambda: None)
+                    )
 
     def _update(self, groups: list[Group], rehearsal: bool = False) -> Report:
         if not self.forward.has_own_code:
@@ -198,7 +200,7 @@ class XlaTrainer(BaseTrainer):
 
         def around(work: Callable[[], None]) -> dict[str, Any]:
             with self._host_code.running(rehearsal):
-                return self._step(self._host_code, self.forward.num_updates, work)
+                return self._step(self.forward.num_updates, self._host_code.paused()(work))
 
         self._set_seed()
         return self.updater.update(groups, rehearsal, around)
