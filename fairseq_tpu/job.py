@@ -91,6 +91,7 @@ _NOT_NEGATIVE = (
 
 _ONLY_ON_XLA = (
     "no_replay",
+    "no_sharding",
     "metrics_debug",
     "compile_cache",
     "profile_dir",
@@ -104,6 +105,8 @@ class XlaSettings:
     bf16: bool = False
     shard_optimizer: bool = False
     shard_weights: bool = False
+    one_graph: bool = False
+    """Whether an update is one batch on each device, so that it needs no sums in between."""
     recompute: bool = False
     sparse_tables: bool = True
     legacy_ddp: bool = False
@@ -223,9 +226,14 @@ def take_xla_settings(cfg: DictConfig) -> XlaSettings:
             logger.warning(notice)
     idle_flags.announce(cfg, idle_flags.ON_XLA)
     fully_sharded = distributed.ddp_backend == "fully_sharded"
+    whole = options_of(cfg).no_sharding
+    if whole and (fully_sharded or distributed.zero_sharding == "os"):
+        raise UsageError(
+            "--no-sharding contradicts --zero-sharding os and --ddp-backend fully_sharded; drop one"
+        )
     settings = XlaSettings(
         bf16=bool(halves) or cfg.common.bf16 or cfg.common.memory_efficient_bf16,
-        shard_optimizer=fully_sharded or distributed.zero_sharding == "os",
+        shard_optimizer=not whole,
         shard_weights=fully_sharded,
         legacy_ddp=uses_legacy_ddp(cfg),
         recompute=bool(lookup(cfg, "model.checkpoint_activations")),

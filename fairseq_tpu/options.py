@@ -53,6 +53,9 @@ class PluginConfig:
     no_replay: bool = flag(
         False, "trace the model at every update, not once per shape", action="store_true"
     )
+    no_sharding: bool = flag(
+        False, "keep all weights and optimizer state on each device", action="store_true"
+    )
     max_skipped_updates: int = flag(
         10,
         "stop once N updates in a row were skipped for a non-finite gradient; 0 never stops",

@@ -1,5 +1,6 @@
 """Cross-entropy over a vocabulary, without a scatter and without all the logits at once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,25 +27,46 @@ class TokenLoss:
     correct: Tensor
 
 
-def _score(logits: Tensor, target: Tensor, counted: Tensor, smoothing: float) -> tuple[Tensor, ...]:
+def _hits(logits: Tensor, target: Tensor) -> Tensor:
+    words = torch.arange(logits.size(-1), dtype=target.dtype, device=target.device)
+    return target[:, None] == words
+
+
+def _from_logits(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's logit for its target, and the sum of all its logits."""
+    # The backward of a gather is a tokens-by-vocabulary scatter on a TPU.
+    if logits.requires_grad or logits.size(-1) > MOST_WORDS_TO_GATHER:
+        return torch.where(_hits(logits, target), logits, 0.0).sum(dim=-1), logits.sum(dim=-1)
+    return logits.gather(1, target[:, None])[:, 0], logits.sum(dim=-1)
+
+
+def _from_features(
+    x: Tensor, matrix: Tensor, bias: Tensor | None, target: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The same up to rounding, without two passes over the logits."""
+    of_target = (x.float() * matrix.index_select(0, target).float()).sum(dim=-1)
+    of_target = of_target.to(x.dtype).float()
+    of_all = (x.float() * matrix.float().sum(dim=0)).sum(dim=-1)
+    if bias is None:
+        return of_target, of_all
+    return of_target + bias.index_select(0, target), of_all + bias.sum()
+
+
+def _score(
+    logits: Tensor, target: Tensor, counted: Tensor, smoothing: float, sums: Sequence[Tensor]
+) -> tuple[Tensor, ...]:
     """The loss, each token's NLL, the hits, and the loss's gradient for the logits."""
-    words = logits.size(-1)
+    words, (of_target, of_all) = logits.size(-1), sums
     each_other = smoothing / (words - 1)
     on_target = 1 - smoothing - each_other
-    hit = target[:, None] == torch.arange(words, dtype=target.dtype, device=target.device)
-    # The backward of a gather is a tokens-by-vocabulary scatter on a TPU.
-    if logits.requires_grad or words > MOST_WORDS_TO_GATHER:
-        of_target = torch.where(hit, logits, 0.0).sum(dim=-1)
-    else:
-        of_target = logits.gather(1, target[:, None])[:, 0]
     top = logits.detach().amax(dim=-1)
     shifted = logits - top[:, None]
     log_total = shifted.exp().sum(dim=-1).log()
     nll = (log_total + (top - of_target)) * counted
     loss = nll.sum()
-    wanted = hit.float()
+    wanted = _hits(logits, target).float()
     if smoothing:
-        spread = (words * (log_total + top) - logits.sum(dim=-1)) * counted
+        spread = (words * (log_total + top) - of_all) * counted
         loss = on_target * loss + each_other * spread.sum()
         wanted = wanted * on_target + each_other
     correct = ((logits.argmax(dim=-1) == target) * counted).sum()
@@ -67,10 +89,12 @@ class _ProjectedLoss(torch.autograd.Function):
         smoothing: float,
         dtype: torch.dtype,
         running_sum: Tensor | None,
+        training: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         pieces = min(_MOST_PIECES, -(-len(features) * len(weight) // LOGITS_AT_ONCE))
         size = -(-len(features) // pieces)
         matrix = weight.to(dtype)
+        known = _from_features(features.to(dtype), matrix, bias, target)
         sums: list[Tensor] = []
         nlls: list[Tensor] = []
         feature_grads: list[Tensor] = []
@@ -85,7 +109,9 @@ class _ProjectedLoss(torch.autograd.Function):
             logits = (x @ matrix.t()).float()
             if bias is not None:
                 logits = logits + bias
-            loss, nll, correct, grad = _score(logits, target[span], counted[span], smoothing)
+            # Validation may report each token's loss, which the same rounding keeps above 0.
+            own = [x[span] for x in known] if training else _from_logits(logits, target[span])
+            loss, nll, correct, grad = _score(logits, target[span], counted[span], smoothing, own)
             weight_grad = (grad.to(dtype).t() @ x).float()
             if running_sum is not None and not sums:
                 # So the pieces add up in that sum's memory, not in a second matrix of its size.
@@ -103,7 +129,7 @@ class _ProjectedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         grads = (None if g is None else (g * upstream[0]).to(g.dtype) for g in ctx.grads)
-        return (*grads, None, None, None, None, None)
+        return (*grads, *[None] * 6)
 
 
 def token_loss(
@@ -120,8 +146,10 @@ def token_loss(
         model.count_products(features.numel() * len(scores.weight))
         arguments = (features, scores.weight, scores.bias, target, counted, smoothing)
         running_sum = model.running_sums.pop(id(scores.weight), None)
-        result = TokenLoss(*_ProjectedLoss.apply(*arguments, model.settings.dtype, running_sum))
+        how = (model.settings.dtype, running_sum, torch.is_grad_enabled())
+        result = TokenLoss(*_ProjectedLoss.apply(*arguments, *how))
         if running_sum is not None:
             model.carrier = result.loss.grad_fn
         return result
-    return TokenLoss(*_score(scores.flatten(end_dim=-2).float(), target, counted, smoothing)[:3])
+    logits = scores.flatten(end_dim=-2).float()
+    return TokenLoss(*_score(logits, target, counted, smoothing, _from_logits(logits, target))[:3])

@@ -10,15 +10,23 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from fairseq.models import FairseqDecoder
-from fairseq.modules import MultiheadAttention
+from fairseq.modules import FairseqDropout, MultiheadAttention
 from torch import Tensor, nn
 
 from fairseq_tpu.errors import UnsupportedError
+from fairseq_tpu.modules.blockwise import Blockwise, is_worth_it, wide_product
 from fairseq_tpu.modules.precision import project
 from fairseq_tpu.modules.static_model import StaticModel, override
 
 BLOCKED = -1e9
 """Finite, so that a query with no key to look at gets an even mix and not NaN."""
+
+
+def future_mask(length: int, device: torch.device) -> Tensor:
+    places = torch.arange(length, device=device)
+    mask: Any = (places[None, :] > places[:, None]).float() * BLOCKED
+    mask.causal_at = mask._version  # A model may go on to change it in place.
+    return mask
 
 
 def is_plain(attention: Any) -> bool:
@@ -40,8 +48,7 @@ class _Scores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, queries: Tensor, keys: Tensor) -> Tensor:
         ctx.save_for_backward(queries, keys)
-        with torch.autocast("xla", enabled=False):
-            return torch.einsum("bhqd,bhkd->bhqk", queries.float(), keys.float())
+        return wide_product("bhqd,bhkd->bhqk", queries, keys)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,6 +80,14 @@ def _extra_places(self: Any, bias: Tensor | float) -> list[tuple[Tensor, Tensor]
 
 def _append(x: Tensor, place: Tensor) -> Tensor:
     return torch.cat([x, place.to(x.dtype).expand(1, *x.shape[1:])])
+
+
+def _plain_rate(dropout: Any) -> float | None:
+    """None for a dropout that has to see the weights itself."""
+    hooked = dropout._forward_pre_hooks or dropout._forward_hooks
+    if type(dropout) is not FairseqDropout or hooked or dropout.p >= 1:
+        return None
+    return dropout.p * (dropout.training or dropout.apply_during_inference)
 
 
 def _attend(
@@ -109,19 +124,35 @@ def _attend(
     for extra_key, extra_value in extra:
         keys, values = _append(keys, extra_key), _append(values, extra_value)
     queries, keys, values = map(by_head, (queries, keys, values))
-    scores = _Scores.apply(queries, keys) * self.scaling
-    static.count_products(2 * scores.numel() * self.head_dim)
-    if attn_mask is not None:
-        scores = scores + widened(attn_mask)
-    blocked = None if key_padding_mask is None else key_padding_mask.bool()[:, None, :]
-    if static.settings.packed:
-        asking, asked = (static.inputs[f"{side}_segments"] for side in sides)
-        blocked = asking[:, :, None] != asked[:, None, :]
-    if blocked is not None:
-        scores = scores + widened(blocked.float() * BLOCKED)[:, None]
-    # Dividing after the mix would be faster, but in bf16 it ruins the gradient of a peaked head.
-    weights = scores.softmax(dim=-1)
-    mixed = torch.einsum("bhqk,bhkd->bhqd", self.dropout_module(weights.to(values.dtype)), values)
+    static.count_products(2 * queries.numel() * keys.size(2))
+
+    def masked(products: Tensor, asking: slice, asked: slice) -> Tensor:
+        scores = products * self.scaling
+        if attn_mask is not None:
+            scores = (
+                scores + widened(attn_mask).expand(*attn_mask.shape[:-2], *size)[..., asking, asked]
+            )
+        blocked = None if key_padding_mask is None else key_padding_mask.bool()[:, None, :]
+        if segments:
+            blocked = segments[0][:, asking, None] != segments[1][:, None, :]
+        if blocked is not None:
+            scores = scores + widened(blocked.float() * BLOCKED)[:, None, :, asked]
+        return scores
+
+    size = queries.size(2), keys.size(2)
+    segments = [static.inputs[f"{side}_segments"] for side in sides if static.settings.packed]
+    # Unless a model uses them, a blockwise graph leaves them out.
+    weights = masked(_Scores.apply(queries, keys), slice(None), slice(None)).softmax(dim=-1)
+    rate = _plain_rate(self.dropout_module)
+    learned = attn_mask is not None and attn_mask.requires_grad
+    if rate is not None and not learned and is_worth_it(queries, keys, static.recomputes):
+        causal = attn_mask is not None and vars(attn_mask).get("causal_at") == attn_mask._version
+        mixed = Blockwise(masked, self.scaling, causal and not extra, rate)(queries, keys, values)
+    else:
+        # Dividing after the mix would be faster, but in bf16 it ruins autograd's gradient of a
+        # peaked head.
+        dropped = self.dropout_module(weights.to(values.dtype))
+        mixed = torch.einsum("bhqk,bhkd->bhqd", dropped, values)
     output = self.out_proj(mixed.permute(2, 0, 1, 3).flatten(2))
     if need_head_weights:
         return output, weights.transpose(0, 1)

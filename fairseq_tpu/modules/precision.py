@@ -53,6 +53,15 @@ def _layer_norm(self: Any, x: Tensor) -> Tensor:
     return normed if self.bias is None else normed + self.bias
 
 
+def read_in_bf16(static: StaticModel) -> set[int]:
+    """The ids of the weights that may be rounded before the forward pass, to travel as bf16."""
+    if static.settings.dtype != torch.bfloat16 or static.has_own_code:
+        return set()
+    matrices = static.each(nn.Linear) + static.each(nn.Embedding, exact=False)
+    kernels = [module for module in static.each(nn.Conv1d) if module.in_channels > 1]
+    return {id(module._parameters.get("weight")) for module in matrices + kernels}
+
+
 def keep_sums_in_fp32(static: StaticModel) -> None:
     for module in static.each(nn.Linear):
         override(module, "forward", functools.partial(_linear, static))

@@ -1,5 +1,6 @@
 """`--checkpoint-activations`: keep a layer's input, and run the layer again for its gradient."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fairseq_tpu.modules.static_model import StaticModel, override, substituted
-from fairseq_tpu.xla.tracing import barrier, draw_from_stream
+from fairseq_tpu.xla import chance
+from fairseq_tpu.xla.tracing import barrier
 
 
 class _Recomputed(torch.autograd.Function):
@@ -27,7 +29,7 @@ class _Recomputed(torch.autograd.Function):
         return None, None, *torch.autograd.grad(output, leaves, grad, allow_unused=True)
 
 
-def _recompute(static: StaticModel, layer: nn.Module, stream: int) -> None:
+def _recompute(static: StaticModel, layer: nn.Module) -> None:
     forward = layer.forward
 
     def recomputed(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -36,16 +38,16 @@ def _recompute(static: StaticModel, layer: nn.Module, stream: int) -> None:
         places = [n for n, x in enumerate(args) if n == 0 or getattr(x, "requires_grad", False)]
         weights = [weight for weight in layer.parameters() if weight.requires_grad]
         on_xla, autocast = args[0].device.type == "xla", torch.is_autocast_enabled("xla")
+        stream = chance.new_stream() if on_xla else 0
         outputs = []
 
         def run(tensors: list[Tensor], again: bool) -> Tensor:
             own = list(args)
             for place, tensor in zip(places, tensors, strict=False):
                 own[place] = tensor
-            if on_xla:
-                draw_from_stream(stream)  # The same dropout both times.
             flops = static.flops
             with (
+                chance.repeating(stream) if on_xla and again else contextlib.nullcontext(),
                 substituted(layer, weights, tensors[len(places) :]),
                 torch.autocast("xla", torch.bfloat16, enabled=autocast, cache_enabled=False),
             ):
@@ -55,8 +57,6 @@ def _recompute(static: StaticModel, layer: nn.Module, stream: int) -> None:
             return outputs[-1][0] if isinstance(outputs[-1], tuple) else outputs[-1]
 
         x = _Recomputed.apply(run, len(places), *(args[n] for n in places), *weights)
-        if on_xla:
-            draw_from_stream(stream + 1)
         output = outputs.pop()
         return (x, *output[1:]) if isinstance(output, tuple) else x
 
@@ -72,5 +72,5 @@ def unwrap_layers(static: StaticModel) -> None:
 
 
 def recompute_layers(static: StaticModel) -> None:
-    for number, layer in enumerate(static.recomputed):
-        _recompute(static, layer, stream=2 * number + 1)
+    for layer in static.recomputed:
+        _recompute(static, layer)

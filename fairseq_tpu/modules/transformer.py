@@ -8,7 +8,7 @@ from fairseq.models.transformer import TransformerDecoderBase
 from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
 from torch import Tensor, nn
 
-from fairseq_tpu.modules.attention import BLOCKED
+from fairseq_tpu.modules.attention import future_mask
 from fairseq_tpu.modules.static_model import Allows, StaticModel, override
 
 
@@ -29,8 +29,7 @@ def drop_fast_path_weights(static: StaticModel) -> None:
 
 
 def _future_mask(self: Any, x: Tensor) -> Tensor:
-    places = torch.arange(x.size(0), device=x.device)
-    return (places[None, :] > places[:, None]).float() * BLOCKED
+    return future_mask(x.size(0), x.device)
 
 
 def mask_without_reading(static: StaticModel) -> None:

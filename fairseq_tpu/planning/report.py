@@ -29,8 +29,10 @@ def _advice(job: Report, state_share: float) -> list[str]:
     ]
     smaller += ["add --bf16"] * (not settings["bf16"])
     smaller += ["add --checkpoint-activations"] * (not settings["recomputes"])
-    spread = ["add --zero-sharding os"] * (not settings["shard_optimizer"])
-    spread += ["add --ddp-backend fully_sharded"] * (not settings["shard_weights"])
+    spread = ["drop --no-sharding"] * (not settings["shard_optimizer"])
+    spread += ["add --ddp-backend fully_sharded"] * (
+        not (settings["shard_weights"] or settings["one_graph"])
+    )
     ordered = spread + smaller if state_share > 0.5 else smaller + spread
     return [*ordered, "choose a TPU with more memory, such as v4, v6e or v5p"]
 
@@ -69,16 +71,13 @@ def plan(
             "code_bytes",
             "exhausted_bytes",
         )
-        figures["memory_bytes"] = sum(figures.get(part, 0) for part in parts)
+        # What lies on the device too, though this graph does not read it.
+        figures["other_bytes"] = graph["other_bytes"]
+        figures["memory_bytes"] = sum(figures.get(part, 0) for part in (*parts, "other_bytes"))
         if graph["name"] in shapes:
-            # The optimizer's state lies on the device too, though this graph does not read it.
-            figures["memory_bytes"] += job["optimizer_bytes"]
             figures["model_flops"] = shapes[graph["name"]]["model_flops"]
             if "flops" in figures:
                 figures["seconds_at_least"] = figures["flops"] / topology.generation.peak_flops
-        if graph["name"] == "validation":
-            # The sums of the gradients too, which are half of what the first graph reads.
-            figures["memory_bytes"] += job["optimizer_bytes"] + compiled[0]["argument_bytes"] // 2
         compiled.append(figures)
         if figures["memory_bytes"] > limit:
             break
@@ -143,7 +142,7 @@ def fit(words: Sequence[str], topology: Topology, folder: Path) -> Report:
             f"--max-tokens {tokens}: {report['memory_bytes'] / 2**30:.2f} GiB, {verdict}",
             file=sys.stderr,
         )
-        fixed = report["graphs"][0].get("argument_bytes", 0) + report["optimizer_bytes"]
+        fixed = report["graphs"][0].get("argument_bytes", 0) + report["graphs"][0]["other_bytes"]
         return report["memory_bytes"], fixed
 
     best = search(trial, first["max_tokens"], step, topology.generation.memory) or step

@@ -20,6 +20,7 @@ import fairseq_tpu
 from fairseq_tpu import job
 from fairseq_tpu.modules.static_model import substitute
 from fairseq_tpu.patches import replaced
+from fairseq_tpu.step.update import GRADIENT, WHOLE_UPDATE
 from fairseq_tpu.training import launch
 from fairseq_tpu.training.hosts import Hosts
 from fairseq_tpu.training.xla_trainer import XlaTrainer, largest_first
@@ -98,6 +99,11 @@ class _Tracer(XlaTrainer):
         (self.folder / "job.json").write_text(json.dumps(report))
         sys.exit(0)
 
+    def _bytes(self, tensors: list[torch.Tensor], splits: list[int | None]) -> int:
+        """On each device, in fp32."""
+        shares = (1 if split is None else self.devices.count for split in splits)
+        return sum(4 * x.numel() // share for x, share in zip(tensors, shares, strict=True))
+
     def _record(
         self, survey: Any, layout: Any, shapes: list[Any], entries: list[Any]
     ) -> dict[str, Any]:
@@ -112,7 +118,7 @@ class _Tracer(XlaTrainer):
             self.updater.update([self.forward.upload(filler)], rehearsal=True)
             entry["model_flops"] = static.flops
             for recorded in policy.recorded:
-                own = recorded.name == self.updater.accumulation.name
+                own = recorded.name in (WHOLE_UPDATE, GRADIENT)
                 if own or shape is shapes[0]:
                     path = self.folder / f"{len(graphs)}.hlo"
                     path.write_bytes(recorded.hlo)
@@ -128,17 +134,20 @@ class _Tracer(XlaTrainer):
                 path = self.folder / "validation.hlo"
                 path.write_bytes(policy.recorded[0].hlo)
                 graphs.append({"name": "validation", "file": str(path), "donated": []})
-        state = self.updater.optimizer.state
-        slots = zip(state.slots, state.stacks.splits, strict=True)
+        weights, state = self.forward.weights, self.updater.optimizer.state
+        slots = self._bytes(state.slots, state.stacks.splits)
+        unread = slots + self._bytes(weights.trained, weights.stacks.splits) * bool(weights.copies)
+        sums = 0 if self.settings.one_graph else self._bytes(weights.trained, weights.splits)
+        for graph in graphs:
+            beside = {"validation": unread + sums, "the optimizer": 0}
+            graph["other_bytes"] = beside.get(graph["name"], unread * bool(sums))
         return {
             "graphs": graphs,
             "weights": sum(
                 math.prod(weight.shape)
                 for weight in (*self.forward.weights.trained, *static.tables)
             ),
-            "optimizer_bytes": sum(
-                4 * x.numel() // (1 if s is None else self.devices.count) for x, s in slots
-            ),
+            "optimizer_bytes": slots,
             "settings": {
                 **vars(self.settings),
                 "recomputes": static.recomputes,

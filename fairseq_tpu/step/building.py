@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from fairseq_tpu.modules.static_model import Allows, Settings
 from fairseq_tpu.optim.rules import Rule
 from fairseq_tpu.options import PluginConfig
 from fairseq_tpu.step.blame import explained, users_line
-from fairseq_tpu.step.device_state import Weights
+from fairseq_tpu.step.device_state import Spread, Weights
 from fairseq_tpu.step.forward import Forward
 from fairseq_tpu.step.probe import Probe
 from fairseq_tpu.step.python_state import Snapshot
@@ -123,7 +123,9 @@ class Builder:
             compare(updates)
         static.separate.move_to(self.devices, self.options.tpu_model_parallel_group_len, policy)
         turns = layout.replicas // self.devices.count
-        weights = Weights(static, self.devices, self.settings.shard_weights, self.rules, turns)
+        job = self.settings if self.rules else replace(self.settings, shard_optimizer=False)
+        spread = Spread.of(job, static, self.devices)
+        weights = Weights(static, self.devices, spread, self.rules, turns)
         forward = Forward(static, self.objective, weights, layout.replicas, policy)
         forward.num_updates = updates
         if forward.has_own_code:

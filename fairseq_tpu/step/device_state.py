@@ -1,5 +1,6 @@
 """The weights and optimizer state on the devices. The host's copies are for checkpoints."""
 
+import enum
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -7,11 +8,31 @@ import torch
 from torch import Tensor
 
 from fairseq_tpu.job import XlaSettings
+from fairseq_tpu.modules.precision import read_in_bf16
 from fairseq_tpu.modules.static_model import StaticModel
 from fairseq_tpu.optim.rules import Rule, Slots
 from fairseq_tpu.optim.stock_state import read_state, write_state
 from fairseq_tpu.step.stacks import Stacks, group_by_shape
 from fairseq_tpu.xla.devices import Devices
+
+
+class Spread(enum.Enum):
+    """How the trained weights lie on the devices."""
+
+    WHOLE = enum.auto()
+    GATHERED = enum.auto()
+    """In shards, which each forward pass gathers."""
+    COPIED = enum.auto()
+    """In shards, and the optimizer leaves a whole copy for the next update's forward passes."""
+
+    @classmethod
+    def of(cls, settings: XlaSettings, static: StaticModel, devices: Devices) -> "Spread":
+        if devices.count == 1 or not (settings.shard_optimizer or settings.shard_weights):
+            return cls.WHOLE
+        if settings.shard_weights or settings.one_graph:
+            return cls.GATHERED
+        # In fp32 a copy would save nothing over weights that stay whole.
+        return cls.COPIED if read_in_bf16(static) else cls.WHOLE
 
 
 class Weights:
@@ -25,7 +46,7 @@ class Weights:
         self,
         static: StaticModel,
         devices: Devices,
-        sharded: bool = False,
+        spread: Spread = Spread.WHOLE,
         rules: Sequence[Rule] = (),
         turns: int = 1,
     ) -> None:
@@ -36,7 +57,17 @@ class Weights:
         self.rules = [places.get(id(weight), 0) for weight in self.host_trained]
         """For each trained weight, the number of its rule."""
         shapes = [weight.shape for weight in self.host_trained]
-        self.stacks = Stacks(shapes, group_by_shape(shapes, self.rules), devices, sharded)
+        rounded = set() if spread is Spread.WHOLE else read_in_bf16(static)
+        narrow = [id(weight) in rounded for weight in self.host_trained]
+        groups = group_by_shape(shapes, list(zip(self.rules, narrow, strict=True)))
+        self.stacks = Stacks(shapes, groups, devices, spread is not Spread.WHOLE)
+        self._travel_as = [torch.bfloat16 if narrow[own[0]] else torch.float32 for own in groups]
+        self.splits = self.stacks.splits if spread is Spread.GATHERED else [None] * len(groups)
+        """How each stack lies when a forward pass gets it."""
+        self.copies: list[Tensor] = []
+        if spread is Spread.COPIED:
+            stacks = self.stacks.join([weight.detach() for weight in self.host_trained])
+            self.copies = devices.upload(list(map(Tensor.to, stacks, self._travel_as)))
         self._stack_of = {n: place for place, own in enumerate(self.stacks.groups) for n in own}
         self.trained = self.stacks.upload(self.host_trained)
         fixed = self._upload_fixed(self.host_fixed)
@@ -50,7 +81,15 @@ class Weights:
         return self.devices.upload([torch.atleast_1d(tensor.detach()) for tensor in tensors])
 
     def all(self, turn: int = 0) -> list[Tensor]:
-        return self.trained + self.fixed[turn] + self.separate.tensors
+        return (self.copies or self.trained) + self.fixed[turn] + self.separate.tensors
+
+    def gather(self, place: int, stack: Tensor) -> Tensor:
+        """In a trace: the whole stack on each device, rounded before it travels if it may be."""
+        devices, split = self.devices, self.stacks.splits[place]
+        if self._travel_as[place] != stack.dtype:
+            # Rounded by hand, since XLA would move a mere cast behind the gathering.
+            stack = devices.leave(devices.enter(stack, split).to(self._travel_as[place]), split)
+        return devices.lay_out(stack)
 
     def holder_of(self, index: int) -> int:
         """For an index among the trained and then the fixed tensors."""
@@ -62,7 +101,8 @@ class Weights:
         if (fixed := holder - len(self.trained)) >= 0:
             own = devices.enter(tensor)
             return {stacks.count + fixed: own if self.host_fixed[fixed].dim() else own[0]}
-        own = devices.enter(tensor if stacks.splits[holder] is None else devices.lay_out(tensor))
+        whole = tensor if self.splits[holder] is None else self.gather(holder, tensor)
+        own = devices.enter(whole).to(self.host_trained[stacks.groups[holder][0]].dtype)
         group = stacks.groups[holder]
         members = own.unbind() if len(group) > 1 else [own]
         return {index: member.detach() for index, member in zip(group, members, strict=True)}
@@ -138,6 +178,10 @@ class OptimizerState:
         ]
         shapes = [slot.shape for slot in slots]
         self.stacks = Stacks(shapes, groups, weights.devices, settings.shard_optimizer)
+        shapes = [weight.shape for weight in weights.host_trained]
+        sharded = settings.shard_optimizer
+        self.splits = Stacks(shapes, weights.stacks.groups, weights.devices, sharded).splits
+        """For each stack of weights, how its step is shared out among the devices."""
         self.slots = self.stacks.upload(slots)
         steps = [stored[index][0] for index in weights.stacks.order]
         (self.steps,) = weights.devices.upload([torch.tensor(steps, dtype=torch.int32)])

@@ -1,7 +1,7 @@
-"""The graph that sums the gradients over the replicas, clips them, and steps."""
+"""The end of an update: sum the gradients over the replicas, clip them, and step."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -11,7 +11,8 @@ from fairseq_tpu.job import XlaSettings
 from fairseq_tpu.optim.rules import Rule
 from fairseq_tpu.step.device_state import OptimizerState
 from fairseq_tpu.step.forward import Forward
-from fairseq_tpu.xla.program import Traced
+
+RATES, ACTIVE = "optimizer.rates", "optimizer.active"
 
 
 class OptimizerStep:
@@ -24,65 +25,65 @@ class OptimizerStep:
         self.state = OptimizerState(self._weights, rules, settings)
         self._active: tuple[bytes, list[Tensor]] = (b"", [])
         """Which weights the last update changed, on the host and on the devices."""
-        self._program = forward.policy.program("the optimizer", self._trace, self._devices)
 
-    def apply(self, sums: list[Tensor], active: np.ndarray) -> list[Tensor]:
-        """From each stack's gradient and the tally: their tally, the norm, and the scaled rate."""
-        weights, state = self._weights, self.state
+    def inputs(self, active: np.ndarray) -> dict[str, Tensor]:
         rates = [rate for rule in self._rules for rate in rule.rates()]
         if active.tobytes() != self._active[0]:
-            in_order = torch.from_numpy(active[weights.stacks.order])
+            in_order = torch.from_numpy(active[self._weights.stacks.order])
             self._active = active.tobytes(), self._devices.upload([in_order])
-        outputs = self._program(
-            sums,
-            {"rates": self._devices.upload([torch.tensor(rates)])[0], "active": self._active[1][0]},
-            used_up=[*weights.trained, *state.slots, state.steps],
-        )
-        count = len(weights.trained)
-        weights.trained, (*state.slots, state.steps) = outputs[:count], outputs[count:-3]
-        return outputs[-3:]
+        return {RATES: self._devices.upload([torch.tensor(rates)])[0], ACTIVE: self._active[1][0]}
+
+    def tensors(self) -> list[Tensor]:
+        """What a step overwrites."""
+        return [*self._weights.trained, *self.state.slots, self.state.steps, *self._weights.copies]
+
+    def take(self, outputs: list[Tensor]) -> list[Tensor]:
+        """Keeps the new `tensors`, and returns the rest: first the tally, norm and scaled rate."""
+        weights, state, rest = self._weights, self.state, iter(outputs)
+        weights.trained = [next(rest) for _ in weights.trained]
+        state.slots = [next(rest) for _ in state.slots]
+        state.steps = next(rest)
+        weights.copies = [next(rest) for _ in weights.copies]
+        return list(rest)
 
     def finish_update(self) -> None:
         for rule in self._rules:
             rule.finish_update()
 
-    def _settings(self) -> str:
-        return repr([rule.settings() for rule in self._rules])
+    def guard(self) -> Callable[[], str | None]:
+        """For a trace, which freezes the optimizer's settings."""
 
-    def _trace(self, tensors: list[Tensor], inputs: dict[str, Tensor]) -> list[Tensor]:
-        devices, splits = self._devices, self._weights.stacks.splits
-        count = len(splits)
-        tally = tensors[count].sum(dim=0)
-        weights, (*slots, steps) = tensors[count + 1 : 2 * count + 1], tensors[2 * count + 1 :]
-        grads = [
-            total.sum(dim=0) if split is None else total
-            for total, split in zip(tensors, splits, strict=False)
-        ]
+        def settings() -> str:
+            return repr([rule.settings() for rule in self._rules])
+
+        traced = settings()
+        return lambda: None if settings() == traced else "a setting of the optimizer"
+
+    def trace(
+        self, grads: list[Tensor], tally: Tensor, tensors: list[Tensor], inputs: dict[str, Tensor]
+    ) -> list[Tensor]:
+        """From each stack's gradient and the tally, both summed over the replicas."""
+        devices, count = self._devices, len(grads)
+        weights = tensors[:count]
+        *slots, steps = tensors[count : count + len(self.state.slots) + 1]
+        grads = list(map(devices.lay_out, grads, self.state.splits))
         sample_size = tally[:, self._size_column].sum()
         scale = 1 / torch.where(sample_size > 0, sample_size, 1.0)
         norm = torch.stack([(grad * scale).square().sum() for grad in grads]).sum().sqrt()
         if self._clip_norm > 0:
             scale = scale * (self._clip_norm / (norm + 1e-6)).clamp(max=1)
 
-        active = inputs["active"] & (norm < float("inf"))
+        active = inputs[ACTIVE] & (norm < float("inf"))
         starts = itertools.accumulate((len(rule.rates()) for rule in self._rules), initial=0)
         for rule, start in zip(self._rules, starts, strict=False):
-            rule.begin(inputs["rates"][start:], (steps + 1).float(), active)
-        rate = torch.where(active.any(), inputs["rates"][:1] * scale, 0.0)
-        outputs = [
-            *self._step(weights, [grad * scale for grad in grads], slots, active),
-            steps + active.int(),
-            tally,
-            norm[None],
-            rate,
-        ]
-        places = [*splits, *self.state.stacks.splits, None, None, None, None]
-        settings = self._settings()
-        return Traced(
-            [devices.lay_out(*pair) for pair in zip(outputs, places, strict=True)],
-            None,
-            lambda: None if self._settings() == settings else "a setting of the optimizer",
-        )
+            rule.begin(inputs[RATES][start:], (steps + 1).float(), active)
+        rate = torch.where(active.any(), inputs[RATES][:1] * scale, 0.0)
+        stepped = self._step(weights, [grad * scale for grad in grads], slots, active)
+        splits = [*self._weights.stacks.splits, *self.state.stacks.splits]
+        stepped = list(map(devices.lay_out, stepped, splits))
+        copies = map(self._weights.gather, range(len(self._weights.copies)), stepped)
+        told = map(devices.lay_out, (tally, norm[None], rate))
+        return [*stepped, devices.lay_out(steps + active.int()), *copies, *told]
 
     def _step(
         self, weights: list[Tensor], grads: list[Tensor], slots: list[Tensor], active: Tensor

@@ -21,7 +21,9 @@ _MOST_STACKED = 2**18
 """1 MiB in fp32."""
 
 
-def group_by_shape(shapes: Sequence[Sequence[int]], kinds: Sequence[int] = ()) -> list[list[int]]:
+def group_by_shape(
+    shapes: Sequence[Sequence[int]], kinds: Sequence[Hashable] = ()
+) -> list[list[int]]:
     """The indices in each stack. Tensors of different `kinds` share none."""
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for index, shape in enumerate(shapes):
@@ -56,14 +58,6 @@ class Stacks:
             self.shapes.append((len(group), *own) if stacked else tuple(own))
             even = (axis + stacked for axis, size in enumerate(own) if size % devices.count == 0)
             self.splits.append(next(even, None) if sharded and devices.count > 1 else None)
-
-    def whole_and_alone(self) -> list[tuple[int, int]]:
-        """The index of each tensor that is neither stacked nor sharded, and that of its stack."""
-        return [
-            (group[0], place)
-            for place, group in enumerate(self.groups)
-            if len(group) == 1 and self.splits[place] is None
-        ]
 
     def join(self, tensors: Sequence[Tensor | None]) -> list[Any]:
         """A missing tensor counts as zeros, and a stack of nothing but those is missing."""

@@ -1,7 +1,8 @@
-"""An update: one graph per shape adds up gradients, and one more applies their sum.
+"""An update. If it is one batch on each device, it is one graph for each shape.
 
-Gradients stay on their replica, in fp32, until the second graph sums them. So `--update-freq`
-needs no graph for any mix of shapes, and there is one all-reduce per update.
+Otherwise one graph per shape adds up gradients, which stay on their replica in fp32, and one more
+sums and applies them. So `--update-freq` needs no graph for any mix of shapes, and the replicas
+exchange gradients once per update.
 """
 
 import functools
@@ -20,8 +21,12 @@ from fairseq_tpu.modules.layer_drop import draw_gates
 from fairseq_tpu.optim.rules import Rule
 from fairseq_tpu.step.forward import KNOB, Forward, Logged
 from fairseq_tpu.step.logged import Template
-from fairseq_tpu.step.optimizer import OptimizerStep
-from fairseq_tpu.xla.tracing import draw_from_stream
+from fairseq_tpu.step.optimizer import ACTIVE, RATES, OptimizerStep
+from fairseq_tpu.xla import chance
+from fairseq_tpu.xla.program import Traced
+
+WHOLE_UPDATE, GRADIENT = "the update", "the gradient"
+"""The names of the graphs that have a shape."""
 
 
 @dataclass
@@ -61,13 +66,8 @@ class Updater:
         self._seed = seed
         self._zero_for_missing = settings.legacy_ddp and forward.replicas > 1
         self.optimizer = OptimizerStep(forward, rules, settings, clip_norm)
+        self._one_graph = settings.one_graph
         weights, devices = self.weights, self.devices
-        # A sharded weight's gradient is summed at once, or each device would hold all of it.
-        self._sums = [
-            devices.zeros(shape, split) if split is not None else devices.zeros_on_each(shape)
-            for shape, split in zip(weights.stacks.shapes, weights.stacks.splits, strict=True)
-        ]
-        self._tally = devices.zeros_on_each((forward.replicas, len(forward.columns)))
         self._first = dict(
             zip((False, True), devices.upload([torch.zeros(1), torch.ones(1)]), strict=True)
         )
@@ -78,9 +78,21 @@ class Updater:
             ],
             bool,
         ).reshape(-1, weights.stacks.count)
-        self.accumulation = forward.policy.program("the gradient", self._trace_gradient, devices)
+        self._whole = forward.policy.program(WHOLE_UPDATE, self._trace_update, devices)
+        self._gradient = forward.policy.program(GRADIENT, self._trace_gradient, devices)
+        self._step = forward.policy.program("the optimizer", self._trace_step, devices)
         self._carries = not any(weight._backward_hooks for weight in weights.host_trained)
         """Whether the loss may add the gradient so far to its own, which saves memory."""
+
+    @functools.cached_property
+    def sums(self) -> list[Tensor]:
+        """Of each stack's gradient, and then the tally."""
+        weights, devices, forward = self.weights, self.devices, self.forward
+        # A sharded weight's gradient is summed at once, or each device would hold all of it.
+        return [
+            devices.zeros(shape, split) if split is not None else devices.zeros_on_each(shape)
+            for shape, split in zip(weights.stacks.shapes, weights.splits, strict=True)
+        ] + [devices.zeros_on_each((forward.replicas, len(forward.columns)))]
 
     def update(
         self, groups: Sequence[Group], rehearsal: bool = False, around: Around | None = None
@@ -91,23 +103,32 @@ class Updater:
         active = np.full(self.weights.stacks.count, self._zero_for_missing)
         turns: list[tuple[Turn, list[Tensor], Logged | None]] = []
         additions: list[dict[str, Any]] = []
+        at_once = self._one_graph and sum(len(group.turns) for group in groups) == 1
+        told: list[Tensor] = []
 
         def work(step: int, group: Group) -> None:
             knobs, dropped = self._knobs(generator)
             entropy = np.random.SeedSequence([self._seed % 2**63, number, step])
             seed = int(entropy.generate_state(1, np.uint64)[0]) >> 2
             for turn, replicas in zip(group.turns, group.samples, strict=True):
+                if at_once:
+                    may_change = self.optimizer.inputs((active | ~dropped) & (not rehearsal))
+                    outputs, logged = self._run_whole(turn | knobs | may_change, seed, rehearsal)
+                    told.extend(outputs[:3])
+                    turns.append((turn, outputs[3:], logged))
+                    return
                 inputs = {**turn, **knobs, KNOB + "first": self._first[not turns]}
                 turns.append((turn, *self._accumulate(inputs, seed, replicas, rehearsal)))
                 # Like fairseq, leave a weight alone if it got no gradient.
-                active[self.accumulation.note.reached & ~dropped] = True
+                active[self._gradient.note.reached & ~dropped] = True
 
         for step, group in enumerate(groups):
             own = functools.partial(work, step, group)
             additions += [around(own) if around else own() or {}] * len(group.turns)
-        tally, norm, rate = self.optimizer.apply(
-            [*self._sums, self._tally], active & (not rehearsal)
-        )
+        if not at_once:
+            inputs = self.optimizer.inputs(active & (not rehearsal))
+            told = self.optimizer.take(self._step(self.sums, inputs, self.optimizer.tensors()))
+        tally, norm, rate = told
         report = Report([tally, norm], [], additions)
         for (turn, gradients, logged), added in zip(turns, additions, strict=True):
             if gradients:
@@ -126,26 +147,75 @@ class Updater:
         gates = draw_gates(self.forward.static.gates, generator, self.forward.replicas)
         return self.forward.knobs(gates=gates), self._gated[~gates.any(axis=0)].any(axis=0)
 
+    def _run_whole(
+        self, inputs: Turn, seed: int, rehearsal: bool
+    ) -> tuple[list[Tensor], Logged | None]:
+        forward, weights = self.forward, self.weights
+        outputs = self._whole(
+            weights.all()[len(weights.trained) :],
+            inputs,
+            used_up=self.optimizer.tensors(),
+            seed=seed,
+            variant=forward.static.phase(forward.num_updates),
+        )
+        logged = forward.take_further(outputs, self._whole.note, None if rehearsal else 0)
+        return self.optimizer.take(outputs), logged
+
+    def _trace_update(self, state: list[Tensor], inputs: Turn) -> list[Tensor]:
+        forward, devices, stacks = self.forward, self.devices, self.weights.stacks
+        count = len(self.weights.all()) - len(stacks.groups)
+        others, stepped, inputs = state[:count], state[count:], dict(inputs)
+        settings = {name: inputs.pop(name) for name in (RATES, ACTIVE)}
+        trained = stepped[: len(stacks.groups)]
+        with forward.on_one_replica(trained + others, inputs, training=True) as own:
+            scores = forward.score(own)
+            grads = _gradients(scores["loss"], own.trained)
+        grads, of_lookups = grads[: stacks.count], grads[stacks.count :]
+        reached = [grads[index] is not None for index in stacks.order]
+        if not (all(reached) or self._zero_for_missing):
+            settings[ACTIVE] = settings[ACTIVE] & devices.upload([torch.tensor(reached)])[0]
+
+        def summed(part: Tensor) -> Tensor:
+            return devices.leave(part[None]).sum(dim=0)
+
+        totals = [
+            torch.zeros_like(stack) if part is None else summed(part)
+            for stack, part in zip(trained, stacks.join(grads), strict=True)
+        ]
+        outputs = self.optimizer.trace(totals, summed(forward.tally(scores)[0]), stepped, settings)
+        of_model, of_optimizer = own.outdated, self.optimizer.guard()
+        own.outdated = lambda: of_optimizer() or (of_model() if of_model else None)
+        return own.finish(outputs + [devices.leave(grad[None]) for grad in of_lookups])
+
+    def _trace_step(self, state: list[Tensor], inputs: Turn) -> list[Tensor]:
+        splits = [*self.weights.splits, None]
+        *grads, tally = (
+            total.sum(dim=0) if split is None else total
+            for total, split in zip(state, splits, strict=False)
+        )
+        outputs = self.optimizer.trace(grads, tally, state[len(splits) :], inputs)
+        return Traced(outputs, None, self.optimizer.guard())
+
     def _accumulate(
         self, inputs: Turn, seed: int, replicas: Any, rehearsal: bool
     ) -> tuple[list[Tensor], Logged | None]:
         """Returns the gradient of what was looked up in separate weights, and the logs."""
         forward, turn = self.forward, self.forward.turn_of(replicas)
-        outputs = self.accumulation(
+        outputs = self._gradient(
             self.weights.all(turn),
             inputs,
-            used_up=[*self._sums, self._tally],
+            used_up=self.sums,
             seed=seed,
             variant=forward.static.phase(forward.num_updates),
         )
-        logged = forward.take_further(outputs, self.accumulation.note, None if rehearsal else turn)
-        count = len(self._sums) + 1
-        *self._sums, self._tally = outputs[:count]
+        logged = forward.take_further(outputs, self._gradient.note, None if rehearsal else turn)
+        count = len(self.sums)
+        self.sums = outputs[:count]
         return outputs[count:], logged
 
     def _trace_gradient(self, state: list[Tensor], inputs: Turn) -> list[Tensor]:
         forward, devices, stacks = self.forward, self.devices, self.weights.stacks
-        count, splits = len(self.weights.all()), [*stacks.splits, None]
+        count, splits = len(self.weights.all()), [*self.weights.splits, None]
         with forward.on_one_replica(state[:count], inputs, training=True) as own:
             trained, batch = own.trained, own.batch
             so_far = [
@@ -156,7 +226,8 @@ class Updater:
             ]
             places = {
                 id(trained[index]): place
-                for index, place in stacks.whole_and_alone()
+                for place, (index, *others) in enumerate(stacks.groups)
+                if not others and splits[place] is None
                 if self._carries and trained[index].requires_grad
             }
             offered = forward.static.running_sums
@@ -167,7 +238,7 @@ class Updater:
         if taken and (len(taken) > 1 or scores["loss"].grad_fn is not forward.static.carrier):
             # The objective has gone on from that loss, and might scale the sum with it.
             self._carries = False
-            draw_from_stream(0)
+            chance.restart()
             return self._trace_gradient(state, inputs)
         grads, of_lookups = grads[: stacks.count], grads[stacks.count :]
         own.note.reached = np.array([grad is not None for grad in grads])

@@ -91,9 +91,8 @@ class XlaTrainer(BaseTrainer):
 
     @property
     def always_call_state_dict_during_save_checkpoint(self) -> bool:
-        return (
-            self.settings.shard_optimizer or self.devices.group_size > 1
-        )  # All hosts gather them.
+        """All hosts take part in gathering what is sharded."""
+        return self.settings.shard_optimizer or self.devices.group_size > 1
 
     def snapshot(self) -> dict[str, Any]:
         return self.state_dict()  # A later download replaces the host's tensors; it changes none.
@@ -153,13 +152,24 @@ class XlaTrainer(BaseTrainer):
             return rules_for(self.optimizer)
         return []
 
+    def _is_one_turn(self) -> bool:
+        """Whether every update is, with none of the task's code between gradient and step."""
+        assert self.train_iterator is not None
+        layout = self.train_iterator.layout
+        return (
+            set(self.cfg.optimization.update_freq) == {1}
+            and layout.replicas == self.devices.count
+            and not (layout.whole_rows and not layout.packed)
+            and "train_step" not in self._own_hooks
+        )
+
     def move_to_devices(self, policy: Policy | None = None) -> None:
         rules, model, now = self._rules(), self.get_model(), self.get_num_updates()
         clip_norm, seed = self.cfg.optimization.clip_norm, self.cfg.common.seed
         sparse = (
             len(rules) == 1 and rules[0].is_sparse and not (clip_norm or self.cfg.ema.store_ema)
         )
-        self.settings = replace(self.settings, sparse_tables=sparse)
+        self.settings = replace(self.settings, sparse_tables=sparse, one_graph=self._is_one_turn())
         self._step = TrainStep(self.task, model, self.get_criterion(), self.optimizer)
         with self._reasons.about():
             if hasattr(self, "objective"):

@@ -10,7 +10,7 @@ from torch import Tensor
 from fairseq_tpu.xla.devices import Devices, Split
 from fairseq_tpu.xla.library import load_torch_xla
 from fairseq_tpu.xla.program import Function, Policy, Program
-from fairseq_tpu.xla.tracing import trace
+from fairseq_tpu.xla.tracing import in_place, trace
 
 
 class EmptyDevices(Devices):
@@ -76,10 +76,11 @@ class _RecordingProgram(Program):
         )
         self.note, outputs = getattr(outputs, "note", None), list(outputs)
         context = native.lowering.LoweringContext(self.name)
-        context.build(outputs)
+        built = in_place(outputs, used_up)
+        context.build(built)
         donated = [context.tensor_parameter_id(tensor) for tensor in used_up]
         recorded = Recorded(
-            self.name, native._get_xla_tensors_hlo_proto(outputs), [n for n in donated if n >= 0]
+            self.name, native._get_xla_tensors_hlo_proto(built), [n for n in donated if n >= 0]
         )
         self._policy.recorded.append(recorded)
         return [*used_up, *map(devices.placeholder, outputs[len(used_up) :])]

@@ -9,18 +9,11 @@ import torch
 from torch import Tensor
 
 from fairseq_tpu.errors import UnsupportedError
+from fairseq_tpu.xla import chance
 from fairseq_tpu.xla.devices import Devices
 from fairseq_tpu.xla.diagnostics import blamed_line, host_operations
 from fairseq_tpu.xla.full_precision import complete_full_precision
 from fairseq_tpu.xla.library import load_torch_xla
-
-# torch_xla makes its seed an input of the graph. Tracing with these values lets us find it there.
-_SEED_MARKS = range(0x5EED << 40, (0x5EED << 40) + 2**16)
-
-
-def draw_from_stream(stream: int) -> None:
-    """In a trace: take random bits from the start of this stream, the same ones each time."""
-    load_torch_xla().core.xla_model.set_rng_state(_SEED_MARKS[stream])
 
 
 def barrier(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -29,6 +22,18 @@ def barrier(tensors: Sequence[Tensor]) -> list[Tensor]:
     if copies[0].device.type == "xla":
         load_torch_xla().core.xla_model.optimization_barrier_(copies)
     return copies
+
+
+def in_place(outputs: Sequence[Tensor], donated: Sequence[Tensor]) -> list[Tensor]:
+    """The outputs after one more, so that the first of them overwrite `donated`, each its own.
+
+    XLA pairs donors and outputs of one size in their order, and torch_xla numbers a graph's inputs
+    as it meets them. The added output costs nothing, and makes it meet the donors first.
+    """
+    if not donated:
+        return list(outputs)
+    anchor = torch.zeros((), dtype=torch.bool, device=donated[0].device)
+    return [barrier([anchor, *reversed(donated)])[0], *outputs]
 
 
 class HostReadError(UnsupportedError):
@@ -68,12 +73,14 @@ class Graph:
     """Python numbers and other tensors that the trace picked up."""
     captured_values: list[Tensor]
     streams: list[int]
+    added_outputs: int
 
     def run(self, devices: Devices, arguments: list[Tensor], seed: int) -> list[Tensor]:
         pool = arguments + self.captured
         if self.streams:
             pool += devices.upload([torch.tensor(seed + stream) for stream in self.streams])
-        return load_torch_xla()._XLAC._run_cached_graph(self.key, [pool[i] for i in self.sources])
+        run = load_torch_xla()._XLAC._run_cached_graph
+        return run(self.key, [pool[i] for i in self.sources])[self.added_outputs :]
 
     def difference(self, other: "Graph") -> str | None:
         if self.key != other.key or self.sources != other.sources:
@@ -104,7 +111,7 @@ def _donating(tensors: Sequence[Tensor]) -> Iterator[None]:
 def trace(function: Callable[[], list[Tensor]], allow_reads: bool = False) -> list[Tensor]:
     """The function's outputs, recorded but not computed."""
     complete_full_precision()
-    draw_from_stream(0)
+    chance.restart()
     # autograd's threads for devices cannot count beyond 127, and a trace gains nothing from them.
     with torch.autograd.set_multithreading_enabled(False):
         if allow_reads:
@@ -113,15 +120,12 @@ def trace(function: Callable[[], list[Tensor]], allow_reads: bool = False) -> li
             return function()
 
 
-def _is_seed(value: Tensor) -> bool:
-    return value.dim() == 0 and value.dtype == torch.int64 and value.item() in _SEED_MARKS
-
-
 def compile_graph(
     devices: Devices, outputs: list[Tensor], arguments: list[Tensor], donated: Sequence[Tensor]
 ) -> Graph:
     """Compile traced outputs, unless torch_xla has that graph. They may overwrite `donated`."""
     native: Any = load_torch_xla()._XLAC
+    outputs = in_place(outputs, donated)
     devices.wait()  # A tensor has a handle only once it has been computed.
     with _donating(donated):
         _, inputs = native._get_tensors_xla_device_data_node(outputs)
@@ -132,7 +136,7 @@ def compile_graph(
     handles = native._get_tensors_handle(inputs)
     others = [i for i, handle in enumerate(handles) if handle not in place_of]
     values = dict(zip(others, devices.download([inputs[i] for i in others]), strict=True))
-    seeds = [i for i in others if _is_seed(values[i])]
+    seeds = [i for i in others if chance.stream_of(values[i]) is not None]
     captured = [i for i in others if i not in seeds]
     place_of.update({handles[i]: len(arguments) + n for n, i in enumerate(captured + seeds)})
     return Graph(
@@ -140,5 +144,6 @@ def compile_graph(
         [place_of[handle] for handle in handles],
         [inputs[i] for i in captured],
         [values[i] for i in captured],
-        [_SEED_MARKS.index(int(values[i])) for i in seeds],
+        [chance.stream_of(values[i]) or 0 for i in seeds],
+        int(bool(donated)),
     )
