@@ -6,7 +6,6 @@ from typing import Any, Optional
 from fairseq_tpu.errors import UsageError
 
 GROUP = "fairseq_tpu"
-DEFAULT_BUCKETS = 4
 WORLD_SIZE_UNSET = 0
 """Stands for a missing --distributed-world-size, since fairseq's default looks like a choice."""
 
@@ -20,7 +19,7 @@ def flag(default: Any, text: str, *aliases: str, **argparse_options: Any) -> Any
 class PluginConfig:
     num_batch_buckets: Optional[int] = flag(
         None,
-        f"use at most K batch shapes, chosen from the data's lengths (default: {DEFAULT_BUCKETS})",
+        "use at most K batch shapes (default: as many as are worth their compile)",
         "--num-buckets",
         type=int,
         metavar="K",
@@ -32,7 +31,7 @@ class PluginConfig:
         nargs="+",
         metavar="ROWSxLENGTH",
     )
-    pack: bool = flag(False, "let several examples share a row, in one shape", action="store_true")
+    pack: bool = flag(False, "let several examples share a row", action="store_true")
     emulate_replicas: int = flag(
         0,
         "make the updates of N replicas on fewer devices, which work through their batches in turn",

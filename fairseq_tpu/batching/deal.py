@@ -4,13 +4,21 @@ A deal is a pure function of the lengths, the layout, the seed and the epoch. It
 one batch per replica, all of one shape.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
-from fairseq_tpu.batching.packing import pack
-from fairseq_tpu.batching.shapes import Shape, assign
+from fairseq_tpu.batching.first_fit import pack_first_fit
+from fairseq_tpu.batching.packing import pack, row_count
+from fairseq_tpu.batching.shapes import Shape, assign, fits, round_up, sizes_of, totals_of
+from fairseq_tpu.errors import UsageError
+
+DEALING = 2
+"""A checkpoint names its place by a layout and a step, so any change to what `deal_out` returns
+needs a new version. Version 1 packs first-fit, in one shape, and tops up no shape."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,7 @@ class Layout:
     """Keep examples of similar length together, for batches that are cropped to their shortest."""
     whole_rows: bool = False
     """No batch has filler rows: one that is not full runs an example at a time, in `single`."""
+    dealing: int = DEALING
 
     @property
     def single(self) -> Shape:
@@ -33,15 +42,12 @@ class Layout:
         return tuple(dict.fromkeys((*self.shapes, *[self.single] * singles)))
 
     def as_plain_data(self) -> dict[str, Any]:
-        data = {**vars(self), "shapes": [[shape.rows, *shape.lengths] for shape in self.shapes]}
-        if not self.whole_rows:
-            del data["whole_rows"]  # So that the first release can read it.
-        return data
+        return {**vars(self), "shapes": [[shape.rows, *shape.lengths] for shape in self.shapes]}
 
     @classmethod
     def from_plain_data(cls, data: dict[str, Any]) -> "Layout":
         shapes = tuple(Shape(rows, tuple(lengths)) for rows, *lengths in data["shapes"])
-        return cls(**{**data, "shapes": shapes})
+        return cls(**{"dealing": 1, **data, "shapes": shapes})
 
 
 @dataclass(frozen=True)
@@ -68,8 +74,10 @@ class Deal:
 
     def batch(self, group: int, replica: int) -> Batch:
         span = slice(*self.spans[group, replica])
-        rows = None if self.rows is None else self.rows[span] - self.rows[span][:1]
-        return Batch(self.examples[span], rows)
+        rows = None if self.rows is None else self.rows[span].astype(np.int64)
+        return Batch(
+            self.examples[span].astype(np.int64), None if rows is None else rows - rows[:1]
+        )
 
     def examples_from(self, group: int) -> np.ndarray:
         """What is left once the groups before this one are done, ascending."""
@@ -80,7 +88,11 @@ class Deal:
 
     def real_share(self, lengths: np.ndarray) -> tuple[float, float]:
         """The share of slots that hold real tokens: in the rows that are used, and in all rows."""
-        real = int(lengths[self.examples].sum(dtype=np.int64))
+        real = int(lengths.sum(dtype=np.int64))
+        if len(self.examples) < len(lengths):
+            left_out = np.ones(len(lengths), bool)
+            left_out[self.examples] = False
+            real -= int(lengths[left_out].sum(dtype=np.int64))
         starts, ends = self.spans[..., 0], self.spans[..., 1]
         if self.rows is not None:
             rows_before = np.append(self.rows, self.rows[-1] + 1)
@@ -115,17 +127,92 @@ def _spans(sizes: np.ndarray) -> np.ndarray:
     return np.stack([ends - sizes, ends], axis=-1)
 
 
-def _packed_deal(
-    examples: np.ndarray, lengths: np.ndarray, layout: Layout, random: np.random.Generator | None
-) -> Deal:
-    (shape,) = layout.shapes
-    rows = pack(lengths[examples], shape.lengths)
-    count = int(rows.max()) + 1
-    if random is not None:
-        rows = random.permutation(count)[rows]
-    order = np.argsort(rows, kind="stable")
-    spans = np.searchsorted(rows[order], _spans(_batch_sizes(count, shape.rows, layout)))
-    return Deal(layout, examples[order], rows[order], spans, np.zeros(len(spans), np.int64))
+@dataclass(frozen=True)
+class _Part:
+    """What one shape gets of a deal."""
+
+    shape_index: int
+    examples: np.ndarray
+    spans: np.ndarray
+    rows: np.ndarray | None = None
+
+
+def _buckets(examples: np.ndarray, lengths: np.ndarray, layout: Layout) -> list[np.ndarray]:
+    """Per shape, the examples that fit no earlier one, in their given order."""
+    chosen = assign(lengths, layout.shapes)[examples]
+    if len(homeless := examples[chosen < 0]):
+        raise UsageError(
+            f"example {homeless[0]} (counted from 0), with {lengths[homeless[0]].tolist()} tokens, "
+            "fits none of the shapes. If the data has changed since the start, start the run again."
+        )
+    return [examples[chosen == index] for index in range(len(layout.shapes))]
+
+
+def _top_up(buckets: list[np.ndarray], lengths: np.ndarray, layout: Layout) -> None:
+    """A shape with less than half a group's examples takes the longest of the shorter shapes."""
+    for index, shape in reversed(list(enumerate(layout.shapes))):
+        room = shape.rows * layout.replicas
+        if not 0 < 2 * len(buckets[index]) <= room:
+            continue
+        wanted = min(room - len(buckets[index]), sum(map(len, buckets[:index])) // 2)
+        for donor in reversed(range(index)):
+            if wanted:
+                own = lengths[buckets[donor]]
+                able = np.flatnonzero(fits(own, shape))
+                taken = able[np.argsort(-sizes_of(own[able]), kind="stable")[:wanted]]
+                buckets[index] = np.append(buckets[index], buckets[donor][taken])
+                buckets[donor] = np.delete(buckets[donor], taken)
+                wanted -= len(taken)
+    for index, bucket in enumerate(buckets):
+        for other, shape in enumerate(layout.shapes if len(bucket) == 1 else ()):
+            if other != index and len(buckets[other]) and fits(lengths[bucket], shape).all():
+                buckets[other], buckets[index] = np.append(buckets[other], bucket), bucket[:0]
+                break
+
+
+def _padded_parts(
+    buckets: list[np.ndarray], lengths: np.ndarray, layout: Layout, random: Generator | None
+) -> Iterator[_Part]:
+    if layout.dealing > 1 and not layout.alike:
+        _top_up(buckets, lengths, layout)
+    for index, (shape, bucket) in enumerate(zip(layout.shapes, buckets, strict=True)):
+        if not len(bucket):
+            continue
+        spans = _spans(_batch_sizes(len(bucket), shape.rows, layout))
+        if layout.alike or random is None:
+            bucket = bucket[np.argsort(lengths[bucket, 0], kind="stable")]
+            if random is not None:
+                # Each replica's batches in an order of their own, so that a group mixes lengths.
+                turns = random.random(spans.shape[:2]).argsort(axis=0)
+                spans = np.take_along_axis(spans, turns[..., None], axis=0)
+        yield _Part(index, bucket, spans)
+
+
+def _fill_rows(buckets: list[np.ndarray], index: int, lengths: np.ndarray, layout: Layout) -> None:
+    """Examples of the first shape take the slots that a longer one leaves in its last group."""
+    shape, own, donors = layout.shapes[index], buckets[index], buckets[0]
+    capacity = round_up(row_count(own, lengths, shape.lengths), shape.rows * layout.replicas)
+    free = capacity * np.array(shape.lengths) - totals_of(lengths[own])
+    able = np.flatnonzero(fits(lengths[donors[: min(len(donors) // 2, free.max())]], shape))
+    count = int((lengths[donors[able]].cumsum(axis=0) <= 0.99 * free).all(axis=1).sum())
+    while row_count(np.append(own, donors[able[:count]]), lengths, shape.lengths) > capacity:
+        count = count * 9 // 10
+    buckets[index] = np.append(own, donors[able[:count]])
+    buckets[0] = np.delete(donors, able[:count])
+
+
+def _packed_parts(
+    buckets: list[np.ndarray], lengths: np.ndarray, layout: Layout, random: Generator | None
+) -> Iterator[_Part]:
+    for index, shape in reversed(list(enumerate(layout.shapes))):
+        if not len(buckets[index]):
+            continue
+        if index:
+            _fill_rows(buckets, index, lengths, layout)
+        packer = pack if layout.dealing > 1 else pack_first_fit
+        examples, rows = packer(buckets[index], lengths, shape.lengths, random)
+        spans = _spans(_batch_sizes(int(rows[-1]) + 1, shape.rows, layout))
+        yield _Part(index, examples, rows.searchsorted(spans.astype(rows.dtype)), rows)
 
 
 def deal_out(
@@ -134,39 +221,40 @@ def deal_out(
     """Deal out `examples`, which index `lengths` and must each fit a shape. Unseeded, short
     first."""
     random = None if seed is None else np.random.default_rng([part % 2**63 for part in seed])
+    examples = examples.astype(np.int32 if len(lengths) < 2**31 else np.int64)
     if random is not None:
-        examples = random.permutation(examples)
-    if layout.packed:
-        return _packed_deal(examples, lengths, layout, random)
-
-    chosen = assign(lengths, layout.shapes)[examples]
-    buckets, spans, shape_indices, moments = [], [], [], []
-    dealt = 0
-    for index, shape in enumerate(layout.shapes):
-        bucket = examples[chosen == index]
-        if not len(bucket):
-            continue
-        own = _spans(_batch_sizes(len(bucket), shape.rows, layout)) + dealt
-        if layout.alike or random is None:
-            bucket = bucket[np.argsort(lengths[bucket, 0], kind="stable")]
-            if random is not None:
-                # Each replica's batches in an order of their own, so that a group mixes lengths.
-                turns = random.random(own.shape[:2]).argsort(axis=0)
-                own = np.take_along_axis(own, turns[..., None], axis=0)
-        if random is not None:
+        random.shuffle(examples)
+    buckets = _buckets(examples, lengths, layout)
+    del examples
+    parts_of = _packed_parts if layout.packed else _padded_parts
+    parts, moments = [], []
+    for part in parts_of(buckets, lengths, layout, random):
+        parts.append(part)
+        steps = len(part.spans)
+        if random is None or (layout.packed and layout.dealing == 1):
+            moments.append(np.full(steps, part.shape_index))
+        else:
             # Each shape is spread over the epoch, so that no stretch sees only short examples.
-            moments.append((random.permutation(len(own)) + random.random(len(own))) / len(own))
-        buckets.append(bucket)
-        spans.append(own)
-        shape_indices.append(np.full(len(own), index))
-        dealt += len(bucket)
-    order = np.argsort(np.concatenate(moments)) if moments else slice(None)
+            moments.append((random.permutation(steps) + random.random(steps)) / steps)
+    del buckets
+    return _joined(parts, layout, np.argsort(np.concatenate(moments), kind="stable"))
+
+
+def _joined(parts: list[_Part], layout: Layout, order: np.ndarray) -> Deal:
+    spans, rows = [], []
+    dealt = rows_dealt = 0
+    for part in parts:
+        spans.append(part.spans + dealt)
+        dealt += len(part.examples)
+        if part.rows is not None:
+            rows.append(np.add(part.rows, rows_dealt, out=part.rows))
+            rows_dealt = int(part.rows[-1]) + 1
     return Deal(
         layout,
-        np.concatenate(buckets),
-        None,
+        np.concatenate([part.examples for part in parts]),
+        np.concatenate(rows) if rows else None,
         np.concatenate(spans)[order],
-        np.concatenate(shape_indices)[order],
+        np.concatenate([np.full(len(part.spans), part.shape_index) for part in parts])[order],
     )
 
 

@@ -1,74 +1,204 @@
 """Pack several examples into a row.
 
-First-fit runs on many windows of the shuffled data at once, so NumPy does the work, and an example
-meets new neighbours in every epoch.
+Examples of equal lengths are one kind. The search fills a row with kinds, and repeats that pattern
+while they last, so its time does not grow with the data. Each epoch then draws which example of a
+kind takes which place.
 """
 
+import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from fairseq_tpu.batching.shapes import TILE, Census, Limits, Shape, round_up
+from fairseq_tpu.batching.ragged import spread
+from fairseq_tpu.batching.shapes import TILE, Census, Limits, Shape, pieces, round_up
 
-_ROWS_PER_WINDOW = 128
-_WINDOWS_AT_ONCE = 1024
+_RARE = 0.02
+"""The share of tokens that may be left to a second, longer shape."""
+_MOST_KINDS = 6000
+"""The search takes time by the square of this. Beyond it, long lengths are rounded up."""
 
 
-def packed_shape(censuses: Sequence[Census], limits: Limits) -> Shape:
-    """One shape, whose fields are as long as the data's fields are on average."""
-    longest = np.max([census.longest.max(axis=0) for census in censuses], axis=0)
+def packed_shapes(
+    censuses: Sequence[Census], limits: Limits, at_most: int = 2
+) -> tuple[Shape, ...]:
+    """A shape for nearly all examples, and one for the rare long ones if there are any."""
+    sizes, counts, longest = (
+        np.concatenate([getattr(census, name) for census in censuses])
+        for name in ("sizes", "counts", "longest")
+    )
     totals = np.sum([census.totals for census in censuses], axis=0)
+    shares, tokens = totals / totals.max(), sizes * counts
+    typical = sizes @ tokens / tokens.sum()
+    whole = _shape_for(longest.max(axis=0), shares, typical, limits)
+    for length in range(TILE, int(sizes.max()) if at_most > 1 else 0, TILE):
+        if tokens[sizes > length].sum() <= _RARE * tokens.sum():
+            common = longest[sizes <= length].max(axis=0)
+            # What overshoots a field's share by a little is rare too.
+            share = np.ceil(length * shares).astype(np.int64)
+            common = np.where(common <= 1.15 * share, np.minimum(common, share), common)
+            shape = _shape_for(common, shares, typical, limits)
+            if max(shape.lengths) < max(whole.lengths):
+                return shape, whole
+            break
+    return (whole,)
+
+
+def _shape_for(longest: np.ndarray, shares: np.ndarray, typical: float, limits: Limits) -> Shape:
+    """Its fields are as long as the data's fields are on average."""
     # Positions restart with each example, so the model's limit does not bound a row.
     length = max(TILE, limits.padded(int(longest.max()), int(longest.argmax())))
-    if limits.max_tokens:
-        length = min(length, limits.max_tokens)
+    length = min(length, limits.max_tokens or length)
+    rows, multiple = limits.rows_for(length), max(2, limits.length_multiple)
+    if limits.max_tokens and rows != limits.max_rows and 3 * typical <= length:
+        # Short examples can use what rounding the rows has left of the budget.
+        step = int(np.lcm(8, multiple))
+        stretched = limits.max_tokens // rows // step * step
+        length = stretched if 1.1 * length < stretched <= 2 * length else length
     lengths = (
-        min(length, round_up(max(int(own), round(length * share)), max(2, limits.length_multiple)))
-        for own, share in zip(longest, totals / totals.max(), strict=True)
+        min(length, max(round_up(int(own), multiple), round(length * share / multiple) * multiple))
+        for own, share in zip(longest, shares.tolist(), strict=True)
     )
-    return Shape(limits.rows_for(length), tuple(lengths))
+    return Shape(rows, tuple(max(1, own) for own in lengths))
 
 
-def _first_fit(windows: np.ndarray, room: Sequence[int]) -> np.ndarray:
-    """The row of each example within its window, for lengths of [window, example, field]."""
-    count, width, _ = windows.shape
-    small = np.int16 if max(room) < 2**15 else np.int32
-    free = [np.full((count, width), length, small) for length in room]
-    needs = np.ascontiguousarray(windows.transpose(1, 2, 0), small)
-    rows = np.empty((width, count), np.int64)
-    every_window = np.arange(count)
-    opened = 0
-    for step, need in enumerate(needs):
-        fits = free[0][:, : opened + 1] >= need[0][:, None]
-        for space, length in zip(free[1:], need[1:], strict=True):
-            fits &= space[:, : opened + 1] >= length[:, None]
-        rows[step] = chosen = fits.argmax(axis=1)
-        for space, length in zip(free, need, strict=True):
-            space[every_window, chosen] -= length
-        opened = max(opened, chosen.max() + 1)
-    return rows.T
+@dataclass(frozen=True)
+class _Patterns:
+    kinds: np.ndarray
+    """Those of each pattern, joined."""
+    sizes: np.ndarray
+    """How many examples a row of each pattern holds."""
+    repeats: np.ndarray
 
 
-def pack(lengths: np.ndarray, room: Sequence[int]) -> np.ndarray:
-    """A row number for each example, from 0 without gaps. No row exceeds `room` in any field."""
-    total, fields = lengths.shape
-    per_row = 1 / max((lengths.mean(axis=0) / room).max(), 1 / max(room))
-    count = max(1, round(total / (per_row * _ROWS_PER_WINDOW)))
-    width = -(-total // count)
-    windows = np.zeros((count * width, fields), np.int32)
-    windows[:total] = lengths
-    windows = windows.reshape(count, width, fields)
+class _Search:
+    def __init__(self, kinds: np.ndarray, counts: np.ndarray, room: Sequence[int]) -> None:
+        """`kinds` is [field, kind]."""
+        self._room, self._kinds = np.array(room, np.int32)[:, None], kinds
+        self._left = np.append(counts, 0)  # The last stands for a kind that does not exist.
+        distinct = [np.unique(column) for column in kinds]
+        self._ranks = [np.full(length + 1, -1) for length in room]
+        for ranks, own in zip(self._ranks, distinct, strict=True):
+            ranks[own] = np.arange(len(own))
+        self._table = np.full([len(own) + 1 for own in distinct], -1, np.int16)
+        self._table[self._places(kinds)] = np.arange(len(counts))
 
-    rows = np.empty((count, width), np.int64)
-    for start in range(0, count, _WINDOWS_AT_ONCE):
-        block = windows[start : start + _WINDOWS_AT_ONCE]
-        order = _placing_order(block, room)
-        placed = _first_fit(np.take_along_axis(block, order[..., None], axis=1), room)
-        np.put_along_axis(rows[start : start + len(block)], order, placed, axis=1)
-    rows = (rows + width * np.arange(count)[:, None]).ravel()[:total]
-    return (np.cumsum(np.bincount(rows) > 0) - 1)[rows]
+    def _places(self, lengths: np.ndarray) -> tuple[np.ndarray, ...]:
+        return tuple(ranks.take(own) for ranks, own in zip(self._ranks, lengths, strict=True))
+
+    def _next(self, gap: np.ndarray, among: np.ndarray) -> tuple[list[int], np.ndarray]:
+        """One or two kinds that close the gap, or else one that leaves it small and even."""
+        exact = int(self._table[self._places(gap)][0])
+        if self._left[exact]:
+            return [exact], among[:0]
+        rests = gap - self._kinds.take(among, axis=1)
+        able = np.flatnonzero((rests.min(axis=0) >= 0) & (self._left.take(among) > 0))
+        if not len(able):
+            return [], able
+        among, rests = among.take(able), rests.take(able, axis=1)
+        partners = self._table[self._places(rests)]
+        supply = np.minimum(self._left.take(among), self._left.take(partners))
+        supply[partners == among] //= 2
+        if supply[best := supply.argmax()]:
+            return [among[best], partners[best]], among[:0]
+        shares = rests / self._room
+        return [among[(3 * shares.max(axis=0) - 2 * shares.min(axis=0)).argmin()]], among
+
+    def run(self) -> _Patterns:
+        left, patterns, repeats = self._left, [], []
+        longest_first = np.argsort(-(self._kinds / self._room).max(axis=0), kind="stable")
+        while len(longest_first := longest_first[left.take(longest_first) > 0]):
+            pattern: list[int] = []
+            chosen, among, gap = [longest_first[0]], longest_first, self._room.copy()
+            while chosen:
+                for kind in chosen:
+                    left[kind] -= 1
+                    gap[:, 0] -= self._kinds[:, kind]
+                pattern += chosen
+                chosen, among = self._next(gap, among) if len(among) else ([], among)
+            more = min(left[kind] // pattern.count(kind) for kind in set(pattern))
+            np.subtract.at(left, pattern, more)
+            patterns.append(pattern)
+            repeats.append(1 + more)
+        kinds = np.concatenate(patterns).astype(np.int16)
+        return _Patterns(kinds, np.array([len(own) for own in patterns]), np.array(repeats))
 
 
-def _placing_order(windows: np.ndarray, room: Sequence[int]) -> np.ndarray:
-    """Long examples first, so that short ones are left to close the gaps."""
-    return np.argsort(-(windows / np.asarray(room)).sum(axis=2), axis=1, kind="stable")
+@functools.lru_cache(maxsize=4)
+def _patterns(kinds: bytes, counts: bytes, room: tuple[int, ...]) -> _Patterns:
+    """Most epochs have the lengths of the one before."""
+    lengths = np.frombuffer(kinds, np.int32).reshape(len(room), -1)
+    return _Search(lengths, np.frombuffer(counts, np.int64), room).run()
+
+
+def _rounded(room: int, steps: int) -> np.ndarray:
+    """For each length, the next of `steps` per doubling. An empty field takes a slot."""
+    lengths = np.arange(room + 1).clip(1)
+    step = np.maximum(1, 2 ** np.frexp(lengths - 1)[1].astype(np.int64) // (2 * steps))
+    return np.minimum(-(-lengths // step) * step, room)
+
+
+def _kinds(
+    examples: np.ndarray, lengths: np.ndarray, room: tuple[int, ...]
+) -> tuple[np.ndarray, _Patterns]:
+    """Each example's kind, and the patterns that use them all up."""
+    grid, cells = [length + 1 for length in room], np.empty(len(examples), np.int64)
+    distinct = []
+    for piece in pieces(len(examples)):
+        cells[piece] = np.ravel_multi_index(lengths.take(examples[piece], axis=0).T, grid)
+        distinct.append(np.unique(cells[piece]))
+    found = np.unique(np.concatenate(distinct))
+    exact, steps = np.unravel_index(found, grid), 2 ** max(room).bit_length()
+    while True:
+        rounded = [_rounded(length, steps)[own] for length, own in zip(room, exact, strict=True)]
+        kinds, kind_of = np.unique(np.ravel_multi_index(rounded, grid), return_inverse=True)
+        if len(kinds) <= _MOST_KINDS:
+            break
+        steps //= 2
+    table = np.zeros(found[-1] + 1, np.int16)  # Only the pages that are written take memory.
+    table[found] = kind_of
+    own = table.take(cells)
+    counts = np.sum([np.bincount(own[piece], None, len(kinds)) for piece in pieces(len(own))], 0)
+    described = np.array(np.unravel_index(kinds, grid), np.int32)
+    return own, _patterns(described.tobytes(), counts.tobytes(), room)
+
+
+def row_count(examples: np.ndarray, lengths: np.ndarray, room: tuple[int, ...]) -> int:
+    return int(_kinds(examples, lengths, room)[1].repeats.sum())
+
+
+def pack(
+    examples: np.ndarray,
+    lengths: np.ndarray,
+    room: tuple[int, ...],
+    random: np.random.Generator | None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The examples row by row, and the row of each. No row exceeds `room` in any field."""
+    kinds, patterns = _kinds(examples, lengths, room)
+    by_kind = examples[np.argsort(kinds, kind="stable")]
+    # Each place of a pattern owns a run of `by_kind`: an example for each repeat.
+    needs = np.repeat(patterns.repeats, patterns.sizes)
+    order = np.argsort(patterns.kinds, kind="stable")
+    runs = np.empty_like(needs)
+    runs[order] = needs[order].cumsum() - needs[order]
+    pattern_of = np.repeat(np.arange(len(patterns.sizes)), patterns.repeats)
+    repeat_of = spread(np.zeros_like(patterns.repeats), patterns.repeats)
+    first_places = patterns.sizes.cumsum() - patterns.sizes
+
+    def places(rows: np.ndarray) -> np.ndarray:
+        sizes = patterns.sizes[pattern_of[rows]]
+        own = runs[spread(first_places[pattern_of[rows]], sizes)]
+        return own + np.repeat(repeat_of[rows], sizes)
+
+    rows = np.arange(len(pattern_of))
+    if random is not None:
+        random.shuffle(rows)
+    parts = np.array_split(rows, len(pieces(len(examples))))
+    packed = np.concatenate([by_kind[places(part)] for part in parts])
+    if random is None:  # The rows follow their earliest examples.
+        sizes = patterns.sizes[pattern_of]
+        rows = np.argsort(np.minimum.reduceat(packed, sizes.cumsum() - sizes))
+        packed = by_kind[places(rows)]
+    numbers = np.arange(len(rows), dtype=examples.dtype)
+    return packed, np.repeat(numbers, patterns.sizes[pattern_of[rows]])

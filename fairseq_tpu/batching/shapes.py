@@ -4,10 +4,13 @@ An example has one length per field (source and target, say), and goes into the 
 holds all of them.
 """
 
+import functools
 import itertools
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +18,9 @@ from fairseq_tpu.errors import UsageError
 
 TILE = 128
 """A TPU pads the last axis of a tensor to this; in attention, that axis is the length."""
+
+_AT_ONCE = 2**20
+"""Examples, so that temporary arrays stay small."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,15 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
+def sizes_of(lengths: np.ndarray) -> np.ndarray:
+    """Each example's longest field. NumPy reduces a short last axis slowly."""
+    return functools.reduce(np.maximum, lengths.T)
+
+
+def pieces(count: int) -> list[slice]:
+    return [slice(start, start + _AT_ONCE) for start in range(0, count, _AT_ONCE)]
+
+
 def _round_to_grid(lengths: np.ndarray, multiple: int) -> np.ndarray:
     """16 to 32 steps per doubling, so the search is as quick for audio as for sentences."""
     lengths = np.maximum(lengths, 1)
@@ -79,17 +94,52 @@ class Census:
     """Per size, the longest of each field."""
     totals: np.ndarray
     """Per field, the sum of all lengths."""
+    cells: np.ndarray | None = None
+    """For one or two fields: each distinct set of lengths, rounded up to the grid, and its count."""
 
     @classmethod
     def of(cls, lengths: np.ndarray, weights: np.ndarray | None = None) -> "Census":
         """`weights` says how often each example is expected in an epoch."""
-        size = lengths.max(axis=1)
-        sizes = np.flatnonzero(np.bincount(size))
-        longest = np.zeros((lengths.shape[1], sizes[-1] + 1), lengths.dtype)
-        for field, column in enumerate(lengths.T):
-            np.maximum.at(longest[field], size, column)
-        totals = lengths.sum(axis=0, dtype=np.int64) if weights is None else weights @ lengths
-        return cls(sizes, np.bincount(size, weights)[sizes], longest.T[sizes], totals)
+        longest = np.full((lengths.shape[1], int(lengths.max()) + 1), -1, lengths.dtype)
+        counts = np.zeros(longest.shape[1], np.int64 if weights is None else float)
+        for piece in pieces(len(lengths)):
+            size = sizes_of(lengths[piece]).astype(np.int64)
+            counts += np.bincount(size, None if weights is None else weights[piece], len(counts))
+            for field, column in enumerate(lengths[piece].T):
+                np.maximum.at(longest[field], size, column)
+        sizes = np.flatnonzero(longest[0] >= 0)
+        totals = totals_of(lengths) if weights is None else weights @ lengths
+        return cls(sizes, counts[sizes], longest.T[sizes], totals, _joint(lengths, weights))
+
+    def as_plain_data(self) -> dict[str, Any]:
+        return {name: values.tolist() for name, values in vars(self).items() if values is not None}
+
+    @classmethod
+    def from_plain_data(cls, data: dict[str, Any]) -> "Census":
+        return cls(**{name: np.array(values) for name, values in data.items()})
+
+    def batches(self, limits: Limits) -> float:
+        """About how many there are if each holds examples of one size, as fairseq's nearly do."""
+        return float(self.counts @ [1 / limits.rows_for(max(1, n)) for n in self.sizes.tolist()])
+
+
+def _joint(lengths: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
+    if lengths.shape[1] > 2:
+        return None
+    grid, ranks = np.unique(
+        _round_to_grid(np.arange(int(lengths.max()) + 1), 1), return_inverse=True
+    )
+    axes = (len(grid),) * lengths.shape[1]
+    counts = np.zeros(math.prod(axes))
+    for piece in pieces(len(lengths)):
+        places = np.ravel_multi_index(tuple(ranks.take(own) for own in lengths[piece].T), axes)
+        counts += np.bincount(places, None if weights is None else weights[piece], len(counts))
+    found = np.flatnonzero(counts)
+    return np.column_stack([*(grid[own] for own in np.unravel_index(found, axes)), counts[found]])
+
+
+def totals_of(lengths: np.ndarray) -> np.ndarray:
+    return np.array([column.sum(dtype=np.int64) for column in lengths.T])
 
 
 def _cells(censuses: Sequence[Census], multiple: int) -> tuple[np.ndarray, np.ndarray]:
@@ -105,7 +155,7 @@ def _cells(censuses: Sequence[Census], multiple: int) -> tuple[np.ndarray, np.nd
     return counts.cumsum(axis=1), longest
 
 
-def _row_cost(lengths: Sequence[int]) -> float:
+def row_cost(lengths: Sequence[int]) -> float:
     # Only attention pays for the rest of a tile, so it counts for a part.
     return sum(n + (round_up(n, TILE) - n) / 4 if n > TILE else n for n in lengths)
 
@@ -133,7 +183,7 @@ def choose_shapes(
                 rows = min(rows, round_up(per_batch, limits.row_multiple))
             groups = np.ceil(examples / (rows * replicas)).sum()
             # A filler row is computed like any other, but padding also shrinks the updates.
-            cost[start, end] = (groups * rows * replicas + examples.sum()) * _row_cost(lengths)
+            cost[start, end] = (groups * rows * replicas + examples.sum()) * row_cost(lengths)
             shape_of[start, end] = Shape(rows, tuple(lengths))
 
     whole = shape_of[0, cells]
@@ -196,9 +246,13 @@ def check_shapes(shapes: Sequence[Shape], limits: Limits) -> None:
 def assign(lengths: np.ndarray, shapes: Sequence[Shape]) -> np.ndarray:
     """Each example's shape, or -1 where none holds it."""
     chosen = np.full(len(lengths), -1, np.int16)
-    for index in reversed(range(len(shapes))):
-        fits = np.ones(len(lengths), bool)
-        for column, room in zip(lengths.T, shapes[index].lengths, strict=True):
-            fits &= column <= room
-        chosen[fits] = index
+    for piece in pieces(len(lengths)):
+        columns, own = np.ascontiguousarray(lengths[piece].T), chosen[piece]
+        for index in reversed(range(len(shapes))):
+            own += fits(columns.T, shapes[index]) * (index - own)
     return chosen
+
+
+def fits(lengths: np.ndarray, shape: Shape) -> np.ndarray:
+    pairs = zip(lengths.T, shape.lengths, strict=True)
+    return functools.reduce(np.logical_and, (column <= room for column, room in pairs))

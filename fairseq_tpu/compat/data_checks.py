@@ -11,9 +11,11 @@ import numpy as np
 from fairseq.data import indexed_dataset
 
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.feeding.remembered import remembered
 from fairseq_tpu.text_files import read_lines
 
 _AGAIN = "copy it again, or prepare the data again"
+_TOKENS_AT_ONCE = 2**20
 
 
 def _check_dictionary(path: Path, lines: list[str], reserved: dict[str, int]) -> None:
@@ -66,24 +68,35 @@ def _check_sizes(path: str) -> None:
         raise UsageError(f"{index_file} is cut off; {_AGAIN}")
     if not count:
         raise UsageError(f"{data_file} is empty: this split has no examples")
-    index = indexed_dataset.MMapIndexedDataset.Index(index_file)
-    ends = index._pointers + index.sizes * np.int64(index._dtype_size)
-    if (size := os.path.getsize(data_file)) < ends[-1]:
+    width = np.dtype(indexed_dataset._code_to_dtype[header[17]]).itemsize
+    sizes = np.memmap(index_file, np.int32, "r", 26, count)
+    starts = np.memmap(index_file, np.int64, "r", 26 + 4 * count, count)
+    if (size := os.path.getsize(data_file)) < (end := starts[-1] + width * int(sizes[-1])):
+        example = (starts + sizes * np.int64(width)).searchsorted(size, "right")
         raise UsageError(
-            f"{data_file} is cut off in example {ends.searchsorted(size, 'right')} (counted from "
-            f"0): it has {size} of {ends[-1]} bytes; {_AGAIN}"
+            f"{data_file} is cut off in example {example} (counted from 0): it has {size} of "
+            f"{end} bytes; {_AGAIN}"
         )
 
 
+def _largest_token(file: Path, dtype: Any, count: int) -> list[int]:
+    """And its place. Read in pieces, since a mapped file would count as the process's memory."""
+    largest = [-1, 0]
+    with file.open("rb") as stream:
+        for start in range(0, count, _TOKENS_AT_ONCE):
+            tokens = np.fromfile(stream, dtype, min(_TOKENS_AT_ONCE, count - start))
+            if tokens.max() > largest[0]:
+                largest = [int(tokens.max()), start + int(tokens.argmax())]
+    return largest
+
+
 def _check_tokens(path: str, dataset: Any, words: int) -> None:
-    tokens = np.frombuffer(
-        dataset._bin_buffer, dataset._index.dtype, dataset.sizes.sum(dtype=np.int64)
-    )
-    if tokens.max() >= words:
-        place = int(tokens.argmax())
-        example = dataset._index._pointers.searchsorted(place * tokens.itemsize, "right") - 1
-        token = int(tokens[place])
-        del tokens  # The file cannot be closed while an array looks into it.
+    file, index = Path(indexed_dataset.data_file_path(path)), dataset._index
+    count = int(index._pointers[-1]) // index._dtype_size + int(index.sizes[-1])
+    scan = functools.partial(_largest_token, file, index.dtype, count)
+    token, place = remembered([file], count, scan) if count > _TOKENS_AT_ONCE else scan()
+    if token >= words:
+        example = index._pointers.searchsorted(place * index._dtype_size, "right") - 1
         raise UsageError(
             f"{path}.bin, example {example} (line {example + 1} of its text): token {token} is "
             f"beyond the dictionary's {words} entries; use the dictionary that it was "

@@ -11,7 +11,7 @@ from torch import Tensor
 from fairseq_tpu.batching.deal import Batch, Deal, Layout
 from fairseq_tpu.batching.shapes import Shape
 from fairseq_tpu.errors import UnsupportedError
-from fairseq_tpu.tasks.source import COUNTS, Arrays, Sample, Source
+from fairseq_tpu.tasks.source import COUNTS, Arrays, Sample, Source, Stacked
 
 _CARRIED = (*COUNTS, "real")
 """What `counts` holds, before the stock batch's widths. A batch that is not `real` is filler."""
@@ -42,9 +42,15 @@ class GroupMaker:
     def group(self, source: Source, deal: Deal, index: int, seed: tuple[int, ...]) -> Group:
         group, layout = Group(deal.shape(index)), deal.layout
         sizes = np.diff(deal.spans[index]).reshape(len(self.replicas), -1)
+        in_bulk = self.padded and not (self.keep_samples or layout.whole_rows)
         for replicas, everyones in zip(self.replicas.tolist(), sizes, strict=True):
             batches = [deal.batch(index, replica) for replica in replicas]
             for shape, own in _turns(layout, group.shape, batches, everyones):
+                any_examples = any(len(batch.examples) for batch in own)
+                if in_bulk and any_examples and (stacked := source.pad_in_bulk(own, shape)):
+                    group.samples.append(dict.fromkeys(replicas))
+                    group.turns.append(_turn(_with_stacked_counts(stacked, shape), replicas))
+                    continue
                 samples = [
                     source.collate(batch, shape, (*seed, int(batch.examples[0])))
                     if len(batch.examples)
@@ -88,8 +94,12 @@ class GroupMaker:
             group.samples += [dict.fromkeys(replicas)] * (turns - 1)
         for arrays in zip(*padded, strict=True):
             turn = {name: np.stack([own[name] for own in arrays]) for name in arrays[0]}
-            turn["replica"] = np.array(replicas, np.int32)
-            group.turns.append({name: torch.from_numpy(_narrow(x)) for name, x in turn.items()})
+            group.turns.append(_turn(turn, replicas))
+
+
+def _turn(stacked: Arrays, replicas: list[int]) -> Turn:
+    stacked = {**stacked, "replica": np.array(replicas, np.int32)}
+    return {name: torch.from_numpy(_narrow(values)) for name, values in stacked.items()}
 
 
 def _turns(
@@ -139,6 +149,15 @@ def with_counts(source: Source, sample: Sample | None, batch: Batch, shape: Shap
         arrays["counts"] = np.array(values, np.float32)
         counts = {}
     return padded
+
+
+def _with_stacked_counts(stacked: Stacked, shape: Shape) -> Arrays:
+    real = stacked.counts["nsentences"] > 0
+    counts = {"batches": real, "real": real, **stacked.counts}
+    counts["real_share"] = counts["real_slots"] / shape.slots
+    columns = [counts.get(name, np.zeros(len(real))) for name in _CARRIED]
+    values = np.column_stack([*columns, stacked.widths]).astype(np.float32)
+    return {**stacked.arrays, "counts": values}
 
 
 def unpack_counts(batch: dict[str, Tensor]) -> dict[str, Tensor]:

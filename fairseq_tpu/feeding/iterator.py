@@ -3,9 +3,11 @@
 import functools
 import logging
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from fairseq.data.iterators import CountingIterator, EpochBatchIterating
 
 from fairseq_tpu.batching.deal import Deal, Layout, deal_out
@@ -18,7 +20,7 @@ from fairseq_tpu.options import GROUP
 logger = logging.getLogger(__name__)
 
 STATE_VERSION = 2
-"""Version 2 adds `whole_rows` to a layout. A state without that is still written as version 1."""
+"""Version 2 adds `whole_rows` and `dealing` to a layout."""
 
 
 class GroupIterator(EpochBatchIterating):
@@ -33,7 +35,11 @@ class GroupIterator(EpochBatchIterating):
         seed: int,
         epoch: int = 1,
         update_freq: int = 1,
+        halfway: Callable[[], None] = lambda: None,
     ) -> None:
+        """`halfway` is called once, when half of the steps that it serves are done."""
+        self._halfway = halfway
+        self._deals: dict[bool, Deal] = {}
         self.survey, self.layout, self.epoch = survey, layout, epoch
         self._maker, self._open_loader = group_maker, open_loader
         self._seed, self._update_freq = seed, update_freq
@@ -45,8 +51,13 @@ class GroupIterator(EpochBatchIterating):
         self._steps: CountingIterator | None = None
 
     def deal(self, shuffle: bool) -> Deal:
-        examples, lengths = self.survey.examples, self.survey.lengths
         shuffle = shuffle and self.survey.source.shuffled
+        if shuffle not in self._deals:
+            self._deals = {shuffle: self._deal(shuffle)}
+        return self._deals[shuffle]
+
+    def _deal(self, shuffle: bool) -> Deal:
+        examples, lengths = self.survey.examples, self.survey.lengths
         seeds = [
             (self._seed, self.epoch, n) if shuffle else None for n in range(len(self._history) + 1)
         ]
@@ -75,8 +86,15 @@ class GroupIterator(EpochBatchIterating):
             self._maker.group, self.survey.source, deal, seed=(self._seed, self.epoch)
         )
         self._loader = self._open_loader(make, range(self._start, len(deal)))
-        self._steps = CountingIterator(self._loader, start=self._start, total=len(deal))
+        groups = self._groups(self._loader, (len(deal) - self._start) // 2)
+        self._steps = CountingIterator(groups, start=self._start, total=len(deal))
         return self._steps
+
+    def _groups(self, loader: Loader, half: int) -> Iterator[Group]:
+        for number, group in enumerate(loader):
+            if number == half:
+                self._halfway()
+            yield group
 
     def end_of_epoch(self) -> bool:
         return self._steps is not None and not self._steps.has_next()
@@ -92,8 +110,8 @@ class GroupIterator(EpochBatchIterating):
     @functools.cached_property
     def data_fingerprint(self) -> int:
         survey = self.survey
-        checksum = zlib.crc32(survey.examples.tobytes(), self._seed % 2**32)
-        return zlib.crc32(survey.lengths.tobytes(), checksum)
+        checksum = zlib.crc32(np.ascontiguousarray(survey.examples).data, self._seed % 2**32)
+        return zlib.crc32(np.ascontiguousarray(survey.lengths).data, checksum)
 
     def state_dict(self) -> dict[str, Any]:
         if self.end_of_epoch():
@@ -111,7 +129,7 @@ class GroupIterator(EpochBatchIterating):
             "iterations_in_epoch": self.iterations_in_epoch,
             "shuffle": self._shuffle,
             GROUP: {
-                "version": 1 + any("whole_rows" in past["layout"] for past in history),
+                "version": STATE_VERSION,
                 "data": self.data_fingerprint,
                 "history": history,
             },
@@ -135,8 +153,12 @@ class GroupIterator(EpochBatchIterating):
         self._shuffle = state_dict["shuffle"]
         *self._history, last = ours["history"]
         before = Layout.from_plain_data(last["layout"])
-        if before == self.layout and last["steps"] % self._update_freq == 0:
-            self._start = last["steps"]
+        same = replace(before, dealing=self.layout.dealing) == self.layout
+        goes_on = same and last["steps"] % self._update_freq == 0
+        if self._history or before != self.layout or not goes_on:
+            self._deals.clear()
+        if goes_on:
+            self.layout, self._start = before, last["steps"]
             return
         self._history.append(last)
         logger.warning(

@@ -14,7 +14,12 @@ def _forget_holder() -> None:
     _turn = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_forget_holder)
+# Forked in the middle of another thread's turn, a worker could find the generator locked for good.
+os.register_at_fork(
+    before=lambda: _turn.acquire(),
+    after_in_parent=lambda: _turn.release(),
+    after_in_child=_forget_holder,
+)
 
 
 def one_thread_at_a_time(numpy_seed: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,26 +2,29 @@
 
 import logging
 import math
-import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from fairseq import utils
-from fairseq.data import data_utils
 
 from fairseq_tpu.batching import shapes as shaping
 from fairseq_tpu.batching.deal import Deal, Layout
-from fairseq_tpu.batching.packing import packed_shape
+from fairseq_tpu.batching.ladder import shape_ladder
+from fairseq_tpu.batching.packing import packed_shapes
 from fairseq_tpu.batching.shapes import Census, Limits
 from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.family import source_for
+from fairseq_tpu.feeding import shards
 from fairseq_tpu.job import lookup
-from fairseq_tpu.options import DEFAULT_BUCKETS, PluginConfig
+from fairseq_tpu.options import PluginConfig
 from fairseq_tpu.tasks.source import Source
 
 logger = logging.getLogger(__name__)
+
+_FEW_SHAPES = 4
+"""For validation, which is short, and for `whole_rows`, where each shape adds lone examples."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,14 @@ class Survey:
     examples: np.ndarray
     """Those that are not too long for the model."""
     max_positions: Any
+    _taken: list[Census] = field(default_factory=list, init=False, repr=False)
 
     def census(self) -> Census:
-        return self.source.census(self.lengths[self.examples], self.max_positions)
+        if not self._taken:
+            whole = len(self.examples) == len(self.lengths)
+            lengths = self.lengths if whole else self.lengths.take(self.examples, axis=0)
+            self._taken.append(self.source.census(lengths, self.max_positions))
+        return self._taken[0]
 
     def longest(self) -> int:
         return int(self.examples[self.lengths[self.examples].max(axis=1).argmax()])
@@ -122,21 +130,50 @@ class Surveyor:
             survey.source.ceilings(survey.max_positions),
         )
 
-    def training_layout(self, survey: Survey) -> Layout:
-        """One layout for all shards, each of which is loaded once to see its lengths."""
-        split, censuses = survey.name, [survey.census()]
-        shards = len((lookup(self.cfg, "task.data") or "").split(os.pathsep))
-        if shards > 1 and self.task.has_sharded_data(split):
-            logger.info("reading the lengths of all %d shards", shards)
-            loaded, censuses = dict(self.task.datasets), []
-            for shard in range(1, shards + 1):
-                self.task.load_dataset(split, epoch=shard, combine=True)
-                other = self.survey_of(split, self.task.dataset(split), training=True)
-                self._check_named_shapes(other)
-                censuses.append(other.census())
-            self.task.datasets.update(loaded)
+    def training_layout(self, survey: Survey, epoch: int = 1) -> Layout:
+        """One layout for all shards."""
         self._check_named_shapes(survey)
-        return self._layout(survey, censuses, True, self.options.input_shapes)
+        folders = shards.folders_of(self.cfg, self.task, survey.name)
+        censuses = [self._shard_census(survey, epoch, folders, n + 1) for n in range(len(folders))]
+        return self._layout(survey, censuses or [survey.census()], True, self.options.input_shapes)
+
+    def _shard_census(self, survey: Survey, epoch: int, folders: list[str], shard: int) -> Census:
+        split, plain = survey.name, shards.loads_plainly(self.task)
+
+        def take() -> Census:
+            if plain and shard == (epoch - 1) % len(folders) + 1:
+                return survey.census()
+            logger.info("reading the lengths of shard %d of %d", shard, len(folders))
+            loaded = dict(self.task.datasets)
+            self.task.load_dataset(split, epoch=shard, combine=True)
+            other = self.survey_of(split, self.task.dataset(split), training=True)
+            self.task.datasets.update(loaded)
+            self._check_named_shapes(other)
+            return other.census()
+
+        if not plain:
+            return take()
+        limits = [survey.max_positions, self.options.input_shapes]
+        return shards.remembered_census(self.cfg, split, folders, shard, limits, take)
+
+    def foresee(self, survey: Survey, epoch: int) -> Survey | None:
+        """The training survey of a later epoch, if it can be had while this one is in use."""
+        split, plain = survey.name, shards.loads_plainly(self.task)
+        if self.task.has_sharded_data(split):
+            dataset = shards.load_aside(self.task, split, epoch) if plain else None
+        elif self.task.can_reuse_epoch_itr(survey.source.dataset):
+            return survey
+        else:
+            dataset = survey.source.in_another_epoch() if plain else None
+        if dataset is None:
+            return None
+        dataset.set_epoch(epoch)
+        return self.survey_of(split, dataset, training=True)
+
+    def adopt(self, survey: Survey) -> None:
+        """Make a foreseen survey the present one."""
+        self.task.datasets[survey.name] = survey.source.dataset
+        self._surveys[survey.name, True] = survey
 
     def validation_layout(self, surveys: Sequence[Survey], named: bool = False) -> Layout:
         for survey in surveys if named else ():
@@ -166,17 +203,18 @@ class Surveyor:
             raise UnsupportedError(
                 f"--pack does not support --task {lookup(self.cfg, 'task._name')}"
             )
+        unbounded = not (options.num_batch_buckets or self._whole_rows)
         if named:
             shapes = source.named_shapes(named)
             shaping.check_shapes(shapes, limits)
-            if options.pack and len(shapes) > 1:
-                raise UsageError("--pack needs one shape; leave one in --input-shapes")
             if not options.pack:
                 shapes = _within_positions(shapes, limits)
         elif options.pack:
-            shapes = (packed_shape(censuses, limits),)
+            shapes = packed_shapes(censuses, limits, options.num_batch_buckets or 2)
+        elif training and unbounded and all(census.cells is not None for census in censuses):
+            shapes = shape_ladder(censuses, limits, self.replicas)
         else:
-            at_most = options.num_batch_buckets or DEFAULT_BUCKETS
+            at_most = options.num_batch_buckets or _FEW_SHAPES
             if options.input_shapes:
                 at_most = len(source.named_shapes(options.input_shapes))
             shapes = shaping.choose_shapes(censuses, at_most, limits, self.replicas, not training)
@@ -185,7 +223,7 @@ class Surveyor:
         )
 
     def announce(self, survey: Survey, deal: Deal) -> None:
-        data, layout = self.cfg.dataset, deal.layout
+        layout = deal.layout
         groups = np.bincount(deal.shape_indices, minlength=len(layout.shapes))
         used, overall = deal.real_share(survey.lengths)
         logger.info(
@@ -198,23 +236,12 @@ class Surveyor:
             extra={"facts": {"replicas": layout.replicas}},
         )
         logger.info(f"real tokens: {used:.1%} of the rows in use, {overall:.1%} with filler rows")
-        with data_utils.numpy_seed(self.cfg.common.seed):
-            order = np.asarray(survey.source.dataset.ordered_indices())
-        order = order[np.isin(order, survey.examples)]
-        sizes = survey.lengths[order].max(axis=1).astype(np.int64)
-        batches = data_utils.batch_by_size(
-            order,
-            None,
-            np.minimum(sizes, data.max_tokens or sizes),
-            data.max_tokens,
-            data.batch_size,
-            data.required_batch_size_multiple,
-        )
+        batches = survey.census().batches(self._limits(survey, training=True))
         update_freq = self.cfg.optimization.update_freq[0]
         logger.info(
-            "%d updates per epoch, where stock fairseq makes %d; schedules count updates",
+            "%d updates per epoch, where stock fairseq makes about %d; schedules count updates",
             math.ceil(len(deal) / update_freq),
-            math.ceil(len(batches) / layout.replicas / update_freq),
+            math.ceil(batches / layout.replicas / update_freq),
         )
 
 

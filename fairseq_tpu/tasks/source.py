@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,15 @@ Arrays = dict[str, np.ndarray]
 
 COUNTS = ("ntokens", "nsentences", "real_slots", "used_slots", "real_share", "truncated", "batches")
 """What the host knows about a batch. It travels with the batch, to be summed over all hosts."""
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """What `pad`, `count` and `widths` give for each of several batches, along a first axis."""
+
+    arrays: Arrays
+    counts: Arrays
+    widths: np.ndarray
 
 
 class Source:
@@ -56,6 +66,10 @@ class Source:
         """What shapes must hold in any epoch, given this epoch's usable `lengths`."""
         return Census.of(lengths)
 
+    def in_another_epoch(self) -> Any:
+        """A data set like this one, whose `set_epoch` leaves this one alone, if there is one."""
+        return None
+
     def named_shapes(self, words: Any) -> tuple[Shape, ...]:
         return parse_shapes(words, self.fields)
 
@@ -86,6 +100,10 @@ class Source:
     def pad(self, sample: Sample | None, batch: Batch, shape: Shape) -> list[Arrays]:
         """The batch in its shape, or filler for None. Rarely, a batch needs several turns."""
         raise NotImplementedError
+
+    def pad_in_bulk(self, batches: Sequence[Batch], shape: Shape) -> Stacked | None:
+        """A quicker way to the same batches, some of which may be empty. None if there is none."""
+        return None
 
     def count(self, sample: Sample, batch: Batch, shape: Shape) -> dict[str, int]:
         """Values for `COUNTS`; those left out are 0."""

@@ -1,6 +1,7 @@
 """Batches of tokens: translation, language models, and any task whose batches look like theirs."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.padding import Packer, pad_to
 from fairseq_tpu.batching.shapes import Shape, round_up
 from fairseq_tpu.errors import UnsupportedError, UsageError
+from fairseq_tpu.tasks.bulk import SIDES, BulkReader, examples_of, pair_reader, stack
 from fairseq_tpu.tasks.extras import Extra, flattened
-from fairseq_tpu.tasks.source import Arrays, Sample, Source
+from fairseq_tpu.tasks.source import Arrays, Sample, Source, Stacked
 
-_SIDES = ("source", "target")
+_CHECKED = 4
+"""How many examples go both ways before the bulk reader is trusted."""
 
 
 def _tensors(sample: Sample) -> dict[str, Any]:
@@ -42,6 +45,7 @@ class TokenSource(Source):
         for name in ("src_lengths", *(name for names in self._aligned for name in names)):
             self._known |= {f"net_input.{name}", f"sample.{name}"}
         self._has_further_inputs = any(f"net_input.{name}" not in self._known for name in inputs)
+        self._bulk_agrees: bool | None = None
 
     def _check_form(self, sample: Any) -> None:
         inputs = sample.get("net_input") if isinstance(sample, dict) else None
@@ -86,8 +90,9 @@ class TokenSource(Source):
         data = self.dataset
         if isinstance(data, LanguagePairDataset):
             bos, eos = int(data.append_bos), int(data.append_eos_to_target)
-            columns = [np.int32(data.src_sizes) + bos, np.int32(data.tgt_sizes) + bos + eos]
-            return np.stack(columns, axis=1)
+            lengths = np.empty((len(data), 2), np.int32)
+            lengths[:, 0], lengths[:, 1] = data.src_sizes + bos, data.tgt_sizes + (bos + eos)
+            return lengths
         if isinstance(data, MonolingualDataset):
             return data.sizes.astype(np.int32)[:, None] + int(data.add_bos_token)
         sizes = getattr(data, "sizes", None)
@@ -142,8 +147,8 @@ class TokenSource(Source):
             if batch.rows is not None:
                 packer = Packer(real, batch.rows, size)
                 arrays |= {name: packer.tokens(x, self.pad_index) for name, x in tokens.items()}
-                arrays[f"{_SIDES[field]}_segments"] = packer.segments().astype(np.int32)
-                arrays[f"{_SIDES[field]}_positions"] = packer.positions().astype(np.int32)
+                arrays[f"{SIDES[field]}_segments"] = packer.segments().astype(np.int32)
+                arrays[f"{SIDES[field]}_positions"] = packer.positions().astype(np.int32)
                 continue
             if real[:, length:].any():
                 raise UnsupportedError(
@@ -159,6 +164,39 @@ class TokenSource(Source):
         if self._has_lengths:
             arrays["src_lengths"] = (arrays["src_tokens"] != self.pad_index).sum(axis=1)
         return [arrays]
+
+    def bulk_reader(self) -> BulkReader | None:
+        """Not inherited, since a subclass may make other batches."""
+        return pair_reader(self.dataset)
+
+    @functools.cached_property
+    def _bulk(self) -> BulkReader | None:
+        vouched = "bulk_reader" in vars(type(self))
+        return self.bulk_reader() if vouched and not self._extras else None
+
+    def _stack(self, batches: Sequence[Batch], shape: Shape) -> Stacked | None:
+        examples = self._bulk and self._bulk(batches, shape)
+        return stack(examples, batches, shape, self.pad_index, self._eos) if examples else None
+
+    def _agrees_on(self, batch: Batch, shape: Shape) -> bool:
+        """A user's code may have changed a class of fairseq's in place."""
+        sample = self.collate(batch, shape, (0,))
+        shape = Shape(len(batch.examples), tuple(map(max, shape.lengths, self.widths(sample))))
+        (expected,), found = (
+            TokenSource.pad(self, sample, batch, shape),
+            self._stack([batch], shape),
+        )
+        return (
+            found is not None
+            and found.arrays.keys() == expected.keys()
+            and found.counts["ntokens"][0] == sample["ntokens"]
+            and all(np.array_equal(found.arrays[name][0], x) for name, x in expected.items())
+        )
+
+    def pad_in_bulk(self, batches: Sequence[Batch], shape: Shape) -> Stacked | None:
+        if self._bulk and self._bulk_agrees is None:
+            self._bulk_agrees = self._agrees_on(Batch(examples_of(batches)[:_CHECKED], None), shape)
+        return self._stack(batches, shape) if self._bulk_agrees else None
 
     def count(self, sample: Sample, batch: Batch, shape: Shape) -> dict[str, int]:
         tensors = _tensors(sample)

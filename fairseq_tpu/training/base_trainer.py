@@ -14,10 +14,12 @@ from fairseq.trainer import Trainer
 
 from fairseq_tpu.batching.deal import Layout
 from fairseq_tpu.family import runs_as_written
+from fairseq_tpu.feeding.ahead import Ahead
 from fairseq_tpu.feeding.groups import Group, GroupMaker
 from fairseq_tpu.feeding.iterator import GroupIterator
 from fairseq_tpu.feeding.loader import Loader
 from fairseq_tpu.feeding.survey import Survey, Surveyor
+from fairseq_tpu.feeding.workers import Workers
 from fairseq_tpu.job import count_replicas, options_of
 from fairseq_tpu.modules import dropout
 from fairseq_tpu.optim.stock_state import adopt_mixed_precision
@@ -54,6 +56,9 @@ class BaseTrainer(Trainer):
             self.cfg, self.options, task, model, self.replicas, runs_as_written(criterion, model)
         )
         self.train_iterator: GroupIterator | None = None
+        self._training_layout: Layout | None = None
+        """A resumed epoch may keep an older one."""
+        self._ahead: Ahead[GroupIterator] | None = None
         self._valid_iterator: GroupIterator | None = None
         self.epoch_iterator: Any = None
         """`train_iterator`, or fairseq's own if we cannot make the batches."""
@@ -94,7 +99,11 @@ class BaseTrainer(Trainer):
         raise NotImplementedError
 
     def open_loader(self, training: bool, make: Callable[[int], Group], steps: range) -> Loader:
-        return Loader(make, steps, self.cfg.dataset.num_workers, watcher=self.stopper)
+        return Loader(make, steps, self.workers(devices=1).count, watcher=self.stopper)
+
+    def workers(self, devices: int) -> Workers:
+        """For a process that feeds so many devices."""
+        return Workers.for_host(self.cfg.dataset.num_workers, devices)
 
     def flush(self) -> None:
         """Read what the updates so far have left on the device, and log it."""
@@ -150,6 +159,8 @@ class BaseTrainer(Trainer):
         return state if self.cuda else copy.deepcopy(state)
 
     def load_train_data(self, epoch: int, combine: bool) -> None:
+        if self._foreseen(epoch) is not None:
+            return
         logger.info("loading train data for epoch %d", epoch)
         split = self.cfg.dataset.train_subset
         self.task.load_dataset(split, epoch=epoch, combine=combine, data_selector=None, tpu=False)
@@ -163,14 +174,51 @@ class BaseTrainer(Trainer):
         previous = self.train_iterator
         if previous is not None:
             previous.close()
-        survey = self.surveyor.survey(split, training=True, epoch=epoch)
-        layout = self.surveyor.training_layout(survey) if previous is None else previous.layout
-        update_freq = self.cfg.optimization.update_freq
-        self.train_iterator = self._iterator(survey, layout, True, epoch, update_freq[:epoch][-1])
+        iterator = self._foreseen(epoch)
+        self._ahead = None
+        if iterator is not None and previous is not None and iterator.survey is not previous.survey:
+            self.surveyor.adopt(iterator.survey)
+        else:
+            survey = self.surveyor.survey(split, training=True, epoch=epoch)
+            if iterator is None or iterator.survey is not survey:
+                iterator = self._train_iterator(survey, epoch, self.group_maker(True))
         if previous is None:
-            self.surveyor.announce(survey, self.train_iterator.deal(shuffle=True))
-        self.epoch_iterator = self.train_iterator
-        return self.train_iterator
+            self.surveyor.announce(iterator.survey, iterator.deal(self._shuffles(epoch)))
+        self.train_iterator = self.epoch_iterator = iterator
+        return iterator
+
+    def _shuffles(self, epoch: int) -> bool:
+        return epoch > self.cfg.dataset.curriculum
+
+    def _train_iterator(self, survey: Survey, epoch: int, maker: GroupMaker) -> GroupIterator:
+        if self._training_layout is None:
+            self._training_layout = self.surveyor.training_layout(survey, epoch)
+        loader, seed = functools.partial(self.open_loader, True), self.cfg.common.seed
+        update_freq = self.cfg.optimization.update_freq[:epoch][-1]
+        return GroupIterator(
+            survey, self._training_layout, maker, loader, seed, epoch, update_freq, self._look_ahead
+        )
+
+    def _look_ahead(self) -> None:
+        now, limits, maker = self.train_iterator, self.cfg.optimization, self.group_maker(True)
+        assert now is not None
+        left = (len(now) - now.iterations_in_epoch) // limits.update_freq[: now.epoch][-1]
+        if 0 < limits.max_epoch <= now.epoch or 0 < limits.max_update <= self._num_updates + left:
+            return
+
+        def following() -> GroupIterator | None:
+            epoch = now.epoch + 1
+            if (survey := self.surveyor.foresee(now.survey, epoch)) is None:
+                return None
+            iterator = self._train_iterator(survey, epoch, maker)
+            iterator.deal(self._shuffles(epoch))
+            return iterator
+
+        self._ahead = Ahead(following)
+
+    def _foreseen(self, epoch: int) -> GroupIterator | None:
+        iterator = self._ahead.result(self.stopper.while_waiting) if self._ahead else None
+        return iterator if iterator is not None and iterator.epoch == epoch else None
 
     def validation_surveys(self) -> list[Survey]:
         if self.cfg.dataset.disable_validation:
@@ -186,17 +234,11 @@ class BaseTrainer(Trainer):
         if self._valid_iterator is not None:
             self._valid_iterator.close()
         survey = self.surveyor.survey(subset, training=False)
-        self._valid_iterator = self._iterator(survey, self.validation_layout, False)
-        return self._valid_iterator
-
-    def _iterator(
-        self, survey: Survey, layout: Layout, training: bool, epoch: int = 1, update_freq: int = 1
-    ) -> GroupIterator:
-        loader = functools.partial(self.open_loader, training)
-        seed = self.cfg.common.seed
-        return GroupIterator(
-            survey, layout, self.group_maker(training), loader, seed, epoch, update_freq
+        loader, seed = functools.partial(self.open_loader, False), self.cfg.common.seed
+        self._valid_iterator = GroupIterator(
+            survey, self.validation_layout, self.group_maker(False), loader, seed
         )
+        return self._valid_iterator
 
     def begin_valid_epoch(self, epoch: int) -> None:
         self.flush()

@@ -1,5 +1,6 @@
 """Blocks of text in one or more languages, noised as a function of (seed, epoch, index)."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,11 @@ from fairseq.data import FairseqDataset, StripTokenDataset, denoising_dataset
 from fairseq.data.indexed_dataset import MMapIndexedDataset
 
 from fairseq_tpu.batching.deal import Batch
+from fairseq_tpu.batching.ragged import Ragged
 from fairseq_tpu.batching.shapes import Census, Shape
 from fairseq_tpu.families.bart.text_noise import Noise
+from fairseq_tpu.tasks.bulk import BulkReader, Examples
+from fairseq_tpu.tasks.mapped import is_plain
 from fairseq_tpu.tasks.source import Sample
 from fairseq_tpu.tasks.tokens import TokenSource
 
@@ -100,7 +104,8 @@ class NoisedText(FairseqDataset):
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def pair(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Source and target."""
         form, dictionary = self.form, self.form.dictionary
         place = int(self._offsets.searchsorted(index, "right")) - 1
         language, within = self.languages[place], int(index - self._offsets[place])
@@ -115,6 +120,10 @@ class NoisedText(FairseqDataset):
         closing = -1 if language.end == dictionary.eos() else -2
         if form.no_input_eos and len(source) > 1 and source[closing] == dictionary.eos():
             source = np.delete(source, closing)
+        return source, target
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        source, target = self.pair(index)
         return {"id": index, "source": torch.from_numpy(source), "target": torch.from_numpy(target)}
 
     def collater(self, samples: list[dict[str, Any]]) -> Sample:
@@ -158,14 +167,50 @@ class NoisedSource(TokenSource):
         lengths = self._lengths_of(sizes[usable], max_positions)
         return Census.of(lengths, self.dataset.expected_repeats()[usable])
 
-    def collate(self, batch: Batch, shape: Shape, seed: tuple[int, ...]) -> Sample:
-        items = self.items(batch)
-        sizes = np.array([len(item["source"]) for item in items])
-        room = np.full(len(items), min(shape.lengths[0], self._longest_source))
+    def in_another_epoch(self) -> Any:
+        """Random crops keep their epoch in a data set that a copy would share."""
+        crops = any(hasattr(own.blocks.dataset, "epoch") for own in self.dataset.languages)
+        return None if crops else copy.copy(self.dataset)
+
+    def _fitted(
+        self, sources: list[np.ndarray], batch: Batch, shape: Shape
+    ) -> tuple[list[np.ndarray], np.ndarray]:
+        """Each within its room, and which of them had to be cut for that."""
+        sizes = np.array([len(source) for source in sources])
+        room = np.full(len(sources), min(shape.lengths[0], self._longest_source))
         if batch.rows is not None:
             crowded = (np.bincount(batch.rows, sizes) > shape.lengths[0])[batch.rows]
             room[crowded] = self._lengths[batch.examples[crowded], 0]
+        fitted = list(sources)
         for place in np.flatnonzero(sizes > room):
-            source = items[place]["source"]
-            items[place]["source"] = torch.cat([source[: room[place] - 1], source[-1:]])
-        return {**self.join(items, batch), "truncated": int((sizes > room).sum())}
+            fitted[place] = np.append(sources[place][: room[place] - 1], sources[place][-1])
+        return fitted, sizes > room
+
+    def collate(self, batch: Batch, shape: Shape, seed: tuple[int, ...]) -> Sample:
+        items = self.items(batch)
+        sources, cut = self._fitted([item["source"].numpy() for item in items], batch, shape)
+        for item, source in zip(items, sources, strict=True):
+            item["source"] = torch.from_numpy(source)
+        return {**self.join(items, batch), "truncated": int(cut.sum())}
+
+    def bulk_reader(self) -> BulkReader | None:
+        return self._read if is_plain(self.dataset, NoisedText) else None
+
+    def _read(self, batches: Sequence[Batch], shape: Shape) -> Examples:
+        sources, targets, truncated = [], [], []
+        for batch in (batch for batch in batches if len(batch.examples)):
+            pairs = [self.dataset.pair(index) for index in batch.examples.tolist()]
+            fitted, cut = self._fitted([source for source, _ in pairs], batch, shape)
+            sources += fitted
+            targets += [target for _, target in pairs]
+            truncated.append(cut)
+        source, target = Ragged.of(sources), Ragged.of(targets)
+        return Examples(
+            [
+                {"src_tokens": source},
+                {"target": target, "prev_output_tokens": target.shifted(None)},
+            ],
+            target.lengths,
+            source.lengths,
+            truncated=np.concatenate(truncated),
+        )

@@ -1,16 +1,20 @@
 """`masked_lm`: a batch also lists its masked positions, so that only they meet the vocabulary."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from fairseq.data import LRUCacheDataset
 from fairseq.tasks.masked_lm import MaskedLMTask
 
 from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.padding import pad_to
 from fairseq_tpu.batching.shapes import Shape, round_up
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.tasks.source import Arrays, Sample
+from fairseq_tpu.families.masked_lm.masking import masked_reader
+from fairseq_tpu.tasks.bulk import BulkReader
+from fairseq_tpu.tasks.source import Arrays, Sample, Stacked
 from fairseq_tpu.tasks.tokens import TokenSource
 
 
@@ -25,6 +29,28 @@ class MaskedSource(TokenSource):
         return min(
             shape.slots, round_up(math.ceil(expected + 6 * math.sqrt(expected * self._run)), 8)
         )
+
+    def items(self, batch: Batch) -> list[dict[str, Any]]:
+        # It would give the last few examples the masks that they had in the epoch before.
+        LRUCacheDataset.__getitem__.cache_clear()
+        return super().items(batch)
+
+    def bulk_reader(self) -> BulkReader | None:
+        return masked_reader(self.dataset)
+
+    def pad_in_bulk(self, batches: Sequence[Batch], shape: Shape) -> Stacked | None:
+        if (stacked := super().pad_in_bulk(batches, shape)) is None:
+            return None
+        targets, room = stacked.arrays["target"].reshape(len(batches), -1), self.capacity(shape)
+        masked = [np.flatnonzero(own != self.pad_index) for own in targets]
+        if max(map(len, masked)) > room:
+            return None
+        pairs = zip(targets, masked, strict=True)
+        stacked.arrays["masked_places"] = np.stack([pad_to(own, (room,), 0) for own in masked])
+        stacked.arrays["masked_targets"] = np.stack(
+            [pad_to(own[places], (room,), self.pad_index) for own, places in pairs]
+        )
+        return stacked
 
     def pad(self, sample: Sample | None, batch: Batch, shape: Shape) -> list[Arrays]:
         (arrays,) = super().pad(sample, batch, shape)
