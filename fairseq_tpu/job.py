@@ -189,8 +189,8 @@ def uses_legacy_ddp(cfg: DictConfig) -> bool:
 
 
 def _announce_batch_flags(cfg: DictConfig, options: PluginConfig) -> None:
-    if options.pack and (options.num_batch_buckets or 1) > 1:
-        logger.warning("--pack needs one shape, so --num-batch-buckets has no effect")
+    if options.pack and (options.num_batch_buckets or 1) > 2:
+        logger.warning("--pack needs at most two shapes, so --num-batch-buckets has no effect")
     if options.pack and cfg.dataset.batch_size:
         logger.warning(
             "with --pack, --batch-size counts rows, each of several examples; see --max-tokens"

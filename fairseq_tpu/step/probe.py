@@ -43,7 +43,7 @@ class _Result:
 
 def _small_batch(survey: Survey, packed: bool, filler: bool, attempt: int) -> tuple[Batch, Shape]:
     """A few short examples of different lengths, in a shape with room to spare."""
-    lengths = survey.lengths[survey.examples]
+    lengths = survey.lengths[survey.examples[:100_000]]  # Sorting all would take seconds.
     _, firsts = np.unique(lengths.max(axis=1), return_index=True)
     chosen = np.unique(firsts[np.minimum(attempt + np.array([0, 3, 8]), len(firsts) - 1)])
     if len(chosen) == 1:

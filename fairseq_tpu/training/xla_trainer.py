@@ -104,10 +104,10 @@ class XlaTrainer(BaseTrainer):
         return group_maker_for(self.devices, self.replicas, training)
 
     def open_loader(self, training: bool, make: Callable[[int], Group], steps: range) -> Loader:
-        waited = self.summary.add_wait if training else None
-        workers = self.cfg.dataset.num_workers
+        workers = self.workers(self.devices.count // self.devices.hosts)
+        waited = (lambda wait: self.summary.add_wait(wait, workers.advice)) if training else None
         return Loader(
-            make, steps, workers, lambda group: self.forward.upload(group), waited, self.stopper
+            make, steps, workers.count, lambda own: self.forward.upload(own), waited, self.stopper
         )
 
     def prepare(self) -> None:
