@@ -1,4 +1,5 @@
 import itertools
+import zlib
 
 import numpy as np
 import pytest
@@ -6,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fairseq_tpu.batching.deal import Layout, deal_out, replicas_of_host
-from fairseq_tpu.batching.packing import packed_shape
+from fairseq_tpu.batching.ladder import shape_ladder
+from fairseq_tpu.batching.packing import packed_shapes
 from fairseq_tpu.batching.padding import Packer
+from fairseq_tpu.batching.ragged import Ragged
 from fairseq_tpu.batching.shapes import (
     Census,
     Limits,
@@ -26,6 +29,8 @@ def jobs(draw):
     longest = draw(st.sampled_from([3, 40, 300, 250_000]))
     lengths = random.integers(1, longest + 1, (draw(st.integers(1, 400)), draw(st.integers(1, 2))))
     budgets = st.integers(longest, 20 * longest)
+    if draw(st.booleans()):  # One example far longer than the rest.
+        lengths[1:] = lengths[1:] // 8 + 1
     max_tokens, max_rows = draw(
         st.tuples(budgets, st.none() | st.integers(1, 40))
         | st.tuples(st.none(), st.integers(1, 40))
@@ -35,14 +40,16 @@ def jobs(draw):
     packed = longest < 1000 and draw(st.booleans())
     census = [Census.of(lengths)]
     if packed:
-        shapes = (packed_shape(census, limits),)
+        shapes = packed_shapes(census, limits, at_most)
+    elif draw(st.booleans()):
+        shapes, at_most = shape_ladder(census, limits, replicas), 5
     else:
         shapes = choose_shapes(census, at_most, limits, replicas, snug=draw(st.booleans()))
     assert len(shapes) <= at_most
     return (
         lengths,
         limits,
-        Layout(shapes, replicas, limits.row_multiple, packed, draw(st.booleans())),
+        Layout(shapes, replicas, limits.row_multiple, packed, *(draw(st.booleans()) for _ in "ab")),
     )
 
 
@@ -107,15 +114,116 @@ def test_shapes_hold_every_shard_and_stop_at_the_models_positions():
     assert all((assign(shard, shapes) >= 0).all() for shard in shards)
 
 
-def test_sentence_like_lengths_leave_little_padding():
+def sentences(count, median=25, spread=0.6, ratio=1.04, longest=200):
     random = np.random.default_rng(0)
-    source = random.lognormal(2.65, 0.3, 30_000)
-    lengths = np.stack([source, source * random.lognormal(0.03, 0.15, 30_000)], axis=1).astype(int)
-    census, limits, examples = [Census.of(lengths)], Limits(4096, row_multiple=8), np.arange(30_000)
-    bucketed = Layout(choose_shapes(census, 4, limits, 8), 8, 8)
-    packed = Layout((packed_shape(census, limits),), 8, 8, packed=True)
-    assert deal_out(examples, lengths, bucketed, (1,)).real_share(lengths)[0] >= 0.75
-    assert deal_out(examples, lengths, packed, (1,)).real_share(lengths)[0] >= 0.95
+    source = random.lognormal(np.log(median), spread, count)
+    target = source * ratio * random.lognormal(0, 0.2, count)
+    return np.stack([source, target], axis=1).round().clip(2, longest).astype(np.int32)
+
+
+def by_default(lengths, packed, replicas=8):
+    census, limits = [Census.of(lengths)], Limits(4096, row_multiple=8)
+    shapes = packed_shapes(census, limits) if packed else shape_ladder(census, limits, replicas)
+    return deal_out(np.arange(len(lengths)), lengths, Layout(shapes, replicas, 8, packed), (1,))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "packed", "least"),
+    [
+        (sentences(300_000), False, 0.85),
+        (sentences(300_000, ratio=1.3), False, 0.85),
+        (sentences(100_000, longest=100), True, 0.98),
+    ],
+)
+def test_sentence_like_lengths_leave_little_padding(lengths, packed, least):
+    assert min(by_default(lengths, packed).real_share(lengths)) >= least
+
+
+def test_more_data_is_worth_more_shapes():
+    counts = [len(by_default(sentences(n), False, 1).layout.shapes) for n in (150, 2000, 50_000)]
+    assert counts[0] <= 2 < counts[1] < counts[2] <= 20
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("outlier", [(1000, 900), (260, 30)])
+def test_one_long_pair_sets_no_other_row_and_is_not_alone(packed, outlier):
+    lengths = sentences(100_000, longest=100)
+    plain, longer = (by_default(own, packed) for own in (lengths, np.vstack([lengths, outlier])))
+    assert len(longer) <= 1.02 * len(plain)
+    assert max(longer.layout.shapes[-2].lengths) <= 128
+    assert np.diff(longer.spans).sum(axis=(1, 2)).min() >= 32
+
+
+def test_a_lone_short_example_joins_a_longer_shape():
+    lengths = np.array([[2], *[[9]] * 8])
+    deal = deal_out(np.arange(9), lengths, Layout((Shape(8, (4,)), Shape(3, (9,))), 1), (1,))
+    assert [len(batch.examples) for _, batch in batches(deal)] == [3, 3, 3]
+
+
+def test_packed_rows_take_what_rounding_leaves_of_the_budget():
+    limits = Limits(4096, row_multiple=8)
+    (shape,) = packed_shapes([Census.of(np.vstack([sentences(1000), (260, 30)]))], limits, 1)
+    assert (shape.rows, max(shape.lengths)) == (8, 512)
+    (shape,) = packed_shapes([Census.of(np.full((99, 1), 272))], limits)
+    assert shape == Shape(8, (272,))
+
+
+def test_many_kinds_of_example_still_pack(monkeypatch):
+    monkeypatch.setattr("fairseq_tpu.batching.packing._MOST_KINDS", 300)
+    lengths = sentences(5000)
+    deal = by_default(lengths, packed=True)
+    for shape, batch in batches(deal):
+        for column, room in zip(lengths[batch.examples].T, shape.lengths, strict=True):
+            assert np.bincount(batch.rows, column).max(initial=0) <= room
+    assert deal.real_share(lengths)[0] > 0.85
+
+
+def test_an_example_that_fits_no_shape_is_named():
+    with pytest.raises(UsageError, match=r"example 1 .* \[9\] tokens"):
+        deal_out(np.arange(2), np.array([[3], [9]]), Layout((Shape(2, (8,)),), 1), None)
+
+
+def checksum(deal):
+    found = 0
+    for shape, batch in batches(deal):
+        rows = [] if batch.rows is None else batch.rows.tolist()
+        found = zlib.crc32(str((str(shape), batch.examples.tolist(), rows)).encode(), found)
+    return found
+
+
+BUCKETS, ROW = [[16, 20, 20], [8, 48, 48], [8, 99, 99], [8, 200, 200]], [[4, 200, 208]]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "packed", "alike", "seed", "checksums"),
+    [
+        (BUCKETS, False, False, (1, 2, 0), (3067938533, 3339479219)),
+        (BUCKETS, False, False, None, (2132101782, 298890006)),
+        (BUCKETS, False, True, (1, 2, 0), (1324548458, 1324548458)),
+        (ROW, True, False, (1, 2, 0), (187560636, 4231196105)),
+        (ROW, True, False, None, (202738699, 4091580377)),
+    ],
+)
+def test_each_version_deals_as_it_did(shapes, packed, alike, seed, checksums):
+    """A checkpoint's step means nothing otherwise. Those of version 1 are release 6ee4ac3's."""
+    lengths = sentences(1000)
+    stored = {"shapes": shapes, "replicas": 4, "row_multiple": 8, "packed": packed, "alike": alike}
+    layouts = [Layout.from_plain_data(stored | own) for own in ({}, {"dealing": 2})]
+    deals = [deal_out(np.arange(5, 1000), lengths, layout, seed) for layout in layouts]
+    assert tuple(map(checksum, deals)) == checksums
+
+
+@given(st.lists(st.lists(st.integers(0, 2), max_size=5), min_size=1))
+def test_ragged_sequences_behave_as_lists(lists):
+    def each(ragged):
+        return [own.tolist() for own in np.split(ragged.values, ragged.ends[:-1])]
+
+    ragged = Ragged.of([np.array(own, int) for own in lists])
+    assert each(ragged.prepended(7).appended(8)) == [[7, *own, 8] for own in lists]
+    assert each(ragged.truncated(2)) == [own[:2] for own in lists]
+    assert each(ragged.stripped(2)) == [list(bytes(own).strip(b"\2")) for own in lists]
+    assert each(ragged.appended(8).shifted(None)) == [[8, *own] for own in lists]
+    assert ragged.count(ragged.values == 1).tolist() == [own.count(1) for own in lists]
 
 
 def test_alike_batches_are_runs_of_the_sorted_lengths():

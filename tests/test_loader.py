@@ -1,11 +1,18 @@
 """The loader's worker processes."""
 
+import contextlib
 import os
+import re
 import signal
+import threading
+import time
 
+import numpy as np
 import pytest
 
-from fairseq_tpu.feeding import loader
+from fairseq_tpu.feeding import loader, seeding
+from fairseq_tpu.feeding.workers import Workers
+from fairseq_tpu.training.summary import Summary
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -19,3 +26,46 @@ def test_a_signal_spares_workers_that_are_still_starting(monkeypatch, number):
     monkeypatch.setattr(loader, "_leave_signals_to_parent", signalled_first)
     assert list(loader.Loader(str, range(3), workers=2)) == ["0", "1", "2"]
     assert number not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+
+def test_no_worker_is_forked_while_another_thread_holds_numpys_generator():
+    holding, seeded = threading.Event(), seeding.one_thread_at_a_time(contextlib.nullcontext)
+
+    def plan():
+        with seeded(1), np.random.mtrand._rand._bit_generator.lock:
+            holding.set()
+            time.sleep(0.2)
+
+    def is_free(step):
+        return np.random.mtrand._rand._bit_generator.lock.acquire(timeout=1)
+
+    threading.Thread(target=plan).start()
+    holding.wait()
+    assert list(loader.Loader(is_free, range(1), workers=1)) == [True]
+
+
+@pytest.mark.parametrize(
+    ("asked", "devices", "cores", "count", "advice"),
+    [
+        (0, 8, 112, 0, "--num-workers 1 would run 8 workers in place of 0"),
+        (1, 8, 112, 8, "--num-workers 2 would run 16"),
+        (1, 8, 8, 6, "--num-workers 7 would run 7"),
+        (1, 8, 2, 1, "--num-workers 2 would run 2"),
+        (12, 8, 112, 32, "--num-workers 33 would run 33"),
+        (12, 1, 2, 2, "already takes all 2 cores"),
+    ],
+)
+def test_workers_follow_the_devices_within_the_cores(asked, devices, cores, count, advice):
+    workers = Workers(asked, devices, cores)
+    assert workers.count == count
+    assert advice in workers.advice
+
+
+@pytest.mark.parametrize(("first", "later", "warnings"), [(0.1, 0.1, 2), (9.0, 0.001, 0)])
+def test_a_run_says_that_its_devices_wait(caplog, first, later, warnings):
+    summary = Summary()
+    for wait in [first, *[later] * 999]:
+        summary.add_wait(wait, "raise the flag")
+        summary.working += 0.1
+    assert len(caplog.messages) == warnings
+    assert all(re.search("waited for input for 50%.*raise the flag", x) for x in caplog.messages)

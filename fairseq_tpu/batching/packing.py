@@ -6,6 +6,7 @@ kind takes which place.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -144,11 +145,11 @@ def _kinds(
 ) -> tuple[np.ndarray, _Patterns]:
     """Each example's kind, and the patterns that use them all up."""
     grid, cells = [length + 1 for length in room], np.empty(len(examples), np.int64)
-    distinct = []
+    table = np.zeros(math.prod(grid), np.int16)  # Only the pages that are written take memory.
     for piece in pieces(len(examples)):
         cells[piece] = np.ravel_multi_index(lengths.take(examples[piece], axis=0).T, grid)
-        distinct.append(np.unique(cells[piece]))
-    found = np.unique(np.concatenate(distinct))
+    table[cells] = 1
+    found = np.flatnonzero(table)
     exact, steps = np.unravel_index(found, grid), 2 ** max(room).bit_length()
     while True:
         rounded = [_rounded(length, steps)[own] for length, own in zip(room, exact, strict=True)]
@@ -156,7 +157,6 @@ def _kinds(
         if len(kinds) <= _MOST_KINDS:
             break
         steps //= 2
-    table = np.zeros(found[-1] + 1, np.int16)  # Only the pages that are written take memory.
     table[found] = kind_of
     own = table.take(cells)
     counts = np.sum([np.bincount(own[piece], None, len(kinds)) for piece in pieces(len(own))], 0)

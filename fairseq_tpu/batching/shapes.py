@@ -95,7 +95,7 @@ class Census:
     totals: np.ndarray
     """Per field, the sum of all lengths."""
     cells: np.ndarray | None = None
-    """For one or two fields: each distinct set of lengths, rounded up to the grid, and its count."""
+    """For up to two fields: each distinct set of lengths, rounded to the grid, and its count."""
 
     @classmethod
     def of(cls, lengths: np.ndarray, weights: np.ndarray | None = None) -> "Census":
