@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _MOVED = {
     "batching.plan": "batching.deal",
-    "criterions.ctc": "families.wav2vec2.ctc",
+    "criterions.ctc": "families.speech.ctc",
     "criterions.masked_lm": "families.masked_lm.objective",
     "criterions.wav2vec": "families.wav2vec2.contrastive",
     "dlrm": "families.dlrm",

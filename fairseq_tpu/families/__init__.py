@@ -9,5 +9,8 @@ BUILT_IN = (
     "fconv",
     "synthetic",
     "wav2vec2",
+    "hubert",
+    "data2vec",
+    "speech_to_text",
     "dlrm",
 )

@@ -32,30 +32,41 @@ def _roles(x: Tensor, sizes: list[int], time_major: bool) -> list[tuple[int, ...
     return [() if axis == 1 else by_size.get(size, ()) for axis, size in enumerate(x.shape)]
 
 
-def _normalize(static: StaticModel, name: str, self: Any, x: Tensor) -> Tensor:
+def _measures(norm: Any) -> bool:
+    return norm.training or norm.running_mean is None
+
+
+def normalize_over(norm: Any, x: Tensor, counted: Tensor, runs: Tensor | None = None) -> Tensor:
+    """`counted` is `x` with one channel, and 1 at the places that count. Where `runs` is 0, the
+    running statistics stay as they are."""
     x, axes = x.float(), [0, *range(2, x.dim())]
     channels = [1, -1, *[1] * (x.dim() - 2)]
-    if self.training or self.running_mean is None:
+    mean, variance = norm.running_mean, norm.running_var
+    if _measures(norm):
+        count = counted.sum().clamp(min=1)
+        mean = (x * counted).sum(axes) / count
+        variance = ((x - mean.view(channels)).square() * counted).sum(axes) / count
+    if norm.training and norm.track_running_stats:
+        norm.num_batches_tracked = norm.num_batches_tracked + (1 if runs is None else runs.long())
+        news = 1 / norm.num_batches_tracked.clamp(min=1) if norm.momentum is None else norm.momentum
+        news = news if runs is None else news * runs
+        unbiased = variance.detach() * count / (count - 1).clamp(min=1)
+        norm.running_mean = norm.running_mean + news * (mean.detach() - norm.running_mean)
+        norm.running_var = norm.running_var + news * (unbiased - norm.running_var)
+    normed = (x - mean.view(channels)) * torch.rsqrt(variance + norm.eps).view(channels)
+    return normed * norm.weight.view(channels) + norm.bias.view(channels) if norm.affine else normed
+
+
+def _normalize(static: StaticModel, name: str, self: Any, x: Tensor) -> Tensor:
+    counted = torch.ones_like(x[:, :1], dtype=torch.float32)
+    if _measures(self):
         real, learned = _real_places(static), static.settings.learned
         roles = _roles(x, [len(own) for own in real], learned.get("time_major", False))
-        counted = torch.ones_like(x[:, :1])
         for axis, role in enumerate(learned.setdefault(("axes", name), roles)):
             if role:
                 mask = functools.reduce(torch.outer, (real[n].float() for n in role))
                 counted = counted * mask.reshape([-1 if n == axis else 1 for n in range(x.dim())])
-        count = counted.sum().clamp(min=1)
-        mean = (x * counted).sum(axes) / count
-        variance = ((x - mean.view(channels)).square() * counted).sum(axes) / count
-        if self.training and self.track_running_stats:
-            self.num_batches_tracked = self.num_batches_tracked + 1
-            news = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
-            unbiased = variance.detach() * count / (count - 1).clamp(min=1)
-            self.running_mean = self.running_mean + news * (mean.detach() - self.running_mean)
-            self.running_var = self.running_var + news * (unbiased - self.running_var)
-    else:
-        mean, variance = self.running_mean, self.running_var
-    normed = (x - mean.view(channels)) * torch.rsqrt(variance + self.eps).view(channels)
-    return normed * self.weight.view(channels) + self.bias.view(channels) if self.affine else normed
+    return normalize_over(self, x, counted)
 
 
 def keep_padding_out_of_batch_norm(static: StaticModel) -> None:

@@ -1,1 +1,1 @@
-"""What the speech families share: clips, their preparation, and the CTC loss."""
+"""What the speech families share: clips, wav2vec 2.0's encoder, the conformer, and CTC."""

@@ -22,8 +22,8 @@ def _transcribe(args: argparse.Namespace) -> None:
     from fairseq.data.data_utils import post_process
     from fairseq.models.wav2vec import Wav2VecCtc
 
-    from fairseq_tpu.families.wav2vec2.ctc import collapse
-    from fairseq_tpu.families.wav2vec2.encoder import kept_frames
+    from fairseq_tpu.families.speech.backbone import backbone_of
+    from fairseq_tpu.families.speech.ctc import collapse
 
     (model,), cfg, task = checkpoint_utils.load_model_ensemble_and_task([str(args.model)])
     if not isinstance(model, Wav2VecCtc):
@@ -39,7 +39,7 @@ def _transcribe(args: argparse.Namespace) -> None:
                 f"{path} is sampled at {rate} Hz; resample it to {cfg.task.sample_rate}"
             )
         source, letters = torch.from_numpy(samples.mean(axis=1))[None], []
-        if kept_frames(model.w2v_encoder.w2v_model, len(samples)) > 0:
+        if backbone_of(model.w2v_encoder.w2v_model).kept_frames(len(samples)) > 0:
             if cfg.task.normalize:
                 source = torch.nn.functional.layer_norm(source, source.shape)
             with torch.no_grad():

@@ -7,7 +7,13 @@ from torch import Tensor
 
 from fairseq_tpu.criterions.objective import Objective
 from fairseq_tpu.errors import UnsupportedError, UsageError
-from fairseq_tpu.families.wav2vec2.encoder import contextualize, extract
+from fairseq_tpu.families.speech.cosines import unit
+from fairseq_tpu.families.speech.encoder import (
+    contextualize,
+    extract,
+    feature_penalty,
+    stock_places,
+)
 from fairseq_tpu.families.wav2vec2.quantizer import look_up, one_hot, quantize
 from fairseq_tpu.modules.masks import below
 from fairseq_tpu.modules.static_model import StaticModel
@@ -22,11 +28,6 @@ def _at(places: Tensor, values: Tensor) -> Tensor:
     offsets = torch.arange(rows, dtype=places.dtype, device=places.device)[:, None] * frames
     picked = values.flatten(end_dim=1).index_select(0, (places + offsets).flatten())
     return picked.unflatten(0, places.shape)
-
-
-def _unit(x: Tensor) -> Tensor:
-    x = x.float()
-    return x * (x * x).sum(dim=-1, keepdim=True).clamp(min=1e-16).rsqrt()
 
 
 def _signature(vectors: Tensor) -> Tensor:
@@ -60,17 +61,13 @@ class Wav2vec(Objective):
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         root, places = model.root, batch["masked_places"]
         features = extract(model, root, batch)
-        frames, width = features.shape[1:]
-        real_rows = (batch["masked_counts"] > 0)[:, None]
-        within = below(batch["extent"], frames) & real_rows
-        squares = ((features * features).sum(dim=-1) * within).sum()
-        extras = {"features_pen": squares / (within.sum() * width).clamp(min=1)}
+        extras = {"features_pen": feature_penalty(features, batch)}
 
         features = root.layer_norm(features)
         predictions = root.final_proj(_at(places, contextualize(root, features, batch)))
         counted = below(batch["masked_counts"], places.size(1))
         if root.negatives_from_everywhere:
-            in_pool = below(batch["kept_extent"], frames) & real_rows
+            in_pool = stock_places(batch, "kept_extent", features)
         else:
             features, in_pool = _at(places, features), counted
         pool = root.dropout_features(features)
@@ -87,7 +84,7 @@ class Wav2vec(Objective):
                 "temp": batch["temp"][0],
                 "num_vars": batch["batches"] * entries,
             }
-        losses, correct = self._contrast(root, _unit(predictions), pool, identities, batch)
+        losses, correct = self._contrast(root, unit(predictions), pool, identities, batch)
 
         size = counted.sum().float()
         terms = [(losses * counted).sum()]
@@ -112,7 +109,7 @@ class Wav2vec(Objective):
 
         def target(vectors: Tensor) -> Tensor:
             projected = root.project_q(vectors)
-            return _unit(root.target_glu(projected) if root.target_glu else projected)
+            return unit(root.target_glu(projected) if root.target_glu else projected)
 
         pool = target(pool)
         own, own_identities = pool, identities

@@ -4,7 +4,26 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from fairseq.models.wav2vec import Wav2Vec2Model
 from torch import Tensor
+
+from fairseq_tpu.errors import UnsupportedError
+from fairseq_tpu.modules.static_model import Allows, StaticModel
+
+
+def prepare(static: StaticModel) -> None:
+    (model,) = static.each(Wav2Vec2Model)
+    if model.input_quantizer is not None:
+        raise UnsupportedError("--tpu does not support --quantize-input; drop the flag")
+    if (quantizer := model.quantizer) is None:
+        return
+
+    def temperature(num_updates: int) -> float:
+        quantizer.set_num_updates(num_updates)
+        return quantizer.curr_temp
+
+    static.knobs["temp"] = temperature
+    static.verdicts[quantizer] = Allows.ALL  # Its forward never runs.
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import torch
 from fairseq.models.wav2vec.wav2vec2 import ConvFeatureExtractionModel
 
-from fairseq_tpu.families.wav2vec2.waveform import convolve
+from fairseq_tpu.families.speech.waveform import convolve
 from fairseq_tpu.modules.precision import keep_sums_in_fp32
 from fairseq_tpu.modules.static_model import Settings, StaticModel
 

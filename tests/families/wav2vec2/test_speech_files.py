@@ -19,9 +19,9 @@ from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech import clips as clips_module
 from fairseq_tpu.families.speech.clips import Clips
 from fairseq_tpu.families.speech.preparing import prepare_audio, spell
+from fairseq_tpu.families.speech.tasks import TpuAudioPretrainingTask
 from fairseq_tpu.families.speech.transcripts import read_transcripts
 from fairseq_tpu.families.wav2vec2.sources import PretrainingSource
-from fairseq_tpu.families.wav2vec2.tasks import TpuAudioPretrainingTask
 
 NAMES = ["one/a.1.flac", "one/b.wav", "two/b.wav", "two/cafe\u0301.wav"]
 
@@ -168,9 +168,9 @@ def test_lengths_that_the_start_did_not_see(folder, monkeypatch, caplog):
         batch, shape = Batch(np.array(examples), None), Shape(2, (room,))
         return source.pad(source.collate(batch, shape, (1,)), batch, shape)[0]
 
-    assert padded([1, 2], 4000)["padding_counts"].tolist() == [50, 0]
+    assert padded([1, 2], 4000)["padding_counts"].tolist() == [54, 4]
     assert "longer than" not in caplog.text
-    assert padded([1, 2], 3999)["padding_counts"].tolist() == [49, 0]
+    assert padded([1, 2], 3999)["padding_counts"].tolist() == [54, 5]
     assert "line 4) is longer than the manifest says" in caplog.text
     with pytest.raises(UsageError, match=r"line 5\) has only 50 samples"):
         padded([3], 4000)

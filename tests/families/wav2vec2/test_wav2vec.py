@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 
 from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.shapes import Shape
-from fairseq_tpu.errors import UnsupportedError
+from fairseq_tpu.errors import UnsupportedError, UsageError
+from fairseq_tpu.families.speech import encoder as wav2vec2
 from fairseq_tpu.families.speech.ctc_loss import ctc_loss
-from fairseq_tpu.families.wav2vec2 import encoder as wav2vec2
+from fairseq_tpu.families.speech.tasks import TpuAudioPretrainingTask
 from fairseq_tpu.families.wav2vec2.contrastive import Wav2vec
-from fairseq_tpu.families.wav2vec2.tasks import TpuAudioPretrainingTask
 from fairseq_tpu.family import make_static, source_for
 from fairseq_tpu.feeding.groups import unpack_counts, with_counts
 from fairseq_tpu.modules import dropout
@@ -42,6 +42,7 @@ MODEL = {
     "quantize_targets": True,
     "feature_grad_mult": 0.1,
 }
+CONFORMER = {"layer_type": "conformer", "depthwise_conv_kernel_size": 7, "max_positions": 100}
 LOGGED = ["prob_perplexity", "code_perplexity", "temp", "features_pen"]
 
 
@@ -64,7 +65,7 @@ class Job:
         self.criterion = Wav2vecCriterion(self.task, True, weights, LOGGED)
         self.source = source_for(self.task, self.task.dataset("train"), self.model, True)
         self.sample = self.source.collate(BATCH, None, (1, 2))
-        self.static = make_static(self.model, Settings())
+        self.static = make_static(self.model, Settings(longest=12000))
 
     def inputs(self, shape):
         (arrays,) = with_counts(self.source, self.sample, BATCH, shape)
@@ -104,6 +105,10 @@ class Job:
         {"quantize_targets": False, "negatives_from_everywhere": True, "feature_grad_mult": 0.0},
         {"quantize_targets": False, "pos_conv_depth": 2, "mask_selection": "poisson"},
         {"no_mask_overlap": True, "mask_prob": 0.3},
+        {"pos_enc_type": "rel_pos", "attn_type": "espnet", **CONFORMER},
+        {"pos_enc_type": "rope", "attn_type": "espnet", "layer_norm_first": True, **CONFORMER},
+        {"required_seq_len_multiple": 7, "attn_type": "espnet", **CONFORMER},
+        {"crop_seq_to_multiple": 3, **CONFORMER},
     ],
     ids=lambda changes: "-".join(changes) or "base",
 )
@@ -155,12 +160,36 @@ def test_negatives_are_other_masked_frames_of_the_same_row(tmp_path):
     ).any()
 
 
-@pytest.mark.parametrize(
-    "changes", [{"layer_type": "conformer", "attn_type": "espnet"}, {"quantize_input": True}]
-)
-def test_what_is_refused_is_named(tmp_path, changes):
-    with pytest.raises(UnsupportedError, match=next(iter(changes)).replace("_", "-")):
-        Job(tmp_path, False, **changes)
+def test_what_is_refused_is_named(tmp_path):
+    with pytest.raises(UnsupportedError, match="--quantize-input"):
+        Job(tmp_path, False, quantize_input=True)
+    with pytest.raises(UsageError, match="needs --attn-type espnet"):
+        Job(tmp_path, False, pos_enc_type="rel_pos", **CONFORMER)
+
+
+def test_frames_fill_their_tiles_in_every_layer(tmp_path):
+    job, seen = Job(tmp_path, False), set()
+    for layer in job.static.root.encoder.layers:
+        layer.fc1.register_forward_hook(lambda _, __, y: seen.add(tuple(y.shape[:2])))
+    for samples in (3000, 4000):  # They give 73 and 98 frames.
+        job.ours(Shape(5, (samples,)))
+    assert seen == {(5, 80), (5, 104)}
+
+
+def test_a_dropped_conformer_layer_keeps_its_statistics(tmp_path):
+    job = Job(tmp_path, True, **CONFORMER)
+    job.model.encoder.layerdrop = 0.5
+    static = make_static(job.model, Settings(longest=4000))
+    inputs = job.inputs(Shape(6, (4000,))) | {"gates": torch.tensor([1.0, 0.0])}
+    with static.given([], [], inputs):
+        Wav2vec(job.criterion, job.model)(static, inputs)
+    job.model.encoder.layerdrop, job.model.encoder.layers = 0, job.model.encoder.layers[:1]
+    job.stock()
+    kept, dropped = (layer.conv_module.batch_norm for layer in static.root.encoder.layers)
+    stock = job.model.encoder.layers[0].conv_module.batch_norm
+    torch.testing.assert_close(kept.state_dict(), stock.state_dict())
+    assert stock.num_batches_tracked == 1
+    assert dropped.num_batches_tracked == 0 and not dropped.running_mean.any()
 
 
 rows = st.tuples(st.integers(1, 12), st.lists(st.integers(1, 3), max_size=8))

@@ -6,7 +6,7 @@ from fairseq.models.wav2vec.wav2vec2 import ConvFeatureExtractionModel
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fairseq_tpu.families.wav2vec2.waveform import convolve
+from fairseq_tpu.families.speech.waveform import convolve
 from fairseq_tpu.modules.precision import keep_sums_in_fp32
 from fairseq_tpu.modules.static_model import Settings, StaticModel
 

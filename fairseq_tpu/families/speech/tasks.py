@@ -6,14 +6,15 @@ from typing import Any
 
 from fairseq.data import AddTargetDataset, BinarizedAudioDataset
 from fairseq.data.text_compressor import TextCompressionLevel, TextCompressor
-from fairseq.models.wav2vec import Wav2Vec2Model, Wav2VecCtc
+from fairseq.models.wav2vec import Wav2VecCtc
 from fairseq.tasks.audio_finetuning import AudioFinetuningTask, LabelEncoder, label_len_fn
 from fairseq.tasks.audio_pretraining import AudioPretrainingTask
 
 from fairseq_tpu.errors import UnsupportedError, UsageError
+from fairseq_tpu.families.speech.backbone import backbone_of
 from fairseq_tpu.families.speech.clips import Clips
-from fairseq_tpu.families.wav2vec2.sources import LabelledSource, PretrainingSource
-from fairseq_tpu.options import PluginConfig
+from fairseq_tpu.families.speech.sources import LabelledSource
+from fairseq_tpu.family import SourceFactory
 from fairseq_tpu.tasks.source import Source
 
 logger = logging.getLogger(__name__)
@@ -77,31 +78,33 @@ class TpuAudioFinetuningTask(_Speech, AudioFinetuningTask):
 
 
 def pretraining_source(task: Any, dataset: Any, model: Any, training: bool) -> Source:
-    if type(model) is not Wav2Vec2Model:
-        raise UnsupportedError(f"we know the masks of wav2vec2, not of {type(model).__name__}")
-    if model.mask_prob <= 0 or not model.cfg.require_same_masks:
-        raise UsageError(
-            "pretraining needs --mask-prob above 0 and require_same_masks, on a GPU too"
-        )
+    source = backbone_of(model).pretraining_source(task, dataset, training)
     if training and (task.cfg.precompute_mask_indices or task.cfg.inferred_w2v_config):
         logger.warning(
             "precompute_mask_indices and inferred_w2v_config have no effect: masks follow the "
             f"model's config (mask_prob {model.mask_prob}, mask_channel_prob "
             f"{model.mask_channel_prob})"
         )
-    return PretrainingSource(dataset, model, host_gumbel=training and _parity(task))
+    return source
 
 
 def labelled_source(task: Any, dataset: Any, model: Any, training: bool) -> Source:
-    if type(model) is not Wav2VecCtc or type(model.w2v_encoder.w2v_model) is not Wav2Vec2Model:
-        raise UnsupportedError(
-            f"we know wav2vec_ctc over wav2vec2, not this {type(model).__name__}"
-        )
+    if type(model) is not Wav2VecCtc:
+        raise UnsupportedError(f"we know wav2vec_ctc, and not {type(model).__name__}")
+    encoder = model.w2v_encoder
+    backbone = backbone_of(encoder.w2v_model)
     if training and model.cfg.mask_dropout:
         logger.warning("--mask-dropout has no effect in fine-tuning, in stock fairseq either")
-    encoder = model.w2v_encoder
-    return LabelledSource(dataset, encoder.w2v_model, masked=training and encoder.apply_mask)
+    letters = [len(dataset.get_label(index).split()) for index in range(len(dataset))]
+    masked = training and encoder.apply_mask
+    return LabelledSource(dataset, dataset.dataset, backbone, masked, letters)
 
 
-def _parity(task: Any) -> bool:
-    return getattr(task, "plugin_options", PluginConfig()).parity
+TASKS: dict[str, type] = {
+    "audio_pretraining": TpuAudioPretrainingTask,
+    "audio_finetuning": TpuAudioFinetuningTask,
+}
+SOURCES: dict[type, SourceFactory] = {
+    AudioPretrainingTask: pretraining_source,
+    AudioFinetuningTask: labelled_source,
+}

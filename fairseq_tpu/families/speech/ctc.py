@@ -1,4 +1,4 @@
-"""`ctc` over `wav2vec_ctc`."""
+"""`ctc` over `wav2vec_ctc` and `hubert_ctc`."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from torch import Tensor
 from fairseq_tpu.criterions.objective import Objective
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.families.speech.ctc_loss import ctc_loss
-from fairseq_tpu.families.wav2vec2.encoder import contextualize, extract, real_frames
+from fairseq_tpu.families.speech.encoder import contextualize, extract, real_frames
 from fairseq_tpu.modules.static_model import StaticModel
 
 
@@ -36,7 +36,7 @@ class Ctc(Objective):
             features = encoder.w2v_model.layer_norm(extract(model, encoder.w2v_model, batch))
             x = contextualize(encoder.w2v_model, features, batch)
         logits = encoder.proj(encoder.final_dropout(x)).float()
-        if root.blank_weight:
+        if getattr(root, "blank_weight", 0):
             blank = logits[..., :1] * (root.blank_mode == "add") + root.blank_weight
             logits = torch.cat([blank, logits[..., 1:]], dim=-1)
         size = logits.size(1)

@@ -1,0 +1,3 @@
+from fairseq_tpu.family import Family
+
+FAMILY = Family("speech_to_text")
