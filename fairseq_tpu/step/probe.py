@@ -164,7 +164,10 @@ class Probe:
         """Twice for a user's code, so that what it carries from one batch to the next shows."""
         static, own = self._static, self._static.has_own_code
         self._originals = [*static.trained(), *static.fixed()]
-        self._values = [x.detach().clone() if own else x.detach() for x in self._originals]
+        self._values = [  # A batch norm changes its buffers in place.
+            x.detach().clone() if own or not isinstance(x, torch.nn.Parameter) else x.detach()
+            for x in self._originals
+        ]
         with (
             Snapshot(static.roots()),
             Smoothed() if self._is_tested else WithoutChance(),
