@@ -9,7 +9,7 @@ from types import MethodType
 from typing import Any
 
 from fairseq.criterions import CRITERION_REGISTRY
-from fairseq.models import BaseFairseqModel, FairseqDecoder, FairseqEncoder
+from fairseq.models import MODEL_REGISTRY, BaseFairseqModel, FairseqDecoder, FairseqEncoder
 from fairseq.tasks import TASK_REGISTRY
 from torch import nn
 
@@ -50,8 +50,8 @@ class Family:
     """Subclasses that take the place of fairseq's tasks, by their `--task`."""
     sources: dict[type, SourceFactory] = field(default_factory=dict)
     """By a task's class, for its subclasses too."""
-    objectives: dict[str | tuple[str, type], type[Objective]] = field(default_factory=dict)
-    """By `--criterion`, or by that and the model's class."""
+    objectives: dict[str | tuple[str, type | str], type[Objective]] = field(default_factory=dict)
+    """By `--criterion`, or by that and the model's class or registered name."""
     passes: dict[float, Sequence[Pass]] = field(default_factory=dict)
     """By their `Stage`."""
     modules: dict[type, Allows] = field(default_factory=dict)
@@ -95,7 +95,7 @@ def _objectives() -> Iterator[tuple[str, type | None, type[Objective]]]:
     for family in reversed(families()):
         for key, objective in family.objectives.items():
             name, model = (key, None) if isinstance(key, str) else key
-            yield name, model, objective
+            yield name, MODEL_REGISTRY.get(model, model), objective
 
 
 def _nearest_objective(criterion: Any, model: Any) -> tuple[type, type[Objective]] | None:
