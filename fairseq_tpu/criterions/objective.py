@@ -26,6 +26,10 @@ class Objective:
         """One replica's details, and the statistics that `batch` lacks."""
         raise NotImplementedError
 
+    def logging_outputs(self, sums: dict[str, float], batches: int) -> list[dict[str, Any]]:
+        """An entry with every key for each batch: some criteria divide by their number."""
+        return [sums, *[dict.fromkeys(sums, 0)] * (batches - 1)]
+
     def host_statistics(self, sample: Any, details: Sequence[Tensor]) -> dict[str, Any]:
         """What only the host can count in a validation batch, such as edit distances."""
         return {}

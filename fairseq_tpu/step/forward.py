@@ -220,8 +220,8 @@ class Forward:
         return dict(zip(self.columns, tally.sum(axis=0).tolist(), strict=True))
 
     def logging_outputs(self, totals: dict[str, float], logs: list[Any]) -> list[dict[str, Any]]:
-        """As from a stock criterion, with one entry per batch: some divide by their number."""
+        """As from a stock criterion."""
         if self.objective.logs:
             return [own for own in logs if own is not None]
         sums = {name: totals[name] for name in self.objective.statistics}
-        return [sums, *[{}] * (int(totals["batches"]) - 1)]
+        return self.objective.logging_outputs(sums, int(totals["batches"]))
