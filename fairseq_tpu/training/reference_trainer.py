@@ -107,6 +107,7 @@ class ReferenceTrainer(BaseTrainer):
             place, calls = calls % len(replicas), calls + 1
             if place and replicas[place] != replicas[place - 1]:
                 self._set_seed()  # Each GPU begins an update from the same seed.
+            self.task.replica = replicas[place]  # For state that is no buffer.
             with (
                 self._for_stock_model(self.train_iterator, sample) as plain,
                 self._buffers.of(replicas[place]),
