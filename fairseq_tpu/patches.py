@@ -95,6 +95,12 @@ MENDS = (
         "the task reads self.args, which its base class no longer sets",
     ),
     Patch(
+        "fairseq.data.audio.audio_utils:convert_waveform",
+        "waveform sample_rate normalize_volume to_mono to_sample_rate",
+        "compat.libraries:without_sox",
+        "torchaudio has dropped sox_effects, so no audio file could be read",
+    ),
+    Patch(
         "fairseq.utils:import_user_module",
         "args",
         "compat.user_dir:finding_plugin",

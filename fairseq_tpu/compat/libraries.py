@@ -45,6 +45,28 @@ def without_fast_path(init: Callable[..., None]) -> Callable[..., None]:
     return mended
 
 
+def without_sox(convert: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(convert)
+    def mended(
+        waveform: Any,
+        sample_rate: int,
+        normalize_volume: bool = False,
+        to_mono: bool = False,
+        to_sample_rate: int | None = None,
+    ) -> tuple[Any, int]:
+        import torch
+        from torchaudio.functional import resample
+
+        x, rate = torch.as_tensor(waveform), to_sample_rate or sample_rate
+        x = resample(
+            x / x.abs().max().clamp(min=1e-9) if normalize_volume else x, sample_rate, rate
+        )
+        x = x.mean(dim=0, keepdim=True) if to_mono else x
+        return x if torch.is_tensor(waveform) else x.numpy(), rate
+
+    return mended
+
+
 def keeping_args(init: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(init)
     def mended(self: Any, args: Any, src_dict: Any, tgt_dict: Any) -> None:
