@@ -123,6 +123,8 @@ class StaticModel:
         self._allowed: dict[str, Allows] = {}
         self.cropped: set[nn.Module] = set()
         """Modules that see their input in windows, of which the first is its start."""
+        self.batch_major: set[nn.Module] = set()
+        """Modules whose output has the rows first, where the stock one's has the time."""
 
     def original_of(self, twin: nn.Module) -> Any:
         return next(module for module, own, *_ in self._twins if own is twin)

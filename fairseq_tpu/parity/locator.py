@@ -88,6 +88,7 @@ class _Locator(XlaTrainer):
             )
         )
         self._cropped = {n for n, own in static.root.named_modules() if own in static.cropped}
+        self._turned = {n for n, own in static.root.named_modules() if own in static.batch_major}
         static.updates = self.get_num_updates()
         names = [name for name, weight in static.root.named_parameters() if weight.requires_grad]
         originals = [*static.trained(), *static.fixed()]
@@ -104,6 +105,7 @@ class _Locator(XlaTrainer):
         return {name: next(values) for name in outputs}, {name: next(values) for name in grads}
 
     def _comparable(self, name: str, stock: Tensor, ours: Tensor) -> Tensor:
+        stock = stock.transpose(0, 1) if name in self._turned else stock
         return stock[tuple(map(slice, ours.shape))] if name in self._cropped else stock
 
     def _first_fault(self) -> dict[str, Any] | None:
