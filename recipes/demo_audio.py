@@ -1,4 +1,7 @@
-"""Write made-up speech with transcripts: `demo_audio.py FOLDER`. Each letter is a two-tone beep."""
+"""Write made-up speech with transcripts: `demo_audio.py FOLDER`. Each letter is a two-tone beep.
+
+`demo_audio.py --units DATA` adds HuBERT's labels to the manifests that were prepared from it.
+"""
 
 import sys
 from pathlib import Path
@@ -7,6 +10,7 @@ import numpy as np
 import soundfile
 
 RATE = 16000
+HOP = RATE // 50
 WORDS = ["CAT", "DOG", "GOAT", "TOAD", "COD", "ANT", "GNAT", "AND"]
 LETTERS = sorted(set("".join(WORDS)))
 
@@ -37,5 +41,26 @@ def write(folder: Path, clips: int, most_words: int = 3) -> None:
             print(f"{number:04}.flac\t{text}", file=transcripts)
 
 
+def units_of(sound: np.ndarray) -> np.ndarray:
+    """For each 20 ms, the band of its lowest loud tone, or 0 for silence. It stands for k-means."""
+    spectra = np.abs(np.fft.rfft(sound[: len(sound) // HOP * HOP].reshape(-1, HOP)))
+    loudest = spectra.max(axis=1, keepdims=True)
+    pitches = (spectra >= 0.6 * loudest).argmax(axis=1) * RATE / HOP
+    bands = np.log(pitches.clip(250) / 250) / np.log(1.3)
+    return (1 + bands.round().astype(int).clip(max=len(LETTERS) - 1)) * (loudest[:, 0] > 1)
+
+
+def write_units(data: Path) -> None:
+    (data / "dict.km.txt").write_text("".join(f"{n} 1\n" for n in range(len(LETTERS) + 1)))
+    for split in ("train", "valid"):
+        root, *clips = (data / f"{split}.tsv").read_text().splitlines()
+        with (data / f"{split}.km").open("w") as labels:
+            for clip in clips:
+                print(*units_of(soundfile.read(Path(root, clip.split("\t")[0]))[0]), file=labels)
+
+
 if __name__ == "__main__":
-    write(Path(sys.argv[1]), 600)
+    if sys.argv[1] == "--units":
+        write_units(Path(sys.argv[2]))
+    else:
+        write(Path(sys.argv[1]), 600)

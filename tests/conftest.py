@@ -82,14 +82,21 @@ def own_pairs(pairs, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def speech(tmp_path_factory):
+def speech(request):
+    if "wav2vec2" not in BUILT_IN:
+        pytest.skip("there is no wav2vec 2.0")
+    return request.getfixturevalue("clips")
+
+
+@pytest.fixture(scope="session")
+def clips(tmp_path_factory):
+    """Manifests, letters and units of made-up speech."""
     import demo_audio
 
-    if "wav2vec2" not in BUILT_IN:
-        pytest.skip("there is no speech model")
     from fairseq_tpu.families.speech.preparing import prepare_audio
 
     folder = tmp_path_factory.mktemp("speech")
     demo_audio.write(folder, 150)
     prepare_audio(folder / "audio", folder / "data", folder / "transcripts.tsv", 10, 16000)
+    demo_audio.write_units(folder / "data")
     return folder / "data"

@@ -36,6 +36,10 @@ CTC = (
     "--apply-mask --mask-length 2 --mask-prob 0.2 --feature-grad-mult 0.1 "
     "--optimizer adam --adam-eps 1e-6 --lr 3e-3"
 )
+WAVEFORM = (
+    f"{ENCODER} --conv-feature-layers '[(8, 40, 20), (8, 16, 16)]' --conv-pos 8 "
+    "--conv-pos-groups 2 --mask-length 3 --optimizer adam --adam-eps 1e-6 --lr 1e-3"
+)
 FCONV = (
     f"--arch fconv {ADAM} --encoder-embed-dim 8 --decoder-embed-dim 8 --decoder-out-embed-dim 8 "
     "--encoder-layers '[(8, 3)]' --decoder-layers '[(8, 3)]'"

@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +39,29 @@ def _entry(manifest: Path, number: int, line: str) -> tuple[str, int]:
     return fields[0], size
 
 
+def measured(
+    stated: np.ndarray, measure: Callable[[int], int], describe: Callable[[int], str], unit: str
+) -> np.ndarray:
+    """fairseq trains on what a file holds, whatever the manifest says, so shapes need room."""
+    sizes, step = stated.copy(), 1 + len(stated) // _CHECKED_AT_START
+    sizes[::step] = [measure(index) for index in range(0, len(sizes), step)]
+    if step > 1 and (longer := sizes > stated).any():
+        logger.warning("%s is longer than stated; measuring all", describe(int(longer.argmax())))
+        sizes[:] = [measure(index) for index in range(len(sizes))]
+    if len(wrong := np.flatnonzero(sizes != stated)):
+        logger.warning(
+            "%d clips differ in length from the manifest, and are taken as they are: %s has "
+            "%d %s, not %d",
+            *(len(wrong), describe(wrong[0]), sizes[wrong[0]], unit, stated[wrong[0]]),
+        )
+    return sizes
+
+
 class Clips(FileAudioDataset):
-    def __init__(self, manifest: Path, compressor: TextCompressor, **options: Any) -> None:
+    def __init__(
+        self, manifest: Path, compressor: TextCompressor, longest: int | None = None, **options: Any
+    ) -> None:
+        """Clips over `longest` are left out."""
         RawAudioDataset.__init__(self, **options)
         if not manifest.is_file():
             raise UsageError(
@@ -51,44 +73,28 @@ class Clips(FileAudioDataset):
         self.fnames: list[Any] = []
         sizes, numbers, places = [], [], []
         self.listed = 0
-        """How many clips the manifest lists, those below --min-sample-size included."""
+        """How many clips the manifest lists, those that are left out included."""
         for number, line in enumerate(lines, 2):
             if not line:
                 continue
             name, size = _entry(manifest, number, line)
-            if size >= (self.min_sample_size or 0):
+            if (self.min_sample_size or 0) <= size <= (size if longest is None else longest):
                 self.fnames.append(compressor.compress(name))
                 sizes.append(size)
                 numbers.append(number)
                 places.append(self.listed)
             self.listed += 1
         self.sizes, self.line_numbers = np.array(sizes, np.int64), np.array(numbers, np.int64)
-        self._places = np.array(places, np.int64)
+        self.places = np.array(places, np.int64)
+        """Each clip's place among those that are listed."""
         logger.info(
-            "%s: %d clips, and %d below --min-sample-size",
+            "%s: %d clips, and %d below --min-sample-size"
+            + " or above --max-keep-size" * bool(longest),
             manifest,
             len(self),
             self.listed - len(self),
         )
-        self._correct_sizes()
-
-    def _correct_sizes(self) -> None:
-        """fairseq trains on what a file holds, whatever the manifest says, so shapes need room."""
-        sizes, step = self.sizes.copy(), 1 + len(self) // _CHECKED_AT_START
-        sizes[::step] = [self._measure(index) for index in range(0, len(self), step)]
-        if step > 1 and (sizes > self.sizes).any():
-            logger.warning("%s understates lengths; measuring all of its clips", self.manifest)
-            sizes[:] = [self._measure(index) for index in range(len(self))]
-        if len(wrong := np.flatnonzero(sizes != self.sizes)):
-            logger.warning(
-                "%d clips differ in length from the manifest, and are taken as they are: %s has "
-                "%d samples, not %d. `fairseq-tpu prepare audio` writes the right lengths.",
-                len(wrong),
-                self.describe(wrong[0]),
-                sizes[wrong[0]],
-                self.sizes[wrong[0]],
-            )
-        self.sizes = sizes
+        self.sizes = measured(self.sizes, self._measure, self.describe, "samples")
 
     def _path(self, index: int) -> str:
         return os.path.join(self.root_dir, self.text_compressor.decompress(self.fnames[index]))
@@ -129,16 +135,19 @@ class Clips(FileAudioDataset):
             self._measure(index)
             raise UsageError(f"{self.describe(index)} cannot be read: {error}") from None
 
-    def labels(self, path: Path) -> list[Any]:
+    def labels(self, path: Path, convert: Callable[[str], Any] | None = None) -> list[Any]:
+        """One for each clip. Unless `convert` says otherwise, it is the compressed line."""
         if not path.is_file():
             raise UsageError(
                 f"there are no labels {path}; see `fairseq-tpu prepare audio --transcripts`"
             )
-        lines = list(all_lines(path, lone_returns=True))
+        lines, empty = [], []
+        for number, line in enumerate(all_lines(path, lone_returns=True), 1):
+            lines.append((convert or self.text_compressor.compress)(line))
+            empty += [number] * (not line)
         # An empty line is the label of a clip in which nothing is said, if a clip is left for it.
-        while len(lines) > self.listed and not lines[-1]:
-            lines.pop()
-        empty = [number for number, line in enumerate(lines, 1) if not line]
+        while len(lines) > self.listed and empty[-1:] == [len(lines)]:
+            del lines[-1], empty[-1]
         if len(lines) != self.listed:
             unpaired = (
                 f"its line {len(lines) + 2}"
@@ -152,4 +161,4 @@ class Clips(FileAudioDataset):
             )
         if empty:
             logger.warning("%s: %d labels are empty, such as line %d", path, len(empty), empty[0])
-        return [self.text_compressor.compress(lines[place]) for place in self._places]
+        return [lines[place] for place in self.places]

@@ -13,20 +13,20 @@ from fairseq.modules.rotary_positional_embedding import rotate_half
 from torch import Tensor
 
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.families.speech.layers import attend_batch_major
+from fairseq_tpu.families.speech.layers import make_batch_major
 from fairseq_tpu.modules.attention import BLOCKED
 from fairseq_tpu.modules.batch_norm import normalize_over
 from fairseq_tpu.modules.static_model import Allows, StaticModel, override
 
 
-def prepare(static: StaticModel, frames: int) -> None:
+def prepare(static: StaticModel, encoder: Any, frames: int) -> None:
     """For rows of up to `frames`."""
-    for layer in static.each(ConformerEncoderLayer, exact=False):
+    for layer in (x for x in encoder.modules() if isinstance(x, ConformerEncoderLayer)):
         if layer.pos_enc_type == "rel_pos" and type(layer.self_attn) is modules.MultiheadAttention:
             raise UsageError("--pos-enc-type rel_pos needs --attn-type espnet, on a GPU too")
         for module in layer.modules():
             static.verdicts.setdefault(module, Allows.ALL & ~Allows.PACKING)
-    for table in static.each(modules.RelPositionalEncoding):
+    if type(table := getattr(encoder, "embed_positions", None)) is modules.RelPositionalEncoding:
         del table.pe
         table.register_buffer("table", type(table)(frames, table.d_model).pe[0])
         static.verdicts[table] = Allows.ALL & ~Allows.PACKING
@@ -108,6 +108,5 @@ def _layer(
 
 
 def rewrite(static: StaticModel, layer: Any) -> None:
-    if type(layer.self_attn) is modules.MultiheadAttention:
-        attend_batch_major(layer.self_attn)
+    make_batch_major(static, layer)
     override(layer, "forward", functools.partial(_layer, static))

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from fairseq_tpu.families.speech import conformer
 from fairseq_tpu.families.speech.backbone import Backbone, channels_first, frames_of, without_head
-from fairseq_tpu.families.speech.layers import attend_batch_major
+from fairseq_tpu.families.speech.layers import make_batch_major
 from fairseq_tpu.families.speech.waveform import convolve
 from fairseq_tpu.family import Pass, Stage
 from fairseq_tpu.modules.layer_drop import gate_stack
@@ -49,7 +49,9 @@ def _prepare(static: StaticModel, backbone: Backbone) -> None:
         static.phase_starts.append(static.root.w2v_encoder.freeze_finetune_updates)
     static.cropped.update(model.feature_extractor.modules())
     static.verdicts.update(dict.fromkeys([model, *heads, *_encoders(static)], Allows.ALL))
-    conformer.prepare(static, frames_of(model, backbone.aligned(static.settings.longest)))
+    frames = frames_of(model, backbone.aligned(static.settings.longest))
+    for encoder in _encoders(static):
+        conformer.prepare(static, encoder, frames)
 
 
 def _refine(static: StaticModel, backbone: Backbone) -> None:
@@ -57,7 +59,7 @@ def _refine(static: StaticModel, backbone: Backbone) -> None:
         if isinstance(layer, ConformerEncoderLayer):
             conformer.rewrite(static, layer)
         else:
-            attend_batch_major(layer.self_attn)
+            make_batch_major(static, layer)
 
 
 def _gate(static: StaticModel, backbone: Backbone) -> None:

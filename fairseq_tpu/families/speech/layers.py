@@ -5,13 +5,20 @@ A batch of speech has few rows. With those beside the channels, a TPU would fill
 
 from typing import Any
 
+from fairseq.modules import MultiheadAttention
 from torch import Tensor
 
-from fairseq_tpu.modules.static_model import override
+from fairseq_tpu.modules.static_model import StaticModel, override
 
 
-def attend_batch_major(attention: Any) -> None:
-    """For self-attention, the one part of a Transformer layer that minds the order of the axes."""
+def make_batch_major(static: StaticModel, layer: Any) -> None:
+    """Self-attention is the one part of a Transformer layer that minds the order of the axes."""
+    attention, own = layer.self_attn, set(layer.modules())
+    if convolution := getattr(layer, "conv_module", None):
+        own -= set(convolution.modules())  # It has the rows first in fairseq too.
+    static.batch_major |= own - set(attention.children())
+    if type(attention) is not MultiheadAttention:
+        return
     time_major = attention.forward
 
     def forward(self: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Speech recognition and translation from filter banks: the task `speech_to_text`."""

@@ -1,0 +1,14 @@
+"""fairseq's user dir for data2vec, with nothing left to chance."""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+import fairseq
+import numpy as np
+
+_FOLDER = Path(fairseq.__file__).parent / "examples/data2vec"
+fairseq.utils.import_user_module(Namespace(user_dir=str(_FOLDER)))
+sys.modules["data2vec.models.data2vec_audio"].compute_mask_indices = lambda shape, *args, **kwargs: (
+    np.indices(shape)[1] % 3 == 1
+)
