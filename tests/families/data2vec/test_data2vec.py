@@ -73,7 +73,7 @@ def model_behind_its_teacher(**changes):
     ids="-".join,
 )
 def test_every_term_and_gradient_and_the_teacher_are_stocks(clips, padded, changes):
-    task = TpuAudioPretrainingTask(AudioPretrainingConfig(str(clips), enable_padding=padded))
+    task = TpuAudioPretrainingTask(AudioPretrainingConfig(data=str(clips), enable_padding=padded))
     weights = {"regression": 2.0} if padded else {}
     criterion = ModelCriterion(task, weights, LOGGED[padded:])
     assert_stocks_batch(task, model_behind_its_teacher(**changes), criterion)
@@ -88,7 +88,7 @@ def test_every_term_and_gradient_and_the_teacher_are_stocks(clips, padded, chang
 
 
 def test_a_collapse_stops_the_run(clips):
-    task = TpuAudioPretrainingTask(AudioPretrainingConfig(str(clips)))
+    task = TpuAudioPretrainingTask(AudioPretrainingConfig(data=str(clips)))
     model = model_behind_its_teacher()
     objective = objective_for(ModelCriterion(task, {}, []), model)
     watched = make_static(model, Settings()).knobs["watched"]

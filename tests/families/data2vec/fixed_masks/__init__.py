@@ -9,6 +9,5 @@ import numpy as np
 
 _FOLDER = Path(fairseq.__file__).parent / "examples/data2vec"
 fairseq.utils.import_user_module(Namespace(user_dir=str(_FOLDER)))
-sys.modules["data2vec.models.data2vec_audio"].compute_mask_indices = lambda shape, *args, **kwargs: (
-    np.indices(shape)[1] % 3 == 1
-)
+_MODULE = sys.modules["data2vec.models.data2vec_audio"]
+_MODULE.compute_mask_indices = lambda shape, *args, **kwargs: np.indices(shape)[1] % 3 == 1
