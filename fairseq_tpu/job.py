@@ -19,6 +19,7 @@ from fairseq_tpu.options import GROUP, PluginConfig, flag_name
 
 logger = logging.getLogger(__name__)
 
+_QUANT_NOISE = "it rewrites trained weights in each forward pass, so drop the flag"
 _REFUSED = {
     path: f"--tpu does not support {flag}; {fix}"
     for path, flag, fix in [
@@ -36,7 +37,7 @@ _REFUSED = {
         ),
         ("optimization.use_bmuf", "--use-bmuf", "drop the flag"),
         *(
-            (f"model.quant_noise{separator}{kind}", f"--quant-noise-{kind}", "drop the flag")
+            (f"model.quant_noise{separator}{kind}", f"--quant-noise-{kind}", _QUANT_NOISE)
             for kind in ("pq", "scalar")
             for separator in "_."
         ),
@@ -66,6 +67,7 @@ _SHARES = (
         for name in ("mask", "mask_random", "mask_prob", "rotate", "permute_sentences")
     ),
     "criterion.label_smoothing",
+    *(f"model.{name}_dropout" for name in ("pooler", "weight", "input", "adaptive_softmax")),
 )
 _POSITIVE = (
     *(
@@ -79,6 +81,10 @@ _POSITIVE = (
     "optimization.update_freq",
     "task.tokens_per_sample",
     "task.poisson_lambda",
+    "task.sampling_temperature",
+    "task.virtual_epoch_size",
+    "task.virtual_data_size",
+    "task.max_option_length",
 )
 _NOT_NEGATIVE = (
     "dataset.num_workers",
@@ -243,7 +249,9 @@ def take_xla_settings(cfg: DictConfig) -> XlaSettings:
     off = (*_AS_BF16, *(path.partition(".")[2] for path in _DROPPED), "use_bmuf")
     set_everywhere(cfg, **dict.fromkeys(off, False))
     if fully_sharded or distributed.ddp_backend == "slowmo":
-        set_everywhere(cfg, ddp_backend="pytorch_ddp")
+        # adaptive_loss refuses to be built under the default.
+        adaptive = lookup(cfg, "criterion._name") == "adaptive_loss"
+        set_everywhere(cfg, ddp_backend="legacy_ddp" if adaptive else "pytorch_ddp")
     return settings
 
 

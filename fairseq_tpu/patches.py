@@ -46,6 +46,8 @@ FOR_A_WHILE = {
     "fairseq_cli.eval_lm:SequenceScorer": "eval-lm scores on the devices",
     "fairseq.criterions.*.forward": "a subclass that calls it gets the objective's result",
     "fairseq.criterions.*.compute_accuracy": "it selects by a mask",
+    "fairseq.tasks.sentence_*:open": "a bad label is named, and a BOM or a last blank line is read",
+    "fairseq.data.multilingual.multilingual_data_manager:open": "a BOM is no part of a language",
     "fairseq.modules.gumbel_vector_quantizer:F": "under --parity, both sides draw the same noise",
 }
 """`replaced` makes these, and refuses any other."""

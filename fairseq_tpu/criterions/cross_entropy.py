@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fairseq_tpu.criterions.bands import band_loss, softmax_of
 from fairseq_tpu.criterions.objective import Objective
 from fairseq_tpu.criterions.token_loss import token_loss
 from fairseq_tpu.modules.static_model import StaticModel
@@ -20,11 +21,14 @@ def net_input(batch: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: batch[name] for name in _NET_INPUT if name in batch} | others
 
 
-def word_scores(model: StaticModel, batch: dict[str, Tensor]) -> Tensor | Projection:
-    output = model.root(**net_input(batch))
+def scores_of(model: StaticModel, output: Any) -> Tensor | Projection:
     if isinstance(output[0], Projection):
         return output[0]
     return model.root.get_normalized_probs(output, log_probs=True)
+
+
+def word_scores(model: StaticModel, batch: dict[str, Tensor]) -> Tensor | Projection:
+    return scores_of(model, model.root(**net_input(batch)))
 
 
 class CrossEntropy(Objective):
@@ -33,12 +37,16 @@ class CrossEntropy(Objective):
     stock_is_static = True
 
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self.of_words(model, batch, word_scores(model, batch))
+
+    def of_words(
+        self, model: StaticModel, batch: dict[str, Tensor], scores: Tensor | Projection
+    ) -> dict[str, Tensor]:
         target = batch["target"]
         counted = target != self.criterion.padding_idx
         if self.ignored_prefix:
             columns = torch.arange(1, target.size(1) + 1, device=target.device)
             counted = counted & (batch.get("target_positions", columns) > self.ignored_prefix)
-        scores = word_scores(model, batch)
         result = token_loss(scores, target, counted, self.smoothing, model)
         return {
             "loss": result.loss,
@@ -59,11 +67,20 @@ class LabelSmoothedCrossEntropy(CrossEntropy):
             : 3 if criterion.report_accuracy else 1
         ]
 
-    def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    def of_words(
+        self, model: StaticModel, batch: dict[str, Tensor], scores: Tensor | Projection
+    ) -> dict[str, Tensor]:
         if self.criterion.eps != self._eps:  # A task's hook has changed it.
             self.smoothing = self._eps = self.criterion.eps
-        return super().__call__(model, batch)
+        return super().of_words(model, batch, scores)
 
 
 class TokenScores(CrossEntropy):
     details = ("token_nll",)
+
+    def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        if softmax_of(model.root) is None:
+            return super().__call__(model, batch)
+        features = model.root(**net_input(batch))[0]
+        loss, nll = band_loss(model, features, batch["target"], self.criterion.padding_idx)
+        return {"loss": loss, "token_nll": nll, "sample_size": batch["ntokens"]}

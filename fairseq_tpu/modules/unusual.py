@@ -9,8 +9,6 @@ from fairseq_tpu.modules.attention import is_plain
 from fairseq_tpu.modules.static_model import Allows, StaticModel
 
 _UNSUPPORTED: dict[type[nn.Module], str] = {
-    modules.AdaptiveInput: "adaptive input (--adaptive-input) selects tokens by their value",
-    modules.AdaptiveSoftmax: "adaptive softmax (--adaptive-softmax-cutoff) selects tokens by value",
     modules.BaseLayer: "BASE layers (--base-layers) route tokens between processes",
     modules.CharacterTokenEmbedder: "character embeddings select tokens by their value",
     nn.RNNBase: "a recurrent layer reads the sentences' lengths on the host",

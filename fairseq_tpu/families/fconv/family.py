@@ -3,13 +3,13 @@
 from typing import Any
 
 import torch.nn.functional as F
-from fairseq.models.fconv import FConvDecoder, FConvEncoder
+from fairseq.models import fconv, fconv_self_att
 from fairseq.modules import ConvTBC
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from fairseq_tpu.families.fconv.self_attention import make_story_attention_static
 from fairseq_tpu.family import Family, Stage
-from fairseq_tpu.modules.convolution import glu
+from fairseq_tpu.modules.convolution import forward_on_device
 from fairseq_tpu.modules.static_model import StaticModel, override
 
 
@@ -23,21 +23,15 @@ def move_conv_tbc_to_device(static: StaticModel) -> None:
         override(module, "conv_tbc", _conv_tbc)
 
 
-class _OnDevice(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.any:
-            return True  # fconv asks whether there is any padding, only to skip masking it.
-        return (glu if func is F.glu else func)(*args, **(kwargs or {}))
-
-
-def _forward_on_device(self: Any, *args: Any, **kwargs: Any) -> Any:
-    with _OnDevice():
-        return type(self).forward(self, *args, **kwargs)
-
-
 def keep_fconv_on_device(static: StaticModel) -> None:
-    for module in static.each(FConvEncoder) + static.each(FConvDecoder):
-        override(module, "forward", _forward_on_device)
+    for models in (fconv, fconv_self_att):
+        for module in static.each(models.FConvEncoder) + static.each(models.FConvDecoder):
+            override(module, "forward", forward_on_device)
 
 
-FAMILY = Family("fconv", passes={Stage.REWRITE: [move_conv_tbc_to_device, keep_fconv_on_device]})
+FAMILY = Family(
+    "fconv",
+    passes={
+        Stage.REWRITE: [move_conv_tbc_to_device, keep_fconv_on_device, make_story_attention_static]
+    },
+)

@@ -26,9 +26,13 @@ def _roberta_head(
 
 
 def _bert(
-    static: StaticModel, self: Any, src_tokens: Tensor, **unused: Any
+    static: StaticModel,
+    self: Any,
+    src_tokens: Tensor,
+    segment_labels: Tensor | None = None,
+    **unused: Any,
 ) -> tuple[Projection, None]:
-    layers, _ = self.sentence_encoder(src_tokens, last_state_only=True)
+    layers, _ = self.sentence_encoder(src_tokens, segment_labels, last_state_only=True)
     features = gather_places(layers[-1].transpose(0, 1), static.inputs)
     hidden = self.layer_norm(self.activation_fn(self.lm_head_transform_weight(features)))
     table = self.sentence_encoder.embed_tokens if self.share_input_output_embed else self.embed_out

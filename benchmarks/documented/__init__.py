@@ -1,0 +1,1 @@
+"""fairseq's documented commands, and data to run them on."""

@@ -1,0 +1,1 @@
+"""Adaptive input and adaptive softmax, in any model."""

@@ -1,0 +1,1 @@
+"""Translation with a loss that pulls attention towards given word alignments."""

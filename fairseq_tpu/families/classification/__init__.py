@@ -1,0 +1,1 @@
+"""Classification, regression and ranking, with RoBERTa's or BART's head."""

@@ -1,0 +1,1 @@
+"""The pointer-generator of fairseq's examples. It is a user dir, and runs as any other does."""

@@ -1,0 +1,1 @@
+"""XLM: a masked language model over several languages."""
