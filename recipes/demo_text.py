@@ -1,8 +1,10 @@
 """Write a made-up corpus in English, Spanish and French: `demo_text.py FOLDER`.
 
 A small grammar with agreement and word order, so that a tiny model has something to learn.
+Each split also comes as a table, which says whether a mammal acts in the sentence's first clause.
 """
 
+import csv
 import random
 import sys
 from pathlib import Path
@@ -23,6 +25,7 @@ NOUNS = [
     (("fly", "mosca", "mouche"), True),
     (("whale", "ballena", "baleine"), True),
 ]
+MAMMALS = {"cat", "dog", "horse", "wolf", "rabbit", "cow", "goat", "whale"}
 # Masculine, then feminine.
 ARTICLES = [(("the", "el", "le"), ("the", "la", "la")), (("a", "un", "un"), ("a", "una", "une"))]
 ADJECTIVES = [
@@ -61,6 +64,11 @@ def sentence(chance: random.Random, most_clauses: int) -> list[str]:
     return [" ".join(words) for words in zip(*parts, strict=True)]
 
 
+def actor(english: str) -> str:
+    nouns = {names[0] for names, _ in NOUNS}
+    return "mammal" if next(x for x in english.split() if x in nouns) in MAMMALS else "other"
+
+
 def write(folder: Path, sizes: dict[str, int], most_clauses: int = 2) -> None:
     chance = random.Random(1)
     folder.mkdir(parents=True, exist_ok=True)
@@ -68,6 +76,9 @@ def write(folder: Path, sizes: dict[str, int], most_clauses: int = 2) -> None:
         sentences = [sentence(chance, most_clauses) for _ in range(size)]
         for language, lines in zip(LANGUAGES, zip(*sentences, strict=True), strict=True):
             (folder / f"{split}.{language}").write_text("\n".join(lines) + "\n", encoding="utf-8")
+        with (folder / f"{split}.csv").open("w", newline="") as table:
+            rows = [(english, actor(english)) for english, *_ in sentences]
+            csv.writer(table).writerows([("text", "label"), *rows])
 
 
 if __name__ == "__main__":

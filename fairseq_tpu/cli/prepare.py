@@ -7,19 +7,21 @@ from typing import Any
 from fairseq_tpu.arguments import positive
 
 
-def _text_parser(kinds: Any, name: str, summary: str, files: str) -> argparse.ArgumentParser:
+def _text_parser(
+    kinds: Any, name: str, summary: str, files: str, unit: str = "sentence per line"
+) -> argparse.ArgumentParser:
     parser = kinds.add_parser(
         name,
         help=summary,
-        description=f"{summary[0].upper()}{summary[1:]}. The text is UTF-8 with one sentence per "
-        f"line, in {files}; compressed files and pipes are read too.",
+        description=f"{summary[0].upper()}{summary[1:]}. The text is UTF-8 with one {unit}, "
+        f"in {files}; compressed files and pipes are read too.",
     )
     for split in ("train", "valid", "test"):
         parser.add_argument(
             f"--{split}",
             type=Path,
             required=split != "test",
-            metavar="PREFIX",
+            metavar="PREFIX" if "PREFIX" in files else "FILE",
             help=f"the {split} text",
         )
     parser.add_argument("--out", type=Path, required=True, help="the folder to write")
@@ -44,6 +46,45 @@ def _translation(args: argparse.Namespace) -> None:
     from fairseq_tpu.preparing import text
 
     text.prepare_translation(_job(args), args.source_lang, args.target_lang)
+
+
+def _pairs(args: argparse.Namespace) -> None:
+    from fairseq_tpu.preparing import text
+
+    text.prepare_pairs(_job(args), args.lang_pairs)
+
+
+def _classification(args: argparse.Namespace) -> None:
+    from fairseq_tpu.preparing.classification import Columns, prepare_classification
+
+    columns = Columns(args.text, args.label, not args.no_header, args.regression)
+    prepare_classification(_job(args), columns)
+
+
+def _listed(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",")]
+
+
+def _add_classification(kinds: Any) -> None:
+    summary = "a table of texts and labels, for classification or regression"
+    parser = _text_parser(kinds, "classification", summary, "a CSV or TSV file", "example per row")
+    parser.add_argument(
+        "--text",
+        type=_listed,
+        default=[],
+        metavar="COLUMN[,COLUMN]",
+        help="by name, or by number from 1 (default: all but the label and an id)",
+    )
+    parser.add_argument(
+        "--label",
+        type=_listed,
+        default=["label"],
+        metavar="COLUMN",
+        help="several, with --regression (default: label)",
+    )
+    parser.add_argument("--regression", action="store_true", help="the labels are scores")
+    parser.add_argument("--no-header", action="store_true", help="the first row is an example")
+    parser.set_defaults(run=_classification)
 
 
 def _multilingual(args: argparse.Namespace) -> None:
@@ -75,6 +116,11 @@ def add_parser(commands: Any) -> Any:
     pairs.add_argument("-t", "--target-lang", required=True, metavar="LANG")
     pairs.set_defaults(run=_translation)
 
+    summary = "line-aligned text in several language pairs, for one model"
+    several = _text_parser(kinds, "pairs", summary, "PREFIX.PAIR.LANG or else PREFIX.LANG")
+    several.add_argument("--lang-pairs", type=_listed, required=True, metavar="LANG-LANG,...")
+    several.set_defaults(run=_pairs)
+
     many = _text_parser(
         kinds, "multilingual", "text in several languages, for mBART", "PREFIX.LANG"
     )
@@ -83,5 +129,6 @@ def add_parser(commands: Any) -> Any:
 
     summary = "text in one language, for BART, RoBERTa and language models"
     _text_parser(kinds, "monolingual", summary, "the file PREFIX").set_defaults(run=_monolingual)
+    _add_classification(kinds)
 
     return kinds

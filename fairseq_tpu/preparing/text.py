@@ -1,5 +1,6 @@
 """From raw text through SentencePiece to fairseq's binary files."""
 
+import contextlib
 import itertools
 import re
 import shutil
@@ -79,7 +80,7 @@ def _learn_pieces(texts: Sequence[Text], size: int, model: Path) -> None:
         raise UsageError(f"SentencePiece cannot learn from {texts[0].path}: {error}") from None
 
 
-class _Encoder:
+class Encoder:
     def __init__(self, job: TextJob, training: Sequence[Text], folder: Path) -> None:
         self._given = None
         if job.vocab_from is None:
@@ -133,24 +134,31 @@ class _Encoder:
 
 
 def _prepare(
-    job: TextJob, kind: str, files: Mapping[tuple[str, str], Path], dictionaries: Sequence[str]
+    job: TextJob,
+    kind: str,
+    files: Mapping[tuple[str, str], Path],
+    dictionaries: Sequence[str],
+    lists: Mapping[str, str] | None = None,
 ) -> None:
-    """`files` maps a split and the name of its binary files to the text."""
+    """`files` maps a split and the name of its binary files to the text, a pair's sides in turn."""
     with (
         new_folder(job.out, kind) as (folder, _),
         tempfile.TemporaryDirectory(dir=folder.parent) as scratch,
     ):
         texts = dict(zip(files, survey(list(files.values()), Path(scratch)), strict=True))
-        for split in job.splits if kind == "translation" else ():
-            source, target = (key for key in texts if key[0] == split)
+        sides = list(texts) if kind in ("translation", "pairs") else []
+        for source, target in zip(sides[::2], sides[1::2], strict=True):
             texts[source], texts[target] = aligned(texts[source], texts[target])
-        encoder = _Encoder(
-            job, [text for (split, _), text in texts.items() if split == "train"], folder
-        )
+        training = [text for (split, _), text in texts.items() if split == "train"]
+        if kind == "pairs":  # Several may share a file.
+            training = list({text.path: text for text in training}.values())
+        encoder = Encoder(job, training, folder)
         for (split, name), text in texts.items():
             encoder.binarize(text, folder / name, split == "train")
         for name in dictionaries:
             encoder.save_dictionary(folder / name)
+        for name, content in (lists or {}).items():
+            (folder / name).write_text(content + "\n", encoding="utf-8")
     print(f"wrote {job.out}, with a dictionary of {len(encoder.dictionary)} entries")
 
 
@@ -170,6 +178,33 @@ def prepare_translation(job: TextJob, source: str, target: str) -> None:
         for language in (source, target)
     }
     _prepare(job, "translation", files, [f"dict.{source}.txt", f"dict.{target}.txt"])
+
+
+def _files_of_pair(job: TextJob, split: str, source: str, target: str) -> list[Path]:
+    """The pair's own files, in either direction, or else the languages' files."""
+    for infix in (f"{source}-{target}.", f"{target}-{source}.", ""):
+        found = []
+        for side in (source, target):
+            with contextlib.suppress(UsageError):
+                found.append(job.file(split, infix + side))
+        if found:
+            return [job.file(split, infix + side) for side in (source, target)]
+    prefix = job.splits[split]
+    raise UsageError(f"there is no file {prefix}.{source}-{target}.{source}, nor {prefix}.{source}")
+
+
+def prepare_pairs(job: TextJob, pairs: Sequence[str]) -> None:
+    files = {}
+    for pair in pairs:
+        if pair.count("-") != 1 or pairs.count(pair) > 1:
+            raise UsageError(f"--lang-pairs must name {pair!r} once, as SOURCE-TARGET")
+        _check_languages(sides := pair.split("-"))
+        for split in job.splits:
+            names = ((split, f"{split}.{pair}.{side}") for side in sides)
+            files.update(zip(names, _files_of_pair(job, split, *sides), strict=True))
+    languages = sorted({side for pair in pairs for side in pair.split("-")})
+    lists = {"langs.txt": "\n".join(languages), "pairs.txt": ",".join(pairs)}
+    _prepare(job, "pairs", files, [f"dict.{language}.txt" for language in languages], lists)
 
 
 def prepare_multilingual(job: TextJob, languages: Sequence[str]) -> None:

@@ -1,0 +1,161 @@
+"""From tables of texts and labels to the folder that `--task sentence_prediction` reads."""
+
+import collections
+import contextlib
+import math
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from fairseq.data import Dictionary, indexed_dataset
+
+from fairseq_tpu.errors import UsageError
+from fairseq_tpu.prepared_folder import new_folder
+from fairseq_tpu.preparing.corpus import Text
+from fairseq_tpu.preparing.table import Table
+from fairseq_tpu.preparing.text import Encoder, TextJob
+from fairseq_tpu.text_files import find, whole_number
+
+_NO_TEXT = ("", "id", "idx", "index")
+_RESERVED = (*Dictionary().symbols, "<mask>")
+
+
+@dataclass(frozen=True)
+class Columns:
+    texts: Sequence[str]
+    """Without any, those that are left."""
+    labels: Sequence[str]
+    has_header: bool
+    regression: bool
+
+
+@dataclass
+class _Split:
+    path: Path
+    texts: list[Text]
+    labels: list[tuple[int, list[str]]]
+    """With their lines. A test split may have none."""
+
+
+def _places(table: Table, names: Sequence[str], flag: str) -> list[int]:
+    places = []
+    for name in names:
+        if (place := table.column(name)) is None:
+            raise UsageError(
+                f"{table.path} has no column {name!r}. Give {flag} one of {table.described()}; "
+                "for a table that starts with an example, add --no-header."
+            )
+        places.append(place)
+    return places
+
+
+def _text_places(table: Table, columns: Columns, labels: list[int]) -> list[int]:
+    places = _places(table, columns.texts, "--text") or [
+        place
+        for place, name in enumerate(table.names)
+        if place not in labels and not (columns.has_header and name.lower() in _NO_TEXT)
+    ]
+    if len(places) not in (1, 2) or set(places) & set(labels):
+        raise UsageError(
+            f"give --text one or two columns of {table.path}, other than the label's; it has "
+            f"{table.described()}"
+        )
+    return places
+
+
+def _read(split: str, path: Path, columns: Columns, scratch: Path) -> _Split:
+    table = Table.open(find(path), columns.has_header)
+    unlabelled = split == "test" and table.column(columns.labels[0]) is None
+    of_labels = [] if unlabelled else _places(table, columns.labels, "--label")
+    of_texts = _text_places(table, columns, of_labels)
+    if split == "train" and columns.has_header:
+        print(f"the text is in {' and '.join(repr(table.names[n]) for n in of_texts)}")
+    copies = [scratch / f"{split}{place}" for place in range(len(of_texts))]
+    labels = []
+    with contextlib.ExitStack() as stack:
+        files = [stack.enter_context(copy.open("w", encoding="utf-8-sig")) for copy in copies]
+        for number, fields in table.rows():
+            for file, place in zip(files, of_texts, strict=True):
+                file.write(fields[place] + "\n")
+            labels.append((number, [fields[place] for place in of_labels]))
+    if not labels:
+        raise UsageError(f"{table.path} has a header and no example; see --no-header")
+    texts = [Text(table.path, copy, len(labels), len(labels)) for copy in copies]
+    # Public test sets keep their labels to themselves, and leave the column empty or at -1.
+    hidden = split == "test" and {"".join(own) for _, own in labels} in ({""}, {"-1"})
+    return _Split(table.path, texts, [] if hidden else labels)
+
+
+def _is_finite(field: str) -> bool:
+    try:
+        return math.isfinite(float(field))
+    except ValueError:
+        return False
+
+
+def _write_values(splits: dict[str, _Split], folder: Path) -> None:
+    for name, split in splits.items():
+        for number, values in split.labels:
+            for value in (value for value in values if not _is_finite(value)):
+                raise UsageError(f"{split.path}, line {number}: {value[:60]!r} is not a number")
+        if split.labels:
+            lines = (" ".join(str(float(x)) for x in values) + "\n" for _, values in split.labels)
+            (folder / f"{name}.label").write_text("".join(lines))
+
+
+def _class_of(split: _Split, number: int, label: str) -> str:
+    if not label or label in _RESERVED:
+        raise UsageError(f"{split.path}, line {number}: {label!r} cannot be a label")
+    return label if (whole := whole_number(label)) is None else str(whole)
+
+
+def _write_classes(splits: dict[str, _Split], folder: Path) -> int:
+    train, names = splits["train"], Dictionary()
+    counts = collections.Counter(_class_of(train, n, label) for n, (label,) in train.labels)
+    if len(counts) == 1 or len(counts) > max(20, len(train.labels) / 2):
+        raise UsageError(
+            f"{train.path} has {len(counts)} different labels in {len(train.labels)} rows; see "
+            "--label, or add --regression for scores"
+        )
+    for name in sorted(counts, key=lambda name: (whole_number(name) or 0, name)):
+        print(f"class {len(names) - names.nspecial}: {name} ({counts[name]} examples)")
+        names.add_symbol(name, counts[name])
+    names.save(str(folder / "dict.txt"))
+    for name, split in ((name, split) for name, split in splits.items() if split.labels):
+        builder = indexed_dataset.make_builder(f"{folder / name}.bin", "mmap", len(names))
+        for number, (label,) in split.labels:
+            if (own := _class_of(split, number, label)) not in counts:
+                raise UsageError(
+                    f"{split.path}, line {number}: {train.path} has no example of {label[:60]!r}"
+                )
+            builder.add_item(torch.tensor([names.index(own), names.eos()]))
+        builder.finalize(f"{folder / name}.idx")
+    return len(counts)
+
+
+def prepare_classification(job: TextJob, columns: Columns) -> None:
+    if len(columns.labels) > 1 and not columns.regression:
+        raise UsageError("--label names several columns, which only --regression can have")
+    with (
+        new_folder(job.out, "classification") as (folder, _),
+        tempfile.TemporaryDirectory(dir=folder.parent) as scratch,
+    ):
+        splits = {name: _read(name, x, columns, Path(scratch)) for name, x in job.splits.items()}
+        train = splits["train"]
+        for split in (split for split in splits.values() if len(split.texts) != len(train.texts)):
+            raise UsageError(f"{split.path} and {train.path} have other columns; name the --text")
+        (folder / "label").mkdir()
+        if columns.regression:
+            _write_values(splits, folder / "label")
+            flags = f"--regression-target --num-classes {len(columns.labels)}"
+        else:
+            flags = f"--num-classes {_write_classes(splits, folder / 'label')}"
+        encoder = Encoder(job, train.texts, folder)
+        for name, split in splits.items():
+            for place, text in enumerate(split.texts):
+                encoder.binarize(text, folder / f"input{place}" / name, name == "train")
+        for home in (folder, *folder.glob("input?")):
+            encoder.save_dictionary(home / "dict.txt")
+    print(f"wrote {job.out}, with a dictionary of {len(encoder.dictionary)} entries; use {flags}")
