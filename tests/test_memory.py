@@ -67,7 +67,7 @@ def test_recomputed_layers_keep_their_dropout(pairs, tmp_path):
     recomputed, plain = (
         read_graphs(tmp_path / name, "before")[0] for name in ("recomputed", "plain")
     )
-    assert [i.operation for i in recomputed].count("opt-barrier") == 2
+    assert [i.operation for i in recomputed].count("opt-barrier") == 2 + 1, "layers, and donors"
     assert matmul_flops([recomputed]) > 1.05 * matmul_flops([plain])
 
     # With the same masks in both runs, a small step of SGD lowers the loss as its gradient
@@ -92,9 +92,7 @@ def unsharded(pairs, tmp_path_factory):
 
 
 @slow
-@pytest.mark.parametrize(
-    ("flag", "share"), [("--zero-sharding os", 0.45), ("--ddp-backend fully_sharded", 1 / 6)]
-)
+@pytest.mark.parametrize(("flag", "share"), [("", 0.45), ("--ddp-backend fully_sharded", 1 / 6)])
 def test_sharded_state(unsharded, tmp_path, flag, share):
     job, stock, expected = unsharded
     ours = train(*job, flag, xla(8), "--save-dir", tmp_path)

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -133,7 +135,9 @@ def test_the_teacher_and_the_average_are_stocks_and_survive_a_resume(pairs, tmp_
         [own["extra_state"]["ema_fp32_params"] for own in states],
     ]:
         # At its first step, fairseq's average loses a pre-norm model's last norms and its version.
-        stock = {name: value for name, value in stock.items() if "version" not in name}
+        # Any load refreshes the copies of weights that only the encoder's fused path reads.
+        unread = re.compile(r"version|encoder.*(proj|fc\d)_(weight|bias)")
+        stock = {name: value for name, value in stock.items() if not unread.search(name)}
         assert_same_tensors({name: first[name] for name in stock}, stock)
         assert first["teacher"].any()
         for name in ("teacher", "decoder.embed_tokens.weight", "decoder.layers.0.fc1.bias"):

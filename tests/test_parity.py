@@ -38,7 +38,7 @@ def test_fifty_updates_on_8_devices(pairs, stock_fifty):
         ours.values("valid", "loss"), stock_fifty.values("valid", "loss"), 1e-4
     )
     graphs, late = ours.graphs()
-    assert graphs <= 2 * 2 + 1
+    assert graphs <= 2 * 2
     assert late == 0
     assert not ours.host_operations()
     assert "no TPU found" in ours.output or "passes over" in ours.output
@@ -58,7 +58,9 @@ def test_bf16_is_close(pairs, stock_fifty):
 
 @slow
 def test_bf16_is_for_matmuls_alone(pairs, tmp_path):
-    dump_graphs(tmp_path, pairs, TRANSLATION, ONE_SHAPE, xla(8), "--bf16")
+    dump_graphs(
+        tmp_path, pairs, TRANSLATION, ONE_SHAPE, xla(8), "--bf16 --update-freq 2 --no-sharding"
+    )
     gradient, optimizer = read_graphs(tmp_path, "before")
     wide = [i.shapes[0] for i in gradient if i.operation == "dot" and i.type[:4] != "bf16"]
     assert [shape[:2] for shape in wide] == [[4, 2]] * 3, "only each attention's scores, by head"
@@ -166,7 +168,7 @@ def test_validation_has_no_dropout(pairs):
     job += ("--max-update 2 --validate-interval-updates 1",)
     ours, stock = train(*job, xla(2)), train(*job, reference(2))
     np.testing.assert_allclose(ours.values("valid", "loss"), stock.values("valid", "loss"), 1e-5)
-    assert ours.graphs() == (3, 0)
+    assert ours.graphs() == (2, 0)
 
 
 def test_37_pairs_on_8_devices_count_once(prepare, text, tmp_path):

@@ -85,7 +85,8 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, how: Blockwise, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        dtype, kept_for_later = values.dtype, []
+        dtype = values.dtype
+        kept_for_later: list[Tensor] = []
         for block in how.blocks(queries, keys):
             own = queries[:, :, block[0]]
             if kept_for_later:  # Without this XLA is free to compute every block's scores first.
@@ -105,7 +106,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         how, (queries, keys, values, *saved) = ctx.how, ctx.saved_tensors
-        dtype, of_queries, sums = values.dtype, [], []
+        dtype, of_queries = values.dtype, []
+        sums: list[Tensor] = []
         for number, block in enumerate(how.blocks(queries, keys)):
             seed, top, total, mix = saved[4 * number : 4 * number + 4]
             # Otherwise XLA would see the same work twice, and keep the first result after all.

@@ -6,7 +6,7 @@ It runs in a process of its own: `python -m fairseq_tpu.planning.tracer FOLDER D
 import json
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +99,7 @@ class _Tracer(XlaTrainer):
         (self.folder / "job.json").write_text(json.dumps(report))
         sys.exit(0)
 
-    def _bytes(self, tensors: list[torch.Tensor], splits: list[int | None]) -> int:
+    def _bytes(self, tensors: list[torch.Tensor], splits: Sequence[int | None]) -> int:
         """On each device, in fp32."""
         shares = (1 if split is None else self.devices.count for split in splits)
         return sum(4 * x.numel() // share for x, share in zip(tensors, shares, strict=True))

@@ -5,7 +5,7 @@ import operator
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,8 @@ _MOST_COMPARED = 4096
 def _same(old: Any, new: Any) -> bool:
     if isinstance(old, tuple) and isinstance(new, tuple):
         return len(old) == len(new) and all(map(_same, old, new))
-    return old is new or (isinstance(old, _PLAIN) and type(old) is type(new) and bool(old == new))
+    by_value = isinstance(old, (*_PLAIN, MethodType)) and type(old) is type(new)
+    return old is new or (by_value and bool(old == new))
 
 
 def _label(owner: Any, key: Any) -> str:

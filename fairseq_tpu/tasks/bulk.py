@@ -150,7 +150,7 @@ def stack(
         if own is None:
             return None
         arrays.update(own)
-    arrays["src_lengths"] = np.sum(arrays["src_tokens"] != pad, axis=2, dtype=np.int32)
+    arrays["src_lengths"] = np.count_nonzero(arrays["src_tokens"] != pad, axis=2).astype(np.int32)
     counts = {
         "ntokens": stacker.total(examples.ntokens),
         "nsentences": stacker.sizes,

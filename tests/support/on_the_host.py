@@ -65,7 +65,7 @@ def assert_same_as_stock(*parts):
     scores = score(sample, batch)
     np.testing.assert_allclose(scores["loss"].item(), loss.item(), rtol=1e-5)
     assert_same_tensors(_gradients(model, scores["loss"]), expected)
-    found = objective.logging_output({name: scores[name].item() for name in objective.statistics})
+    found = objective.logging_outputs({x: scores[x].item() for x in objective.statistics}, 1)[0]
     for name, value in logged.items():
         np.testing.assert_allclose(found.get(name, 0), float(value), rtol=1e-5, err_msg=name)
     filler = score(None, Batch(examples[:0], examples[:0] if ours.pack else None))

@@ -72,10 +72,15 @@ def assert_really_sharded(folder, *job, rows=2, length=32, **options):
     for devices in (8, 1):
         shape = f"--input-shapes {rows * 8 // devices}x{length}"
         dump_graphs(folder / str(devices), *job, xla(devices), shape, **options)
-    gradient, optimizer = read_graphs(folder / "8", "after")
-    assert not collectives(gradient)
-    assert {instruction.operation for instruction in collectives(optimizer)} == {"all-reduce"}
-    assert all("bf16" not in instruction.type for instruction in collectives(optimizer))
-    share = matmul_flops([gradient, optimizer]) / matmul_flops(read_graphs(folder / "1", "after"))
+    (update,) = read_graphs(folder / "8", "after")
+    (alone,) = read_graphs(folder / "1", "after")
+    assert {instruction.operation for instruction in collectives(update)} == {
+        "all-gather",
+        "all-reduce",
+    }
+    weights = {math.prod(shape) for shape in alone[-1].shapes}
+    for gathered in (i for i in collectives(update) if i.operation == "all-gather"):
+        assert set(map(math.prod, gathered.shapes)) <= weights, "only weights are gathered"
+    share = matmul_flops([update]) / matmul_flops([alone])
     assert 0 < share <= 1.15 / 8
     return share

@@ -81,10 +81,10 @@ class WithAlignment(LabelSmoothedCrossEntropy):
         loss = scores["loss"] + self.criterion.alignment_lambda * missed
         return {**scores, "loss": loss, "alignment_loss": missed}
 
-    def logging_output(self, totals: dict[str, float]) -> dict[str, float]:
+    def logging_outputs(self, sums: dict[str, float], batches: int) -> list[dict[str, Any]]:
         """fairseq logs the loss before it adds the alignments' part."""
-        part = self.criterion.alignment_lambda * totals["alignment_loss"]
-        return {**super().logging_output(totals), "loss": totals["loss"] - part}
+        part = self.criterion.alignment_lambda * sums["alignment_loss"]
+        return super().logging_outputs({**sums, "loss": sums["loss"] - part}, batches)
 
 
 FAMILY = Family(

@@ -84,8 +84,8 @@ class Regression(Objective):
         losses = gaps * gaps
         if beta:
             losses = torch.where(gaps.abs() < beta, losses * (0.5 / beta), gaps.abs() - 0.5 * beta)
-        scale = 1 / math.sqrt(x.size(-1)) if root.loss_scale is None else root.loss_scale
-        per_batch = {
+        scale: Any = 1 / math.sqrt(x.size(-1)) if root.loss_scale is None else root.loss_scale
+        per_batch: dict[str, Any] = {
             "_world_size": 1,
             "target_var": _spread(target, masked),
             "pred_var": _spread(x, masked),

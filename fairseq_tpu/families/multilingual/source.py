@@ -17,7 +17,8 @@ class Pool:
     """Each pair of lengths in all the data, and how often an epoch is expected to draw it."""
 
     def __init__(self) -> None:
-        self._keys, self._repeats = np.zeros(0, np.int64), np.zeros(0)
+        self._keys = np.zeros(0, np.int64)
+        self._repeats: np.ndarray = np.zeros(0)
 
     def add(self, sizes: np.ndarray, drawn: float) -> None:
         """An epoch draws `drawn` of the examples with these `sizes`."""

@@ -26,7 +26,8 @@ def prepare(static: StaticModel, encoder: Any, frames: int) -> None:
             raise UsageError("--pos-enc-type rel_pos needs --attn-type espnet, on a GPU too")
         for module in layer.modules():
             static.verdicts.setdefault(module, Allows.ALL & ~Allows.PACKING)
-    if type(table := getattr(encoder, "embed_positions", None)) is modules.RelPositionalEncoding:
+    table: Any = getattr(encoder, "embed_positions", None)
+    if type(table) is modules.RelPositionalEncoding:
         del table.pe
         table.register_buffer("table", type(table)(frames, table.d_model).pe[0])
         static.verdicts[table] = Allows.ALL & ~Allows.PACKING
