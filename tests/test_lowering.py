@@ -99,6 +99,6 @@ def test_one_chip_under_spmd_gives_stocks_updates(pairs, tmp_path):
     ours = train(*job, xla(1), "--save-dir", tmp_path / "ours", env={"XLA_USE_SPMD": "1"})
     stock = train(*job, "--cpu --save-dir", tmp_path / "stock")
     assert_same_updates(ours, stock)
-    assert ours.graphs() == (2, 0)
+    assert ours.graphs() == (3, 0)
     assert ours.values("valid", "loss") == pytest.approx(stock.values("valid", "loss"), rel=1e-4)
     assert_same_tensors(*(load(tmp_path / side)["model"] for side in ("ours", "stock")))

@@ -1,8 +1,7 @@
 """A user's own criteria, models, tasks and optimizers, against fairseq without the plugin."""
 
-from pathlib import Path
-
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest

@@ -194,7 +194,7 @@ def _files_of_pair(job: TextJob, split: str, source: str, target: str) -> list[P
 
 
 def prepare_pairs(job: TextJob, pairs: Sequence[str]) -> None:
-    files: dict[tuple[str, str], Text] = {}
+    files: dict[tuple[str, str], Path] = {}
     for pair in pairs:
         if pair.count("-") != 1 or pairs.count(pair) > 1:
             raise UsageError(f"--lang-pairs must name {pair!r} once, as SOURCE-TARGET")

@@ -86,17 +86,12 @@ def test_sharded_tables_train_as_embedding_bags_do(with_embedding_bags, tmp_path
 @slow
 def test_no_table_is_exchanged_or_copied(tmp_path):
     dump_graphs(tmp_path, RANDOM, "--tpu-model-parallel-group-len 4", xla(8))
-    gradient, optimizer, tables = read_graphs(tmp_path, "after")
+    update, tables = read_graphs(tmp_path, "after")
     exchanged = [
-        math.prod(s)
-        for graph in (gradient, optimizer, tables)
-        for i in collectives(graph)
-        for s in i.shapes
+        math.prod(s) for graph in (update, tables) for i in collectives(graph) for s in i.shapes
     ]
     assert 0 < max(exchanged) < 5003
-    with_all_rows = [
-        (i.operation, i.shapes[0]) for i in gradient + optimizer if i.shapes and 5046 in i.shapes[0]
-    ]
+    with_all_rows = [(i.operation, i.shapes[0]) for i in update if i.shapes and 5046 in i.shapes[0]]
     assert {operation for operation, _ in with_all_rows} <= {"parameter", "bitcast"}
     assert {math.prod(shape) for _, shape in with_all_rows} == {5046 * 12 // 4}
 

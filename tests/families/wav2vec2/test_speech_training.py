@@ -54,7 +54,7 @@ def pretrained(speech, tmp_path_factory):
     result = train(
         speech, WAV2VEC, flags, "--encoder-layerdrop 0.2 --bf16", xla(8), "--save-dir", folder
     )
-    assert result.graphs() == (3, 0)
+    assert result.graphs() == (2, 0)
     assert np.isfinite(result.losses()).all()
     return folder / "checkpoint_last.pt"
 
