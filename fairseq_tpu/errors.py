@@ -40,3 +40,12 @@ class Refusal(SystemExit):
     def __init__(self, reason: object) -> None:
         super().__init__(f"error: {reason}")
         self.reason = str(reason)
+
+
+@contextlib.contextmanager
+def without_traceback() -> Iterator[None]:
+    """Within one of fairseq's commands."""
+    try:
+        yield
+    except (UsageError, FileNotFoundError) as error:
+        raise Refusal(error) from None

@@ -55,6 +55,9 @@ class PluginConfig:
     no_sharding: bool = flag(
         False, "keep all weights and optimizer state on each device", action="store_true"
     )
+    generate_on_host: bool = flag(
+        False, "generate with fairseq's own code on the host, even with --tpu", action="store_true"
+    )
     max_skipped_updates: int = flag(
         10,
         "stop once N updates in a row were skipped for a non-finite gradient; 0 never stops",

@@ -40,7 +40,7 @@ FOR_A_WHILE = {
     "fairseq.logging.metrics:get_smoothed_values": "statistics stay on the device till then",
     "fairseq_cli.train:validate_and_save": "a stop must know whether it cuts a validation short",
     "fairseq_cli.train:Trainer": "plan and parity run a job only up to its first update",
-    "fairseq.tasks:setup_task": "plan builds the model without weights",
+    "fairseq.tasks:setup_task": "plan builds the model without weights, and generation begins",
     "fairseq.checkpoint_utils:load_checkpoint_to_cpu": "a checkpoint is adapted as it loads",
     "fairseq.checkpoint_utils:load_model_ensemble_and_task": "eval-lm gets our batches",
     "fairseq_cli.eval_lm:SequenceScorer": "eval-lm scores on the devices",
@@ -215,6 +215,12 @@ PLUGIN = (
         "self beam_size",
         "compat.translation:only_for_inference",
         "--eval-bleu leaves the beam on BART's attention, which then mixes up training's rows",
+    ),
+    Patch(
+        "fairseq.ngram_repeat_block:NGramRepeatBlock._no_repeat_ngram",
+        "self tokens lprobs bsz beam_size step",
+        "generation.repeats:blocking_on_the_host",
+        "without its CUDA extension, --no-repeat-ngram-size blocks nothing",
     ),
     Patch(
         "fairseq.tasks.translation:ConcatDataset",

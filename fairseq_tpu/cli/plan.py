@@ -12,7 +12,7 @@ from fairseq_tpu.planning import processes, report
 
 
 def _graph_line(graph: dict[str, Any]) -> str:
-    start = f"  {graph['name']:<16}{graph['memory_bytes'] / GIB:>10.2f}"
+    start = f"  {graph['name']:<24}{graph['memory_bytes'] / GIB:>10.2f}"
     if "flops" not in graph:
         return f"{start}  at least; the compiler ran out of memory"
     bound = f"{1000 * graph['seconds_at_least']:.1f}" if "seconds_at_least" in graph else ""
@@ -37,7 +37,7 @@ def describe(job: dict[str, Any]) -> str:
         f"{job['weights']:,} trained weights; no host read or CPU fallback in the update",
         "",
         "The TPU compiler's figures for one device:",
-        "  graph             HBM, GiB   temporary     GFLOP  ms, at least  collectives",
+        "  graph                     HBM, GiB   temporary     GFLOP  ms, at least  collectives",
         *map(_graph_line, job["graphs"]),
         "The time is a lower bound, FLOPs over the chip's peak; a real step takes longer.",
         "",

@@ -13,12 +13,16 @@ from fairseq.dataclass.configs import DistributedTrainingConfig
 from omegaconf import DictConfig
 
 from fairseq_tpu.compat.spellings import hints, on_devices, respell, stock_name, task_for
-from fairseq_tpu.options import FIELDS, GROUP, WORLD_SIZE_UNSET, flag_name
+from fairseq_tpu.errors import Refusal
+from fairseq_tpu.generation import commands
+from fairseq_tpu.options import FIELDS, GROUP, WORLD_SIZE_UNSET, PluginConfig, flag_name
 
 logger = logging.getLogger(__name__)
 
 _FP16 = {"--fp16": "fp16", "--memory-efficient-fp16": "memory_efficient_fp16"}
 
+_HALVES = (*_FP16.values(), "amp", "bf16", "memory_efficient_bf16")
+_FOR_GENERATION = ("generate_on_host", "metrics_debug", "no_replay", "parity")
 PREFIX = f"{GROUP}_"
 """Before our flags' names in a namespace, where a task's own `num_batch_buckets` must stay 0."""
 
@@ -68,9 +72,30 @@ def _settle(args: argparse.Namespace, generating: bool) -> None:
             args, PREFIX + "profile_dir", folder or _profile_dir(getattr(args, "save_dir", "."))
         )
     if on_xla and generating:
-        logger.warning("--tpu has no effect on generation, which runs on the GPU or the CPU")
-        args.tpu = args.bf16 = False
-        args.distributed_world_size = 1
+        _generate_on_devices(args)
+
+
+def _generate_on_devices(args: argparse.Namespace) -> None:
+    """Leaves the arguments of a job on the host, in fp32."""
+    options = PluginConfig(**{field.name: getattr(args, PREFIX + field.name) for field in FIELDS})
+    if args.distributed_rank:
+        raise Refusal(
+            "with --tpu, one process decodes all the data on all devices; drop --distributed-rank"
+        )
+    halves = [name for name in _HALVES if getattr(args, name, False)]
+    for name in (name for name in halves if "bf16" not in name):
+        logger.warning("%s becomes --bf16, since a TPU has no fp16", flag_name(name))
+    for field in (field for field in FIELDS if field.name not in _FOR_GENERATION):
+        if getattr(options, field.name) != field.default:
+            logger.warning("%s has no effect on generation", flag_name(field.name))
+    job = commands.Job(args, options, bool(halves), args.distributed_world_size)
+    vars(args).update(dict.fromkeys(["tpu", *halves], False), distributed_world_size=1)
+    vars(args).update({PREFIX + field.name: field.default for field in FIELDS})
+    if options.generate_on_host:
+        logger.warning("generation runs on the host, in fp32, because of --generate-on-host")
+    else:
+        args.cpu = True
+        commands.take_over(job)
 
 
 def with_plugin_flags(parse: Callable[..., Any]) -> Callable[..., Any]:
@@ -95,7 +120,7 @@ def with_plugin_flags(parse: Callable[..., Any]) -> Callable[..., Any]:
         words = [word for word in words if word not in halves]
         parsed = parse(parser, words, parse_known, suppress_defaults, modify)
         args: Any = parsed[0] if isinstance(parsed, tuple) else parsed
-        vars(args).update({_FP16[word]: True for word in halves if not generating})
+        vars(args).update({_FP16[word]: True for word in halves})
         _settle(args, generating)
         return parsed
 

@@ -15,10 +15,16 @@ _MOST_TRIALS = 8
 _CLOSE_ENOUGH = 1.04
 
 
+def _generates(graph: str) -> bool:
+    return graph.startswith(("encoding ", "decoding "))
+
+
 def _advice(job: Report, state_share: float) -> list[str]:
     settings = job["settings"]
-    if job["graphs"][-1]["name"] == "validation":
-        return ["lower --max-tokens-valid or --batch-size-valid"]
+    last = job["graphs"][-1]["name"]
+    if last == "validation" or _generates(last):
+        smaller = ["lower the beam in --eval-bleu-args, or add --generate-on-host"]
+        return ["lower --max-tokens-valid or --batch-size-valid", *smaller * _generates(last)]
     if settings["tables"]:
         return [
             "raise --tpu-model-parallel-group-len, on more devices if need be",
@@ -60,7 +66,9 @@ def plan(
     graphs = job.pop("graphs")
     if largest_only:
         largest = largest_shapes(job["shapes"])
-        graphs = [graph for graph in graphs if graph["name"] in largest]
+        graphs = [
+            graph for graph in graphs if graph["name"] in largest or _generates(graph["name"])
+        ]
         job["notices"].append("only the largest shapes were compiled; other graphs may need more")
     for graph in graphs:
         figures = {"name": graph["name"], **processes.compile_graph(graph, topology)}

@@ -100,9 +100,33 @@ class _Tracer(XlaTrainer):
         sys.exit(0)
 
     def _bytes(self, tensors: list[torch.Tensor], splits: Sequence[int | None]) -> int:
-        """On each device, in fp32."""
+        """On each device."""
         shares = (1 if split is None else self.devices.count for split in splits)
-        return sum(4 * x.numel() // share for x, share in zip(tensors, shares, strict=True))
+        return sum(x.nbytes // share for x, share in zip(tensors, shares, strict=True))
+
+    def _record_generation(self, policy: RecordingPolicy, held: int) -> list[dict[str, Any]]:
+        """`held` is what training keeps on each device meanwhile."""
+        if self.bleu is None or (decoding := self.bleu.on_devices) is None:
+            return []
+        graphs, seen = [], set()
+        with decoding.work.gathered():
+            (model,) = decoding.work.models
+            weights = model.weights
+            read = self._bytes(weights.copies or weights.trained, weights.splits)
+            # An upper bound: the weights that a graph reads are among its arguments too.
+            other = held + read * bool(weights.copies or weights is not self.forward.weights)
+            for subset in self.bleu.subsets:
+                sentences = decoding.rows_of(self.bleu.calls(subset))
+                for shape in sorted(set(decoding.search.shapes_for(sentences)) - seen):
+                    seen.add(shape)
+                    policy.recorded.clear()
+                    decoding.search.rehearse(sentences, shape)
+                    for recorded in policy.recorded:
+                        path = self.folder / f"generation{len(graphs)}.hlo"
+                        path.write_bytes(recorded.hlo)
+                        graph = {"name": f"{recorded.name} {shape}", "file": str(path)}
+                        graphs.append(graph | {"donated": recorded.donated, "other_bytes": other})
+        return graphs
 
     def _record(
         self, survey: Any, layout: Any, shapes: list[Any], entries: list[Any]
@@ -141,6 +165,8 @@ class _Tracer(XlaTrainer):
         for graph in graphs:
             beside = {"validation": unread + sums, "the optimizer": 0}
             graph["other_bytes"] = beside.get(graph["name"], unread * bool(sums))
+        held = slots + sums + self._bytes(weights.trained, weights.stacks.splits)
+        graphs += self._record_generation(policy, held)
         return {
             "graphs": graphs,
             "weights": sum(

@@ -59,6 +59,8 @@ class Builder:
     rules: Sequence[Rule] = ()
     has_hooks: bool = False
     """Whether the task has code of its own that may change the model."""
+    longest: int = 0
+    """How many positions it needs, if more than the shapes have."""
 
     def model_settings(self, longest: int) -> Settings:
         objective, around = self.objective, Allows.ALL
@@ -101,7 +103,7 @@ class Builder:
     def build(self, work: list[Work], updates: int, policy: Policy | None = None) -> Forward:
         """Rewrite the model, check the result against the original, and move it to the devices."""
         longest = max(max(shape.lengths) for *_, layout in work for shape in layout.shapes)
-        settings, reasons = self.model_settings(longest), Reasons()
+        settings, reasons = self.model_settings(max(longest, self.longest)), Reasons()
         with reasons.about(flag_of(self.cfg, "model")):
             static = make_static(self.model, settings)
         reasons.raise_any()

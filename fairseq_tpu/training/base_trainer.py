@@ -28,6 +28,7 @@ from fairseq_tpu.patches import replaced
 from fairseq_tpu.saving.contents import check_can_save, plain_config
 from fairseq_tpu.saving.writer import Writer
 from fairseq_tpu.training import resuming
+from fairseq_tpu.training.bleu import Bleu, wants_bleu
 from fairseq_tpu.training.process import Process
 from fairseq_tpu.training.stopping import Stopper
 
@@ -63,6 +64,10 @@ class BaseTrainer(Trainer):
         self.epoch_iterator: Any = None
         """`train_iterator`, or fairseq's own if we cannot make the batches."""
         self._gathered_optim_state = None  # fairseq sets it only at the first save.
+        scored = wants_bleu(task) and not self.cfg.dataset.disable_validation
+        self.bleu = Bleu(self.cfg, task, model) if scored else None
+        self._unscored: str | None = None
+        """The subset in validation, until its BLEU has been counted."""
         self.started = False
         self._hooks = contextlib.ExitStack()
         self._hook(metrics, "get_smoothed_values", self._read_meters)
@@ -233,12 +238,20 @@ class BaseTrainer(Trainer):
     def get_valid_iterator(self, subset: str, disable_iterator_cache: bool = False) -> Any:
         if self._valid_iterator is not None:
             self._valid_iterator.close()
+        self._unscored = subset
         survey = self.surveyor.survey(subset, training=False)
         loader, seed = functools.partial(self.open_loader, False), self.cfg.common.seed
         self._valid_iterator = GroupIterator(
             survey, self.validation_layout, self.group_maker(False), loader, seed
         )
         return self._valid_iterator
+
+    def bleu_counts(self, index: int, count: int) -> dict[str, int]:
+        """One process's share of a whole subset's, at its first batch."""
+        subset, self._unscored = self._unscored, None
+        if self.bleu is None or subset is None:
+            return {}
+        return self.bleu.counts(subset, index, count, lambda own: self._prepare_sample(own)[0])
 
     def begin_valid_epoch(self, epoch: int) -> None:
         self.flush()

@@ -24,6 +24,7 @@ from fairseq_tpu.job import XlaSettings, count_replicas, options_of, set_everywh
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.step.building import Builder, group_maker_for
 from fairseq_tpu.tasks.context_window import Windows
+from fairseq_tpu.training.bleu import Bleu, wants_bleu
 from fairseq_tpu.training.hosts import Hosts
 from fairseq_tpu.training.task_hooks import own_hooks
 from fairseq_tpu.training.validation import validate_group
@@ -47,7 +48,7 @@ class _Evaluator:
         self.replicas = count_replicas(self.options, devices.count)
         self.surveyor = Surveyor(cfg, self.options, task, model, self.replicas, objective.logs)
 
-    def start(self, job: Any, surveys: Sequence[Survey]) -> None:
+    def start(self, job: Any, surveys: Sequence[Survey], longest: int = 0) -> None:
         self._layout = self.surveyor.validation_layout(surveys, named=True)
         logger.info(
             "shapes for each of %d replicas: %s",
@@ -58,6 +59,7 @@ class _Evaluator:
         builder = Builder(
             job, self.model, self.objective, self.devices, self.settings, self.options
         )
+        builder.longest = longest
         self.model.eval()
         self.objective.criterion.eval()
         self.forward = builder.build(work, updates=0)
@@ -96,8 +98,12 @@ def validate(
         task.load_dataset(subset, combine=False, epoch=1, task_cfg=saved.task)
     evaluator = _Evaluator(cfg, task, model, objective_for(criterion, model), devices, settings)
     surveys = [evaluator.surveyor.survey(subset, training=False) for subset in subsets]
-    evaluator.start(saved, surveys)
+    bleu = Bleu(cfg, task, model) if wants_bleu(task) else None
+    evaluator.start(saved, surveys, bleu.longest() if bleu else 0)
+    if bleu is not None:
+        bleu.move_to_devices(evaluator.forward, may_gather=not settings.shard_weights)
     for survey in surveys:
+        counts = iter([bleu.counts(survey.name, hosts.index, hosts.count) if bleu else None])
         progress = progress_bar.progress_bar(
             evaluator.groups(survey),
             log_format=cfg.common.log_format,
@@ -108,7 +114,7 @@ def validate(
         outputs = [
             x
             for group in progress
-            for x in validate_group(evaluator.forward, group, task, model, hosts)[0]
+            for x in validate_group(evaluator.forward, group, hosts, next(counts, None))[0]
         ]
         with metrics.aggregate() as meters:
             task.reduce_metrics(outputs, criterion)

@@ -14,7 +14,7 @@ from torch.multiprocessing import ProcessExitedException
 
 import fairseq_tpu
 from fairseq_tpu import job
-from fairseq_tpu.errors import Reasons, Refusal, UnsupportedError, UsageError
+from fairseq_tpu.errors import Reasons, UnsupportedError, without_traceback
 from fairseq_tpu.options import PluginConfig
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.saving.lock import lock_save_dir
@@ -119,9 +119,8 @@ def _run_on_xla(cfg: DictConfig, main: Main, **kwargs: Any) -> None:
 @contextlib.contextmanager
 def _without_traceback() -> Iterator[None]:
     try:
-        yield
-    except (UsageError, FileNotFoundError) as error:
-        raise Refusal(error) from None
+        with without_traceback():
+            yield
     except ProcessExitedException as error:  # That rank has said why, unless it was killed.
         sys.exit(error.exit_code if error.exit_code > 0 else f"error: {error}")
 

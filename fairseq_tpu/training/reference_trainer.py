@@ -1,12 +1,14 @@
 """Without `--tpu`: fairseq's own modules, criterion, optimizer and update, on our batches."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from fairseq.distributed import utils as distributed_utils
+from fairseq.tasks import FairseqTask
 from fairseq.trainer import Trainer
 
 from fairseq_tpu.batching.deal import Batch, replicas_of_host
@@ -135,11 +137,17 @@ class ReferenceTrainer(BaseTrainer):
         self.stopper.stop_if_asked()
         if not isinstance(sample, Group):
             return super().valid_step(sample, raise_oom)
-        valid_step = self.task.valid_step
+        valid_step, counts = self.task.valid_step, []
+        if self.bleu is not None:
+            valid_step = functools.partial(FairseqTask.valid_step, self.task)
+            counts = self._all_bleu_counts()
 
         def step(sample: Any, *args: Any, **kwargs: Any) -> Any:
             with self._for_stock_model(self._valid_iterator, sample) as plain:
-                return valid_step(plain, *args, **kwargs)
+                loss, size, logged = valid_step(plain, *args, **kwargs)
+            while counts:
+                logged |= {key: logged.get(key, 0) + n for key, n in counts.pop().items()}
+            return loss, size, logged
 
         with replaced(self.task, "valid_step", step):
             for replica, own in (pair for turn in sample.samples for pair in turn.items()):
@@ -147,6 +155,14 @@ class ReferenceTrainer(BaseTrainer):
                     with self._buffers.of(replica):
                         super().valid_step(own, raise_oom)
         return None
+
+    def _all_bleu_counts(self) -> list[dict[str, int]]:
+        """Each rank's, for rank 0 to log: another may have only a dummy batch."""
+        ranks, is_first = self.data_parallel_world_size, self._unscored is not None
+        counts = [self.bleu_counts(self.data_parallel_rank, ranks)]
+        if ranks > 1 and is_first:
+            counts = distributed_utils.all_gather_list(counts[0], self.data_parallel_process_group)
+        return counts * self.is_data_parallel_master
 
     def flush(self) -> None:
         if not self._pending:

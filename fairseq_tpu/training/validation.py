@@ -15,13 +15,14 @@ Validated = tuple[list[dict[str, Any]], float]
 
 
 def validate_group(
-    forward: Forward, group: Group, task: Any, host_model: Any, hosts: Hosts
+    forward: Forward, group: Group, hosts: Hosts, counted: dict[str, Any] | None = None
 ) -> Validated:
+    """`counted` is this host's part of further statistics."""
     tally: Any = 0
     logs: list[Any] = []
-    on_host = []
+    on_host = [counted or {}]
     if forward.has_own_code:
-        host_model.eval()
+        forward.static.original.eval()
         forward.objective.criterion.eval()
     for turn, samples in zip(group.turns, group.samples, strict=True):
         part, details, own_logs = forward.evaluate(turn, forward.turn_of(samples))
@@ -30,9 +31,6 @@ def validate_group(
             if sample is not None and details:
                 own = [detail[device] for detail in details]
                 on_host.append(forward.objective.host_statistics(sample, own))
-            if sample is not None and getattr(task.cfg, "eval_bleu", False):
-                logged = task.valid_step(sample, host_model, forward.objective.criterion)[2]
-                on_host.append({k: value for k, value in logged.items() if k.startswith("_bleu")})
     totals = forward.totals(tally)
     outputs = forward.logging_outputs(totals, logs)
     plain = {key: np.asarray(value).tolist() for key, value in _add_up(on_host).items()}

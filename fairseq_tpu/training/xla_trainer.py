@@ -19,7 +19,6 @@ from fairseq_tpu.errors import Reasons
 from fairseq_tpu.family import make_static, objective_for
 from fairseq_tpu.feeding.groups import Group, GroupMaker
 from fairseq_tpu.feeding.loader import Loader
-from fairseq_tpu.job import lookup
 from fairseq_tpu.modules.static_model import Settings
 from fairseq_tpu.optim.lookup import rules_for
 from fairseq_tpu.optim.rules import Rule
@@ -175,6 +174,7 @@ class XlaTrainer(BaseTrainer):
             if hasattr(self, "objective"):
                 job = (self.cfg, model, self.objective, self.devices, self.settings, self.options)
                 builder = Builder(*job, rules, has_hooks=bool(self._own_hooks - {"valid_step"}))
+                builder.longest = self.bleu.longest() if self.bleu else 0
                 self.forward = forward = builder.build(self.work(), now, policy)
                 self._host_code = HostCode(forward.static, forward.weights, forward.policy)
         with self._reasons.about(flag_of(self.cfg, "task" if self._own_hooks else "model")):
@@ -185,8 +185,10 @@ class XlaTrainer(BaseTrainer):
         self._reasons.raise_any()
         if "valid_step" in self._own_hooks:
             logger.warning("the task's own valid_step runs on the host, while the devices wait")
-        elif lookup(self.cfg, "task.eval_bleu"):
-            logger.warning("--eval-bleu decodes on the host, while the devices wait")
+        elif self.bleu is not None:
+            self.bleu.move_to_devices(self.forward, may_gather=not self.settings.shard_weights)
+            if self.bleu.on_devices is not None:
+                self.bleu.on_devices.work.between_turns = self.stopper.stop_if_asked
         self._host_weights_at = now
         self.updater = Updater(self.forward, rules, self.settings, clip_norm, seed)
         if self.cfg.ema.store_ema:
@@ -226,6 +228,8 @@ class XlaTrainer(BaseTrainer):
                 with Snapshot([*self.forward.static.roots(), self.task]):
                     self._rehearse(group, training)
         self._rehearse_hooks(compiling=True)
+        if self.bleu is not None:
+            self.bleu.compile()
         if self._average is not None:
             self._average.run(decay=1.0)
         if self.devices.hosts > 1 and self.always_call_state_dict_during_save_checkpoint:
@@ -237,7 +241,7 @@ class XlaTrainer(BaseTrainer):
 
     def _rehearse(self, filler: Group, training: bool) -> None:
         if not training:
-            validate_group(self.forward, filler, self.task, self.get_model(), Hosts())
+            validate_group(self.forward, filler, Hosts())
             return
         now = self.get_num_updates()
         later = {start for start in self.forward.static.phase_starts if start > now}
@@ -332,7 +336,7 @@ class XlaTrainer(BaseTrainer):
             super().begin_valid_epoch(epoch)
         if "valid_step" in self._own_hooks:
             self.writer.wait()  # It may change the host's weights for a while.
-        if "valid_step" in self._own_hooks or lookup(self.cfg, "task.eval_bleu"):
+        if "valid_step" in self._own_hooks or (self.bleu and not self.bleu.on_devices):
             self._copy_to_host(optimizer=False)
 
     @metrics.aggregate("valid")
@@ -344,7 +348,8 @@ class XlaTrainer(BaseTrainer):
             source, criterion = self._valid_iterator.survey.source, self.get_criterion()
             outputs, size = validate_on_host(sample, source, task, model, criterion, hosts)
         else:
-            outputs, size = validate_group(self.forward, sample, task, model, hosts)
+            counts = self.bleu_counts(hosts.index, hosts.count)
+            outputs, size = validate_group(self.forward, sample, hosts, counts)
         if size:
             self._reduce_and_log_stats(outputs, size)
 

@@ -118,7 +118,7 @@ class Devices:
         """Read a tensor in pieces, which needs no graph. This host must hold all of them."""
         if self.count == 1:
             return self.download([tensor])[0]
-        (pieces,) = self._native._get_local_shards([tensor])
+        (pieces,) = self._pieces(tensor)
         (places,) = self._native._get_local_shard_replica_and_indices([tensor])
         whole = torch.empty(tensor.shape, dtype=tensor.dtype)
         for (piece, _), (_, place) in zip(pieces, places, strict=True):
@@ -129,7 +129,14 @@ class Devices:
         """The entries of the first axis that this host's devices hold."""
         if self.count == 1:
             return self.download([tensor])[0]
-        return torch.cat([piece for piece, _ in self._native._get_local_shards([tensor])[0]])
+        return torch.cat([piece for piece, _ in self._pieces(tensor)[0]])
+
+    def _pieces(self, tensor: Tensor) -> Any:
+        self.wait()  # Unlike a whole tensor's read, this one fails while a graph is computing it.
+        return self._native._get_local_shards([tensor])
+
+    def note_splits(self, outputs: Sequence[Tensor], split: Split) -> None:
+        """How a graph's outputs lie. Tensors with data know that themselves."""
 
     def first_host_address(self) -> str:
         return self._xla.runtime.get_master_ip()
@@ -213,6 +220,18 @@ def open_devices(world_size: int = 0) -> Devices:
             found,
             extra={"facts": {"devices": found}},
         )
+    return devices
+
+
+def open_one_host(world_size: int, full_precision: bool) -> Devices:
+    """For a command that prints as it goes."""
+    devices = open_devices(world_size)
+    if devices.hosts > 1:
+        raise UsageError("this command runs on one host; give it a TPU that has only one")
+    if world_size and world_size != devices.count:
+        logger.warning("--distributed-world-size has no effect: all %d devices work", devices.count)
+    if full_precision:
+        use_full_precision()
     return devices
 
 

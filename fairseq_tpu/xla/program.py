@@ -71,6 +71,8 @@ class Program:
         self._runs: Counter[Signature] = Counter()
         self._said: dict[Signature, Traced] = {}
         self._outdated_runs = 0
+        self.rechecks = True
+        """Whether fresh traces check the graphs now and then."""
         self.note: Any = None
         """That of the graph which has run last."""
 
@@ -95,7 +97,7 @@ class Program:
         if (
             not (known and self._policy.replay)
             or outdated
-            or self._runs[signature] in _CHECKED_RUNS
+            or (self.rechecks and self._runs[signature] in _CHECKED_RUNS)
         ):
             outputs = self._trace(state, inputs)
             fresh = compile_graph(self._devices, list(outputs), arguments, used_up)

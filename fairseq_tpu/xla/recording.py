@@ -32,6 +32,9 @@ class EmptyDevices(Devices):
         self.splits.update(zip(map(id, placeholders), splits, strict=True))
         return placeholders
 
+    def note_splits(self, outputs: Sequence[Tensor], split: Split) -> None:
+        self.splits.update(dict.fromkeys(map(id, outputs), split))
+
     def _zeros(self, shape: Sequence[int]) -> Tensor:
         return torch.empty(shape, device="meta")
 

@@ -20,6 +20,20 @@ def collapse(best_letters: Tensor, blank: int) -> list[int]:
     return [letter for letter in best_letters.unique_consecutive().tolist() if letter != blank]
 
 
+def letter_scores(model: StaticModel, batch: dict[str, Tensor]) -> Tensor:
+    """[row, frame, letter]"""
+    root, encoder = model.root, model.root.w2v_encoder
+    frozen = model.updates < encoder.freeze_finetune_updates
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
+        features = encoder.w2v_model.layer_norm(extract(model, encoder.w2v_model, batch))
+        x = contextualize(encoder.w2v_model, features, batch)
+    logits = encoder.proj(encoder.final_dropout(x)).float()
+    if not getattr(root, "blank_weight", 0):
+        return logits
+    blank = logits[..., :1] * (root.blank_mode == "add") + root.blank_weight
+    return torch.cat([blank, logits[..., 1:]], dim=-1)
+
+
 class Ctc(Objective):
     details = ("best_letters",)
 
@@ -29,16 +43,7 @@ class Ctc(Objective):
             raise UnsupportedError("--tpu validates with greedy decoding; drop --wer-kenlm-model")
 
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        root, criterion = model.root, self.criterion
-        encoder = root.w2v_encoder
-        frozen = model.updates < encoder.freeze_finetune_updates
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
-            features = encoder.w2v_model.layer_norm(extract(model, encoder.w2v_model, batch))
-            x = contextualize(encoder.w2v_model, features, batch)
-        logits = encoder.proj(encoder.final_dropout(x)).float()
-        if getattr(root, "blank_weight", 0):
-            blank = logits[..., :1] * (root.blank_mode == "add") + root.blank_weight
-            logits = torch.cat([blank, logits[..., 1:]], dim=-1)
+        criterion, logits = self.criterion, letter_scores(model, batch)
         size = logits.size(1)
         losses = ctc_loss(
             logits.log_softmax(dim=-1),

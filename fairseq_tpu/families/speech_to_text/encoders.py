@@ -29,12 +29,20 @@ MODULES = dict.fromkeys(
 )
 
 
-def _subsample(self: Any, src_tokens: Tensor, src_lengths: Tensor) -> tuple[Tensor, Tensor]:
+def _extents(static: StaticModel, src_lengths: Tensor, halvings: int) -> Tensor:
+    """[row or 1]: the frames of the stock batch. In generation, each row has its own."""
+    extents = static.inputs.get("stock_widths", src_lengths.amax(dim=0, keepdim=True))
+    return (extents.float() * 0.5**halvings).ceil()
+
+
+def _subsample(
+    static: StaticModel, self: Any, src_tokens: Tensor, src_lengths: Tensor
+) -> tuple[Tensor, Tensor]:
     x, lengths = src_tokens.transpose(1, 2), src_lengths.float()
-    for convolution in self.conv_layers:
+    for halvings, convolution in enumerate(self.conv_layers, 1):
         x = glu(convolution(x).float(), dim=1)
         lengths = (lengths * 0.5).ceil()
-        x = torch.where(below(lengths.amax(dim=0), x.size(2)), x, 0.0)
+        x = torch.where(below(_extents(static, src_lengths, halvings), x.size(2))[:, None], x, 0.0)
     return x.permute(2, 0, 1), lengths.to(src_lengths.dtype)
 
 
@@ -63,12 +71,17 @@ def _transformer(
 
 
 def _conformer(
-    self: Any, src_tokens: Tensor, src_lengths: Tensor, return_all_hiddens: bool = False
+    static: StaticModel,
+    self: Any,
+    src_tokens: Tensor,
+    src_lengths: Tensor,
+    return_all_hiddens: bool = False,
 ) -> dict[str, list[Tensor]]:
     x, lengths = self.subsample(src_tokens, src_lengths)
     frames, x = len(x), self.embed_scale * x.transpose(0, 1)
     padding, states = ~below(lengths, frames), []
-    within = (lengths > 0)[:, None] & below(lengths.amax(dim=0), frames)
+    extents = _extents(static, src_lengths, len(self.subsample.conv_layers))
+    within = (lengths > 0)[:, None] & below(extents, frames)
     if self.pos_enc_type == "abs":
         x = x + self.embed_positions(padding.int())
     x, offsets = self.dropout(self.linear(x)).float(), conformer.offsets(self, frames)
@@ -90,10 +103,10 @@ def rewrite(static: StaticModel) -> None:
     for subsampler in static.each(s2t_transformer.Conv1dSubsampler):
         if any(convolution.kernel_size[0] % 2 == 0 for convolution in subsampler.conv_layers):
             raise UsageError("--conv-kernel-sizes must be odd, or fairseq miscounts the frames")
-        override(subsampler, "forward", _subsample)
+        override(subsampler, "forward", functools.partial(_subsample, static))
     for encoder in static.each(s2t_transformer.S2TTransformerEncoder):
         override(encoder, "forward", functools.partial(_transformer, static))
     for encoder in static.each(s2t_conformer.S2TConformerEncoder):
-        override(encoder, "forward", _conformer)
+        override(encoder, "forward", functools.partial(_conformer, static))
         for layer in encoder.conformer_layers:
             conformer.rewrite(static, layer)

@@ -1,11 +1,14 @@
 """`fairseq-tpu prepare audio` and `fairseq-tpu transcribe`."""
 
 import argparse
+import sys
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from fairseq_tpu.arguments import positive
-from fairseq_tpu.errors import UsageError
+from fairseq_tpu.chips import count_tpu_chips
 
 
 def _audio(args: argparse.Namespace) -> None:
@@ -15,38 +18,19 @@ def _audio(args: argparse.Namespace) -> None:
 
 
 def _transcribe(args: argparse.Namespace) -> None:
-    """fairseq's own speech decoder needs flashlight, even to be greedy."""
-    import soundfile
-    import torch
-    from fairseq import checkpoint_utils
-    from fairseq.data.data_utils import post_process
-    from fairseq.models.wav2vec import Wav2VecCtc
+    from fairseq_tpu.families.speech.transcribing import transcribe
+    from fairseq_tpu.xla.devices import open_one_host
 
-    from fairseq_tpu.families.speech.backbone import backbone_of
-    from fairseq_tpu.families.speech.ctc import collapse
-
-    (model,), cfg, task = checkpoint_utils.load_model_ensemble_and_task([str(args.model)])
-    if not isinstance(model, Wav2VecCtc):
-        raise UsageError(f"{args.model} is no wav2vec_ctc model; fine-tune it first")
-    model.eval()
-    for path in args.audio:
-        try:
-            samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
-        except soundfile.LibsndfileError as error:
-            raise UsageError(f"{path} cannot be read: {error.error_string}") from None
-        if rate != cfg.task.sample_rate:
-            raise UsageError(
-                f"{path} is sampled at {rate} Hz; resample it to {cfg.task.sample_rate}"
-            )
-        source, letters = torch.from_numpy(samples.mean(axis=1))[None], []
-        if backbone_of(model.w2v_encoder.w2v_model).kept_frames(len(samples)) > 0:
-            if cfg.task.normalize:
-                source = torch.nn.functional.layer_norm(source, source.shape)
-            with torch.no_grad():
-                logits = model.get_logits(model(source=source, padding_mask=None))
-            letters = collapse(logits[:, 0].argmax(dim=-1), task.target_dictionary.bos())
-        text = post_process(task.target_dictionary.string(letters), cfg.criterion.post_process)
-        print(f"{path}\t{text}")
+    asked = args.tpu or args.bf16 or args.distributed_world_size
+    if asked and args.generate_on_host:
+        print("transcribing on the host, in fp32, because of --generate-on-host", file=sys.stderr)
+    devices = None
+    if (asked or count_tpu_chips()) and not args.generate_on_host:
+        devices = open_one_host(args.distributed_world_size, full_precision=not args.bf16)
+    texts = transcribe(args.model, args.audio, devices, args.bf16)
+    progress = tqdm(texts, total=len(args.audio), unit=" clips", delay=5, disable=None)
+    for path, text in zip(args.audio, progress, strict=True):
+        tqdm.write(f"{path}\t{text}")
 
 
 def add_parsers(commands: Any, kinds: Any) -> None:
@@ -66,8 +50,22 @@ def add_parsers(commands: Any, kinds: Any) -> None:
     )
     audio.set_defaults(run=_audio)
 
-    summary = "transcribe audio files with a fine-tuned wav2vec 2.0, greedily and on the CPU"
+    summary = "transcribe audio files with a fine-tuned wav2vec 2.0, greedily"
     parser = commands.add_parser("transcribe", help=summary, description=summary)
     parser.add_argument("model", type=Path, help="a checkpoint of recipes/wav2vec2_ctc.sh")
     parser.add_argument("audio", type=Path, nargs="+")
+    switches = {
+        "--tpu": "run on the devices, which is the default on a machine with TPU chips",
+        "--bf16": "run on the devices, in bf16",
+        "--generate-on-host": "run on the CPU, even with chips",
+    }
+    for name, text in switches.items():
+        parser.add_argument(name, action="store_true", help=text)
+    parser.add_argument(
+        "--distributed-world-size",
+        type=positive,
+        default=0,
+        metavar="N",
+        help="without chips, run on N virtual devices",
+    )
     parser.set_defaults(run=_transcribe)

@@ -25,7 +25,7 @@ LOGGED = ["ema_decay", "target_var", "pred_var"]
 DATA2VEC = (
     f'--task audio_pretraining --arch data2vec_audio --criterion model --log-keys "{LOGGED}" '
     f"{WAVEFORM} --lr 1e-2 --pos-conv-depth 2 --instance-norm-target-layer "
-    "--ema-decay 0.5 --ema-end-decay 0.9 --ema-anneal-end-step 10"
+    "--ema-decay 0.5 --ema-end-decay 0.9"
 )
 MODEL = {
     "conv_feature_layers": "[(8, 40, 20), (8, 20, 16)]",
@@ -100,7 +100,12 @@ def test_a_collapse_stops_the_run(clips):
 
 @pytest.mark.slow
 def test_each_replica_moves_its_teacher_before_each_batch(clips, tmp_path):
-    job = (clips, DATA2VEC, "--batch-size 2 --update-freq 2 --disable-validation")
+    # The decay moves towards its end by --max-update, which differs across the stop.
+    job = (
+        clips,
+        DATA2VEC,
+        "--ema-end-decay 0.5 --batch-size 2 --update-freq 2 --disable-validation",
+    )
     plugin = ["--user-dir", FOLDER, PLUGIN]
     ours, stock = assert_parity_across_a_stop(
         tmp_path, job, devices=2, stop=2, end=8, plugin=plugin

@@ -1,0 +1,122 @@
+"""Greedy CTC decoding of audio files. fairseq's own decoder needs flashlight even for that."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+import torch
+import torch.nn.functional as F
+from fairseq import checkpoint_utils
+from fairseq.data.data_utils import post_process
+from fairseq.models.wav2vec import Wav2VecCtc
+from torch import Tensor
+
+from fairseq_tpu.batching.padding import pad_to
+from fairseq_tpu.batching.search_shapes import on_grid
+from fairseq_tpu.errors import UsageError
+from fairseq_tpu.families.speech.backbone import backbone_of, frames_of, without_head
+from fairseq_tpu.families.speech.ctc import collapse, letter_scores
+from fairseq_tpu.generation.resident import Resident, rewritten, upload_by_rows
+from fairseq_tpu.xla.devices import Devices
+from fairseq_tpu.xla.program import Policy
+
+_FEWEST_SAMPLES = 2**16
+_TURNS_AHEAD = 32
+"""Clips are read this far ahead, so that those of one shape can share a turn."""
+
+
+def _check(path: Path, sample_rate: int) -> int:
+    """Returns its number of samples."""
+    try:
+        audio = soundfile.info(path)
+    except soundfile.LibsndfileError as error:
+        raise UsageError(f"{path} cannot be read: {error.error_string}") from None
+    if audio.samplerate != sample_rate:
+        raise UsageError(
+            f"{path} is sampled at {audio.samplerate} Hz; resample it to {sample_rate}"
+        )
+    return audio.frames
+
+
+def _read(path: Path, normalize: bool) -> Tensor:
+    try:
+        samples = torch.from_numpy(soundfile.read(path, dtype="float32", always_2d=True)[0])
+    except soundfile.LibsndfileError as error:
+        raise UsageError(f"{path} cannot be read: {error.error_string}") from None
+    clip = samples.mean(dim=1)
+    return F.layer_norm(clip, clip.shape) if normalize and len(clip) else clip
+
+
+def _on_host(model: Any, clips: Iterable[Tensor]) -> Iterator[Tensor]:
+    for clip in clips:
+        if backbone_of(without_head(model)).kept_frames(len(clip)) <= 0:
+            yield torch.zeros(0)
+            continue
+        with torch.no_grad():
+            logits = model.get_logits(model(source=clip[None], padding_mask=None))
+        yield logits[:, 0].argmax(dim=-1)
+
+
+class _OnDevices:
+    """One clip on each device, since a group norm would hear the padding of a batch."""
+
+    def __init__(self, model: Any, devices: Devices, bf16: bool, longest: int) -> None:
+        self._backbone, self._devices = backbone_of(without_head(model)), devices
+        self._model = Resident.upload(rewritten(model, bf16, self._room(longest)), devices)
+        self._program = Policy().program("transcription", self._trace, devices)
+        self._program.rechecks = False
+
+    def _room(self, samples: int) -> int:
+        return self._backbone.aligned(on_grid(max(samples, _FEWEST_SAMPLES)))
+
+    def _trace(self, state: list[Tensor], inputs: dict[str, Tensor]) -> list[Tensor]:
+        batch = {name: self._devices.enter(tensor, 0)[0] for name, tensor in inputs.items()}
+        with self._model.on_one_device(state, batch):
+            best = letter_scores(self._model.static, batch).argmax(dim=-1).int()
+        return [self._devices.leave(best)]
+
+    def _padded(self, clip: Tensor, room: int) -> dict[str, Any]:
+        frames = self._backbone.frames(np.array([len(clip)]), len(clip))
+        return {
+            "source": pad_to(clip.numpy()[None], (1, room), 0),
+            "padding_counts": frames_of(self._backbone.model, room) - frames.real,
+            "nsentences": 1,
+            **self._backbone.extents(len(clip), frames),
+        }
+
+    def _together(self, clips: Sequence[Tensor]) -> list[Tensor]:
+        devices, found = self._devices, [torch.zeros(0)] * len(clips)
+        kept = [self._backbone.kept_frames(len(clip)) for clip in clips]
+        waiting = sorted((n for n in range(len(clips)) if kept[n] > 0), key=lambda n: -kept[n])
+        for start in range(0, len(waiting), devices.count):
+            turn = waiting[start : start + devices.count]
+            room = self._room(max(len(clips[n]) for n in turn))
+            own = [self._padded(clips[n], room) for n in turn]
+            own += own[:1] * (devices.count - len(own))
+            inputs = upload_by_rows(devices, {k: np.stack([x[k] for x in own]) for k in own[0]})
+            (best,) = self._program(self._model.weights.all(), inputs)
+            for number, row in zip(turn, devices.download_rows(best), strict=False):
+                found[number] = row[: kept[number]]
+        return found
+
+    def __call__(self, clips: Iterator[Tensor]) -> Iterator[Tensor]:
+        while window := list(itertools.islice(clips, _TURNS_AHEAD * self._devices.count)):
+            yield from self._together(window)
+
+
+def transcribe(
+    checkpoint: Path, paths: Sequence[Path], devices: Devices | None, bf16: bool
+) -> Iterator[str]:
+    (model,), cfg, task = checkpoint_utils.load_model_ensemble_and_task([str(checkpoint)])
+    if not isinstance(model, Wav2VecCtc):
+        raise UsageError(f"{checkpoint} is no wav2vec_ctc model; fine-tune it first")
+    model.eval()
+    longest = max(_check(path, cfg.task.sample_rate) for path in paths)
+    clips, letters = (_read(path, cfg.task.normalize) for path in paths), task.target_dictionary
+    decode = _OnDevices(model, devices, bf16, longest) if devices else None
+    for best in decode(clips) if decode else _on_host(model, clips):
+        spelt = letters.string(collapse(best, letters.bos()))
+        yield post_process(spelt, cfg.criterion.post_process)

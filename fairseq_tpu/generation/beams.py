@@ -1,0 +1,151 @@
+"""The hypotheses of one device's sentences, and one step of the search on them."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fairseq_tpu.batching.padding import pad_to
+from fairseq_tpu.generation.choosing import best, draw, places, take
+from fairseq_tpu.generation.repeats import without_repeats
+from fairseq_tpu.generation.rules import NOTHING, Hypothesis, Rules, Sentence, hypothesis
+
+
+class Beams(NamedTuple):
+    """All but `step` are [sentence, hypothesis, ...]."""
+
+    step: Tensor
+    scores: Tensor
+    words: Tensor
+    """What the decoder reads at each step."""
+    sums: Tensor
+    """The score after each step."""
+    lineage: Tensor
+    """For each step, which hypothesis wrote this one's keys and values. Those never move."""
+    finished: Tensor
+    """Slots with the `words` and `sums` of those that have ended, in the order of their ending."""
+
+    def now(self) -> Tensor:
+        return places(self.words.size(-1), self.words) == self.step
+
+    def last_words(self) -> Tensor:
+        return torch.where(self.now(), self.words, 0).sum(dim=-1).int()
+
+    def with_this_step(self) -> "Beams":
+        own = places(self.words.size(1), self.words)[:, None]
+        return self._replace(lineage=torch.where(self.now(), own, self.lineage))
+
+
+def first_beams(rules: Rules, sentences: Sequence[Sentence], steps: int, devices: int) -> Beams:
+    """On the host, for all devices."""
+    shape = (len(sentences), rules.beam, steps)
+    words = torch.full(shape, NOTHING, dtype=torch.int32)
+    scores, lineage = torch.zeros(shape[:2]), words.clone()
+    words[..., 0] = torch.tensor([sentence.first_word for sentence in sentences])[:, None]
+    if not rules.sampling:
+        scores[:, 1:] = -math.inf
+    finished = torch.full((*shape[:2], 2, steps), float(NOTHING))
+    step = torch.zeros(devices, dtype=torch.int32)
+    return Beams(step, scores, words, torch.zeros(shape), lineage, finished)
+
+
+def conditions(rules: Rules, sentences: Sequence[Sentence], steps: int) -> dict[str, np.ndarray]:
+    """What each sentence must, or must not, write at each step, and its luck."""
+    columns = np.arange(steps)
+    last = np.array([rules.steps_for(sentence.width) - 1 for sentence in sentences])[:, None]
+    prefixes = np.stack([pad_to(own.prefix[:steps], (steps,), NOTHING) for own in sentences])
+    forced = np.where(prefixes == rules.pad, NOTHING, prefixes)
+    arrays = {
+        "forced": np.where(columns >= last, rules.end, forced).astype(np.int32),
+        "copied": (forced == rules.end) & (columns > 0) & (columns < last),
+        # fairseq waives --min-len while any sentence of the batch is within its prefix.
+        "unending": (columns < rules.min_len) & (prefixes == NOTHING),
+    }
+    if rules.sampling:  # Drawn here, so that a sentence that starts again draws the same.
+        luck = (np.random.default_rng(sentence.seed) for sentence in sentences)
+        arrays["draws"] = np.stack([x.random((steps, rules.beam, 2), np.float32) for x in luck])
+    return arrays
+
+
+def _allowed(
+    rules: Rules, beams: Beams, scores: Tensor, forced: Tensor, unending: Tensor
+) -> Tensor:
+    words = places(scores.size(-1), scores)
+    barred = (words == rules.pad) | (unending & (words == rules.end))
+    barred = barred | ((forced != NOTHING) & (words != forced))
+    if rules.unk_penalty:
+        scores = scores - torch.where(words == rules.unk, rules.unk_penalty, 0.0).float()
+    scores = torch.where(barred[:, None] | (scores != scores), -math.inf, scores)
+    if not rules.ngram:
+        return scores
+    flat = without_repeats(scores.flatten(0, 1), beams.words.flatten(0, 1), beams.step, rules.ngram)
+    return flat.view_as(scores)
+
+
+def _filling(first: Tensor | int, chosen: Tensor, slots: int) -> tuple[Tensor, Tensor]:
+    """The `chosen` go into slots from `first` on. Which slots they fill, and with which."""
+    goes_to = first + chosen.int().cumsum(dim=1, dtype=torch.int32) - 1
+    hits = chosen[:, None] & (goes_to[:, None] == places(slots, chosen)[:, None])
+    return hits.any(dim=-1), torch.where(hits, places(chosen.size(1), chosen), 0).sum(dim=-1).int()
+
+
+def _finish(beams: Beams, ends: Tensor, scores: Tensor, parents: Tensor) -> Tensor:
+    taken = (beams.finished[:, :, 0, 0] >= 0).sum(dim=1, keepdim=True).int()
+    filled, chosen = _filling(taken, ends, ends.size(1))
+    parents = take(parents, chosen)
+    sums = torch.where(beams.now(), take(scores, chosen)[..., None], take(beams.sums, parents))
+    ended = torch.stack([take(beams.words, parents).float(), sums], dim=2)
+    return torch.where(filled[..., None, None], ended, beams.finished)
+
+
+def advance(rules: Rules, beams: Beams, scores: Tensor, given: dict[str, Tensor]) -> Beams:
+    """`scores` are the log-probabilities of each hypothesis's next word."""
+    beam, step = rules.beam, beams.step
+    forced, unending = (given[name].index_select(1, step) for name in ("forced", "unending"))
+    scores = _allowed(rules, beams, scores, forced, unending)
+    if rules.sampling:
+        draws = given["draws"].index_select(1, step).reshape(-1, 2)
+        drawn = draw(scores.flatten(0, 1), draws, rules.top_k, rules.top_p)
+        totals, words = (x.view_as(beams.scores) for x in drawn)
+        totals, parents = totals + beams.scores, places(beam, scores).expand_as(words)
+    else:
+        totals, parents, words = best(scores + beams.scores[..., None], 2 * beam)
+        # fairseq copies the one hypothesis of a prefix that ends into every slot.
+        copies = given["copied"].index_select(1, step) & (places(2 * beam, step) < beam)
+        totals, parents, words = (
+            torch.where(copies, x[:, :1], x) for x in (totals, parents, words)
+        )
+    ends = (words == rules.end) & (totals > -math.inf)
+    finished = _finish(beams, ends[:, :beam], totals, parents)
+    if rules.sampling:
+        totals = torch.where(ends, -math.inf, totals)
+    else:
+        _, going_on = _filling(0, ~ends, beam)
+        totals, parents, words = (take(x, going_on) for x in (totals, parents, words))
+    following = places(beams.words.size(-1), words) == beams.step + 1
+    return Beams(
+        beams.step + 1,
+        totals,
+        torch.where(following, words[..., None], take(beams.words, parents)),
+        torch.where(beams.now(), totals[..., None], take(beams.sums, parents)),
+        take(beams.lineage, parents),
+        finished,
+    )
+
+
+def are_full(finished: np.ndarray) -> np.ndarray:
+    return finished[:, -1, 0, 0] >= 0
+
+
+def hypotheses(rules: Rules, finished: np.ndarray) -> list[Hypothesis]:
+    """From one sentence's slots, with the best first."""
+    found = []
+    for words, sums in finished:
+        if length := int((words >= 0).sum()):
+            score = sums[length - 1] / np.float32(length**rules.length_penalty)
+            scores = np.diff(sums[:length], prepend=np.float32(0))
+            found.append((np.append(words[1:length], rules.end), scores, score))
+    return [hypothesis(*own) for own in sorted(found, key=lambda own: -own[2])]

@@ -1,0 +1,87 @@
+"""`--score-reference`: one graph for each shape."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fairseq_tpu.batching.padding import pad_to
+from fairseq_tpu.batching.search_shapes import SearchShape, SearchShapes, on_grid
+from fairseq_tpu.criterions.cross_entropy import net_input
+from fairseq_tpu.generation.choosing import places
+from fairseq_tpu.generation.decoder import log_probabilities
+from fairseq_tpu.generation.resident import each_with_its_state, states_of, upload_by_rows
+from fairseq_tpu.generation.rules import Hypothesis, hypothesis
+from fairseq_tpu.generation.work import Work, of_ensemble, padded_sources
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """One row of a stock batch, with its padding."""
+
+    source: np.ndarray
+    length: int
+    target: np.ndarray
+    before: np.ndarray | None
+    """What the decoder reads. A language model reads the source."""
+
+
+def references(sample: Any) -> list[Reference]:
+    inputs = {name: tensor.numpy() for name, tensor in sample["net_input"].items()}
+    sources, lengths = inputs["src_tokens"], inputs["src_lengths"].tolist()
+    before = inputs.get("prev_output_tokens", [None] * len(sources))
+    rows = zip(sources, lengths, sample["target"].numpy(), before, strict=True)
+    return [Reference(*row) for row in rows]
+
+
+class Scoring:
+    def __init__(self, work: Work, pad: int) -> None:
+        self.work, self._pad = work, pad
+        self._shapes = SearchShapes(work.limits, work.devices.count)
+        self._score = work.policy.program("scoring", self._trace, work.devices)
+        self._score.rechecks = False
+
+    def __call__(
+        self, rows: Sequence[Reference], expected: int | None = None
+    ) -> list[list[Hypothesis]]:
+        work, found = self.work, {}
+        sources, targets = np.array([(on_grid(len(x.source)), len(x.target)) for x in rows]).T
+        for source in np.unique(sources).tolist():
+            (own,) = np.nonzero(sources == source)
+            shape = self._shapes.holding(source, on_grid(targets[own].max()), expected or len(own))
+            logger.info("scoring %d sentences in %s", len(own), shape)
+            for turn in work.turns(shape, own):
+                inputs = upload_by_rows(work.devices, self._padded([rows[n] for n in turn], shape))
+                (scores,) = self._score(states_of(work.models), inputs)
+                found |= dict(zip(turn.tolist(), work.read(scores), strict=True))
+        return [[self._hypothesis(row, found[number])] for number, row in enumerate(rows)]
+
+    def _hypothesis(self, row: Reference, scores: np.ndarray) -> Hypothesis:
+        words = row.target[row.target != self._pad]
+        return hypothesis(words, scores[: len(words)], scores[: len(words)].mean())
+
+    def _padded(self, rows: list[Reference], shape: SearchShape) -> dict[str, np.ndarray]:
+        def stacked(values: Any) -> np.ndarray:
+            return np.stack([pad_to(own, (shape.steps,), self._pad) for own in values])
+
+        sources, lengths = [row.source for row in rows], [row.length for row in rows]
+        arrays = padded_sources(sources, lengths, shape.source, self._pad)
+        if rows[0].before is not None:
+            arrays["prev_output_tokens"] = stacked(row.before for row in rows)
+        return arrays | {"target": stacked(row.target for row in rows)}
+
+    def _trace(self, state: list[Tensor], inputs: dict[str, Tensor]) -> list[Tensor]:
+        devices, scores = self.work.devices, []
+        own = {name: devices.enter(tensor, 0) for name, tensor in inputs.items()}
+        for model, weights in each_with_its_state(self.work.models, iter(state)):
+            with model.on_one_device(weights, own) as root:
+                of_all = log_probabilities(model.static, root(**net_input(own))[0])
+            wanted = own["target"][..., None] == places(of_all.size(-1), of_all)
+            scores.append(torch.where(wanted, of_all, 0.0).sum(dim=-1))
+        return [devices.leave(of_ensemble(scores))]

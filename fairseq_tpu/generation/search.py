@@ -1,0 +1,141 @@
+"""Decode sentences on all devices. Each shape has two graphs: its start, and one step."""
+
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fairseq_tpu.batching.search_shapes import STEPS_PER_READ, SearchShape, SearchShapes
+from fairseq_tpu.generation import beams as beaming
+from fairseq_tpu.generation import decoder
+from fairseq_tpu.generation.beams import Beams
+from fairseq_tpu.generation.resident import each_with_its_state, states_of, upload_by_rows
+from fairseq_tpu.generation.rules import Hypothesis, Rules, Sentence
+from fairseq_tpu.generation.work import Work, of_ensemble, padded_sources
+
+logger = logging.getLogger(__name__)
+
+START, STEP = "encoding", "decoding"
+"""The names of the graphs."""
+
+
+class Search:
+    def __init__(self, work: Work, rules: Rules) -> None:
+        self.work, self.rules, self._devices = work, rules, work.devices
+        self._shapes = SearchShapes(work.limits, work.devices.count, rules.beam)
+        self._start = work.policy.program(START, self._trace_start, work.devices)
+        self._step = work.policy.program(STEP, self._trace_step, work.devices)
+        # The models are ones that we know, and no Python value of theirs changes.
+        self._start.rechecks = self._step.rechecks = False
+        self._compiled: set[SearchShape] = set()
+
+    def _assign(
+        self, sentences: Sequence[Sentence], expected: int | None
+    ) -> tuple[dict[SearchShape, np.ndarray], SearchShape | None]:
+        lengths, widths = np.array([(len(own.source), own.width) for own in sentences]).T
+        rules = self.rules
+        return self._shapes.assign(lengths, widths, rules.steps_for, rules.min_len, expected)
+
+    def shapes_for(
+        self, sentences: Sequence[Sentence], expected: int | None = None
+    ) -> list[SearchShape]:
+        first, last = self._assign(sentences, expected)
+        return sorted({*first, *filter(None, [last])})
+
+    def rehearse(self, sentences: Sequence[Sentence], shape: SearchShape) -> Beams:
+        """One step, on the shortest of the sentences."""
+        shortest = min(sentences, key=lambda sentence: len(sentence.source))
+        return next(self._steps([shortest] * (shape.rows * self._devices.count), shape))
+
+    def compile(self, sentences: Sequence[Sentence], expected: int | None = None) -> None:
+        """Every shape that they may need, whatever the model goes on to write."""
+        for shape in self.shapes_for(sentences, expected):
+            if shape not in self._compiled:
+                logger.info("compiling generation for %s", shape)
+                finished = self.rehearse(sentences, shape).finished
+                if self._devices.hosts > 1:  # There, reading takes a graph too.
+                    self.work.read(finished)
+                self._compiled.add(shape)
+
+    def __call__(
+        self, sentences: Sequence[Sentence], expected: int | None = None
+    ) -> list[list[Hypothesis]]:
+        """For `expected`, see `SearchShapes.assign`."""
+        self.compile(sentences, expected)
+        first, last = self._assign(sentences, expected)
+        found: dict[int, list[Hypothesis]] = {}
+        for shape, examples in first.items():
+            found |= self._decode(sentences, shape, examples)
+        if last is not None:
+            left = [n for examples in first.values() for n in examples.tolist() if n not in found]
+            found |= self._decode(sentences, last, np.array(left, int))
+        return [found[example] for example in range(len(sentences))]
+
+    def _decode(
+        self, sentences: Sequence[Sentence], shape: SearchShape, examples: np.ndarray
+    ) -> dict[int, list[Hypothesis]]:
+        """Those that come to an end in this shape."""
+        rules, found = self.rules, {}
+        for turn in self.work.turns(shape, examples):
+            own = [sentences[example] for example in turn]
+            most = np.array([rules.steps_for(sentence.width) for sentence in own])
+            for steps, beams in enumerate(self._steps(own, shape), 1):
+                self.work.steps += 1
+                if steps % STEPS_PER_READ == 0:
+                    finished = self.work.read(beams.finished)
+                    if (done := beaming.are_full(finished) | (most <= steps)).all():
+                        break
+            rows = {int(turn[row]): row for row in np.flatnonzero(done)}
+            for example, row in rows.items():
+                found[example] = beaming.hypotheses(rules, finished[row])
+        return found
+
+    def _steps(self, sentences: Sequence[Sentence], shape: SearchShape) -> Iterator[Beams]:
+        devices, rules, self._shape = self._devices, self.rules, shape
+        weights = states_of(self.work.models)
+        sources, lengths = [own.source for own in sentences], [own.length for own in sentences]
+        inputs = upload_by_rows(devices, padded_sources(sources, lengths, shape.source, rules.pad))
+        started = self._start(weights, inputs, variant=shape)
+        devices.note_splits(started, 0)
+        size = sum(decoder.memory_size(model.static.root) for model in self.work.models)
+        kept, caches = weights + started[:size], started[size:]
+        given = upload_by_rows(devices, beaming.conditions(rules, sentences, shape.steps))
+        beams = beaming.first_beams(rules, sentences, shape.steps, devices.count)
+        state = devices.upload(beams, [0] * len(beams)) + caches
+        for _ in range(shape.steps):
+            state = self._step(kept, given, used_up=state, variant=shape)
+            yield Beams(*state[: len(beams)])
+
+    def _trace_start(self, state: list[Tensor], inputs: dict[str, Tensor]) -> list[Tensor]:
+        devices, shape = self._devices, self._shape
+        own = {name: devices.enter(tensor, 0) for name, tensor in inputs.items()}
+        memory, caches = [], []
+        for model, weights in each_with_its_state(self.work.models, iter(state)):
+            with model.on_one_device(weights, own) as root:
+                memory += decoder.encode(model.static, own)
+            for size in decoder.cache_shapes(root, shape.rows, self.rules.beam, shape.steps):
+                like = {"dtype": model.static.settings.dtype, "device": devices.device}
+                caches.append(torch.zeros(size, **like))
+        return [devices.leave(tensor) for tensor in memory + caches]
+
+    def _trace_step(self, state: list[Tensor], inputs: dict[str, Tensor]) -> list[Tensor]:
+        devices, rules, rest = self._devices, self.rules, iter(state)
+        models = each_with_its_state(self.work.models, rest)
+
+        def own(count: int) -> list[Tensor]:
+            return [devices.enter(tensor, 0) for tensor in itertools.islice(rest, count)]
+
+        memories = [own(decoder.memory_size(model.static.root)) for model, _ in models]
+        beams, scores, caches = Beams(*own(len(Beams._fields))).with_this_step(), [], []
+        for (model, weights), memory in zip(models, memories, strict=True):
+            with model.on_one_device(weights, {}) as root:
+                old = own(2 * len(root.decoder.layers))
+                its, new = decoder.decode(model.static, beams, memory, old, rules.temperature)
+            scores.append(its)
+            caches += new
+        given = {name: devices.enter(tensor, 0) for name, tensor in inputs.items()}
+        beams = beaming.advance(rules, beams, of_ensemble(scores), given)
+        return [devices.leave(tensor) for tensor in (*beams, *caches)]

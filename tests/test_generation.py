@@ -1,0 +1,173 @@
+"""fairseq-generate, fairseq-interactive and --eval-bleu on the devices."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from support.commands import PLUGIN, run, train, words, xla
+from support.generation import assert_generates_as_stock, assert_same_output, counts_of
+from support.jobs import BART, FCONV, LM, SMOOTHED, TRANSLATION
+
+from fairseq_tpu.chips import parse_topology
+from fairseq_tpu.planning import processes, report
+
+pytestmark = pytest.mark.slow
+BRIEF = "--cpu --max-tokens 512 --num-workers 0 --dropout 0 --disable-validation --log-interval 99"
+FEW = "--batch-size 4 --max-len-b 20 --num-workers 0"
+
+
+def trained(folder, *job, updates=40):
+    train(*job, BRIEF, f"--max-update {updates} --save-dir", folder, plugin="")
+    return folder / "checkpoint_last.pt"
+
+
+@pytest.fixture(scope="module")
+def model(pairs, tmp_path_factory):
+    job = (pairs, TRANSLATION, "--decoder-layers 2 --lr 2e-2")
+    return trained(tmp_path_factory.mktemp("translator"), *job, updates=150)
+
+
+def test_defaults_on_eight_devices_in_two_graphs_for_each_shape(pairs, model):
+    job = (pairs, "--gen-subset valid --nbest 5 --path", model)
+    ours = assert_generates_as_stock(*job, devices=8)
+    counts = counts_of(ours)
+    assert counts["sentences"] == 40 and counts["reads"] * 8 <= counts["steps"]
+    assert counts["graphs"] == 2 * ours.output.count("compiling generation for")
+    assert ours.output.count("Metric: CompileTime") == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--beam 3 --nbest 3 --lenpen 2 --min-len 6 --temperature 1.3 --unkpen -9 --prefix-size 2",
+        "--beam 1 --unnormalized --max-len-a 0.5 --max-len-b 1",
+        "--score-reference",
+    ],
+)
+def test_options_and_ensembles(pairs, model, options):
+    both = model.with_name("checkpoint1.pt")
+    assert_generates_as_stock(pairs, FEW, options, "--path", f"{model}:{both}")
+
+
+def test_sentences_that_outgrow_the_short_cache_start_again(pairs, model):
+    """With this bonus for <unk>, none ends before it must."""
+    job = (pairs, "--gen-subset valid --beam 1 --max-len-b 100 --unkpen -30 --path", model)
+    ours = assert_generates_as_stock(*job, devices=1)
+    assert re.search(r"compiling generation for \d+x16/32", ours.output)
+    assert len(re.search(r"^P-\d+\t(.*)", ours.output, re.M)[1].split()) == 101
+
+
+def test_no_ngram_repeats_on_the_devices_or_the_host(pairs, model):
+    job = (pairs, FEW, "--min-len 15 --no-repeat-ngram-size 2 --path", model)
+    ours = assert_generates_as_stock(*job, stock=PLUGIN)
+    assert "fairseq 0.12.2 blocks none" in ours.output
+    for line in re.findall(r"^H-\d+\t\S+\t(.*)", ours.output, re.M):
+        pairs_of_words = list(zip(line.split(), line.split()[1:], strict=False))
+        assert len(set(pairs_of_words)) == len(pairs_of_words) >= 14
+
+
+def test_sampling_follows_the_seed_and_not_the_devices(pairs, model):
+    job = (pairs, FEW, "--sampling --sampling-topp 0.8 --beam 3 --nbest 3 --path", model, PLUGIN)
+    one, two = (run("generate", *job, xla(n), "--metrics-debug") for n in (1, 2))
+    assert_same_output(one, two)
+    assert not two.host_operations()
+    assert len(set(re.findall(r"^H-.*", one.output, re.M))) > 12
+
+
+def test_bf16(pairs, model):
+    job = (pairs, FEW, "--score-reference --path", model, PLUGIN)
+    runs = run("generate", *job, xla(2), "--fp16"), run("generate", *job)
+    ours, exact = (np.array(re.findall(r"^H-\d+\t(\S+)", x.output, re.M), float) for x in runs)
+    assert 1e-5 < np.abs(ours - exact).max() < 0.1
+    searched = run("generate", pairs, FEW, "--path", model, xla(2), "--bf16 --metrics-debug")
+    assert searched.output.count("\nH-") == 6 and not searched.host_operations()
+
+
+def test_interactive(pairs, model, text):
+    pieces = ["--bpe sentencepiece --sentencepiece-model", pairs / "sentencepiece.model"]
+    job = (pairs, pieces, "--buffer-size 4 --batch-size 2 --max-len-b 20 --input", text / "test.en")
+    assert_generates_as_stock(*job, "--path", model, command="interactive")
+
+
+def test_mbart_ends_with_the_language_tag(pairs, tmp_path):
+    task = "--task translation_from_pretrained_bart --langs en,es"
+    model = trained(tmp_path, pairs, task, BART, SMOOTHED, "--lr 2e-2")
+    assert_generates_as_stock(pairs, task, FEW, "--path", model)
+
+
+def test_a_language_model_goes_on_from_prompts(monolingual, text, tmp_path):
+    adaptive = "--adaptive-softmax-cutoff 100 --criterion adaptive_loss --ddp-backend legacy_ddp"
+    model = trained(tmp_path, monolingual, LM, adaptive, "--sample-break-mode eos")
+    (prompts := tmp_path / "prompts").write_text("el\nla casa es\n\nun perro\n")
+    pieces = ["--bpe sentencepiece --sentencepiece-model", monolingual / "sentencepiece.model"]
+    job = (monolingual, "--task language_modeling --temperature 0.9", pieces, FEW, "--path", model)
+    assert_generates_as_stock(*job, "--buffer-size 4 --input", prompts, command="interactive")
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--generate-on-host", "--generate-on-host"),
+        ("--beam 4 --diverse-beam-groups 2", "DiverseBeamSearch"),
+        ("--print-alignment", "SequenceGeneratorWithAlignment"),
+        ("--retain-dropout", "--retain-dropout"),
+    ],
+)
+def test_other_searches_run_on_the_host(pairs, model, flags, reason):
+    ours = run("generate", pairs, FEW, flags, "--path", model, PLUGIN, "--tpu")
+    assert f"runs on the host, in fp32, because of {reason}" in ours.output
+    assert ours.output.count("\nH-") == 6 and "running on XLA" not in ours.output
+
+
+def test_other_models_run_on_the_host(pairs, tmp_path):
+    job = (pairs, FEW, "--path", trained(tmp_path, pairs, FCONV, updates=1))
+    ours = run("generate", *job, PLUGIN, "--tpu")
+    assert "runs on the host" in ours.output
+    assert_same_output(ours, run("generate", *job))
+
+
+def test_an_impossible_length_is_an_error(pairs, model):
+    failed = run("generate", pairs, FEW, "--min-len 30 --path", model, "--tpu", fails=True)
+    assert "error: --min-len is 30" in failed.output and "Traceback" not in failed.output
+
+
+BLEU = (
+    "--eval-bleu --eval-bleu-args '"
+    + json.dumps({"beam": 2, "max_len_a": 0.5, "max_len_b": 2})
+    + "'"
+)
+
+
+@pytest.mark.parametrize(
+    "ours", [xla(8), f"{xla(2)} --pack --ddp-backend fully_sharded", "--cpu --emulate-replicas 2"]
+)
+def test_bleu_is_that_of_fairseq_without_the_plugin(pairs, model, ours):
+    """Each update holds all the data. Most hypotheses are cut off by their stock batch's width."""
+    job = (
+        pairs,
+        TRANSLATION,
+        "--decoder-layers 2 --lr 1e-3 --dropout 0 --train-subset test",
+        BLEU,
+    )
+    job += ("--max-update 2 --max-tokens 4000 --max-tokens-valid 128 --no-save --num-workers 0",)
+    job += ("--finetune-from-model", model)
+    stock = train(*job, "--cpu", plugin="").values("valid", "bleu").tolist()
+    result = train(*job, ours, "--num-batch-buckets 1")
+    assert result.values("valid", "bleu").tolist() == stock and 0 < stock[0] != stock[1]
+    assert "--cpu" in ours or (result.graphs()[1] == 0 and "on the host" not in result.output)
+
+
+def test_plan_counts_the_memory_of_generation(pairs, tmp_path, monkeypatch):
+    def compiled(graph, topology):
+        return {"temporary_bytes": 2**40 * graph["name"].startswith("decoding")}
+
+    monkeypatch.setattr(processes, "compile_graph", compiled)
+    job = words(pairs, TRANSLATION, BLEU, PLUGIN, "--batch-size 4 --num-batch-buckets 1")
+    planned = report.plan(job, parse_topology("v5e-8"), tmp_path)
+    assert [graph["name"].split()[0] for graph in planned["graphs"][-2:]] == [
+        "encoding",
+        "decoding",
+    ]
+    assert planned["graphs"][-1]["other_bytes"] > planned["optimizer_bytes"]
+    assert not planned["fits"] and "--eval-bleu-args" in planned["advice"][1]

@@ -1,0 +1,156 @@
+"""The search's rules against fairseq's generator, on a model that is a table; and its shapes."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from fairseq import search
+from fairseq.data import Dictionary
+from fairseq.models import BaseFairseqModel
+from fairseq.sequence_generator import SequenceGenerator
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fairseq_tpu.batching.search_shapes import STEPS_PER_READ, SearchShapes
+from fairseq_tpu.batching.shapes import Limits
+from fairseq_tpu.generation import beams as beaming
+from fairseq_tpu.generation.choosing import best, draw
+from fairseq_tpu.generation.rules import Rules
+
+WORDS, PAD, END = 140, 1, 2
+SAMPLE = {"net_input": {"src_tokens": torch.full((3, 6), 7), "src_lengths": torch.full((3,), 6)}}
+
+
+class Table(BaseFairseqModel):
+    """Its scores depend on the last two words and the step. A few words are likely."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.tables = torch.randn(3, WORDS, WORDS, generator=torch.Generator().manual_seed(seed))
+        self.tables[0, :, [END, 3, 5, 130]] += 4
+
+    def forward(self, tokens):
+        last, before = tokens[:, -1], tokens[:, -2:][:, 0]
+        logits = self.tables[0, last] + self.tables[1, before] + self.tables[2, tokens.size(1)]
+        return logits[:, None], None
+
+    def get_normalized_probs(self, output, log_probs, sample):
+        return output[0].log_softmax(dim=-1)
+
+
+def stock_generator(model, sampling=None, **options):
+    words = Dictionary()
+    for number in range(WORDS - len(words)):
+        words.add_symbol(str(number))
+    strategy = sampling and search.Sampling(words, *sampling)
+    generator = SequenceGenerator([model], words, search_strategy=strategy, **options)
+    if blocker := generator.repeat_ngram_blocker:  # It must not see the padding after the words.
+        blocker.register_forward_pre_hook(lambda _, x: (x[0][:, : x[4] + 1], *x[1:]))
+    return generator
+
+
+def our_search(generator, model, sample, prefix=None):
+    rules = Rules.of(generator)
+    sentences, steps = rules.sentences(sample, prefix, None), rules.steps_for(6) + 2
+    beams = beaming.first_beams(rules, sentences, steps, devices=1)
+    given = beaming.conditions(rules, sentences, steps)
+    for step in range(steps):
+        logits = model(beams.words.flatten(0, 1)[:, : step + 1].long())[0] / rules.temperature
+        scores = logits.log_softmax(dim=-1).view(len(sentences), rules.beam, -1)
+        beams = beaming.advance(
+            rules, beams, scores, {k: torch.tensor(x) for k, x in given.items()}
+        )
+    return [beaming.hypotheses(rules, own) for own in beams.finished.numpy()]
+
+
+OPTIONS = st.fixed_dictionaries(
+    {
+        "beam_size": st.integers(1, 5),
+        "max_len_a": st.sampled_from([0, 0.5]),
+        "max_len_b": st.integers(5, 9),
+        "min_len": st.integers(0, 5),
+        "normalize_scores": st.booleans(),
+        "len_penalty": st.sampled_from([0.5, 1, 2]),
+        "unk_penalty": st.sampled_from([0, 3, -1]),
+        "temperature": st.sampled_from([0.6, 1]),
+        "no_repeat_ngram_size": st.sampled_from([0, 2, 3]),
+    }
+)
+PREFIXES = [None, [[9], [10], [11]], [[9, 12, 13], [10, PAD, PAD], [11, END, PAD]]]
+
+
+@settings(max_examples=120)
+@given(st.integers(0, 999), OPTIONS, st.sampled_from(PREFIXES))
+def test_every_hypothesis_is_stocks(seed, options, prefix):
+    generator = stock_generator(model := Table(seed), **options)
+    prefix = prefix and torch.tensor(prefix)
+    expected = generator.generate([model], SAMPLE, prefix_tokens=prefix)
+    for ours, stock in zip(our_search(generator, model, SAMPLE, prefix), expected, strict=True):
+        assert [x["tokens"].tolist() for x in ours] == [x["tokens"].tolist() for x in stock]
+        for name in ("score", "positional_scores"):
+            torch.testing.assert_close([x[name] for x in ours], [x[name] for x in stock])
+
+
+@pytest.mark.parametrize("sampling", [(-1, -1), (3, -1), (-1, 0.6), (2, 0.9)])
+def test_samples_have_stocks_distribution_and_scores(sampling):
+    torch.manual_seed(0)
+    generator = stock_generator(model := Table(1), sampling, beam_size=4, max_len_b=2)
+    many = {"net_input": {k: x[[0] * 1000] for k, x in SAMPLE["net_input"].items()}}
+    sides = our_search(generator, model, many), generator.generate([model], many)
+    ours, stock = ([(*x["tokens"].tolist(),) for own in side for x in own] for side in sides)
+    assert len(ours) == len(stock) == 4000
+    counts = Counter(ours), Counter(stock)
+    for words in {*ours, *stock}:
+        mine, its = (own[words] for own in counts)
+        assert abs(mine - its) <= 4 * np.sqrt(mine + its), words
+    scores = [{(*x["tokens"].tolist(),): x["score"] for own in side for x in own} for side in sides]
+    for words in scores[0].keys() & scores[1].keys():
+        torch.testing.assert_close(scores[0][words], scores[1][words])
+
+
+def test_a_sentence_that_starts_again_draws_the_same():
+    rules = Rules.of(stock_generator(Table(0), (-1, -1), beam_size=2))
+    first, second = rules.sentences(SAMPLE, None, None)[:2]
+    short = beaming.conditions(rules, [first, second], 8)["draws"]
+    long = beaming.conditions(rules, [replace(second, width=9)], 40)["draws"]
+    assert (short[1] == long[0, :8]).all() and (short[0] != short[1]).all()
+
+
+@given(st.integers(1, 700), st.integers(1, 4), st.integers(1, 12))
+def test_the_best_by_blocks_are_the_best(words, beam, count):
+    scores = torch.randn(2, beam, words, generator=torch.Generator().manual_seed(words))
+    top, parents, chosen = (x[:, : beam * words] for x in best(scores, count))
+    assert top.equal(scores.flatten(1).topk(min(count, beam * words)).values)
+    assert top.equal(scores[torch.arange(2)[:, None], parents, chosen])
+
+
+@pytest.mark.parametrize("luck", [0.0, 1 - 2**-24])
+def test_no_draw_lands_on_a_barred_word(luck):
+    scores = torch.full((1, 400), -torch.inf)
+    scores[0, [200, 201]] = -300.0
+    assert draw(scores, torch.full((1, 2), luck), -1, -1)[1].item() in (200, 201)
+
+
+@given(
+    st.lists(st.lists(st.integers(1, 300), min_size=1, max_size=60), min_size=1, max_size=3),
+    st.sampled_from([Limits(12000), Limits(max_rows=5), Limits(100, 3)]),
+    st.sampled_from([1, 8]),
+    st.sampled_from([(0, 200), (1.2, 10), (0, 3)]),
+    st.sampled_from([None, 1, 5000]),
+)
+def test_every_sentence_has_a_shape_in_which_it_can_end(windows, limits, devices, bound, expected):
+    def steps_for(width):
+        return int(bound[0] * width + bound[1]) + 1
+
+    shapes = SearchShapes(limits, devices, beam=5)
+    for lengths in map(np.array, windows):
+        widths = np.maximum(lengths, np.roll(lengths, 1))
+        first, last = shapes.assign(lengths, widths, steps_for, 1, expected)
+        assert sorted(np.concatenate(list(first.values()))) == list(range(len(lengths)))
+        for shape, own in first.items():
+            assert shape.source >= lengths[own].max() and shape.steps % STEPS_PER_READ == 0
+            assert 1 <= shape.rows <= limits.rows_for(shape.source)
+            if shape.steps < steps_for(widths[own].max()):
+                assert last.steps >= steps_for(widths[own].max()) and last.source >= shape.source
