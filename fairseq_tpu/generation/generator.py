@@ -126,8 +126,9 @@ class OnDevices:
         """What each of those runs of a task's `inference_step` asks of the generator."""
         calls: list[_Call] = []
 
-        def note(models: Any, sample: Any, **options: Any) -> None:
+        def note(models: Any, sample: Any, **options: Any) -> Answer:
             calls.extend([_Call(sample, **options)] * self.can_take(sample))
+            return []
 
         with replaced(self._stock, "generate", note):
             for step in steps:
