@@ -43,6 +43,17 @@ class Refusal(SystemExit):
 
 
 @contextlib.contextmanager
+def needing_hub() -> Iterator[None]:
+    """Around the import of one of Hugging Face's libraries."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"this needs {error.name}; install the `hub` extra, as with `make install EXTRAS=hub`"
+        ) from None
+
+
+@contextlib.contextmanager
 def without_traceback() -> Iterator[None]:
     """Within one of fairseq's commands."""
     try:

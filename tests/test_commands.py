@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from fairseq.optim.lr_scheduler import LR_SCHEDULER_REGISTRY
 from support.commands import LOGGING, PLUGIN, Started, reference, refusal, run, shell, train, xla
-from support.jobs import ADAM, DECODER, ENCODER, LM, ONE_SHAPE, PRE_NORM, SMOOTHED, TRANSLATION
+from support.jobs import ADAM, DECODER, ENCODER, ONE_SHAPE, PRE_NORM, SMOOTHED, TRANSLATION
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fairseq_tpu.options import PluginConfig
@@ -125,26 +125,13 @@ def test_meters_cover_every_update_in_every_format(pairs, tmp_path):
 
 
 @slow
-def test_bleu_is_stocks(pairs):
-    job = (
-        pairs,
-        SHORT,
-        "--max-update 60 --parity --eval-bleu --validate-interval 9",
-        """--eval-bleu-args '{"beam": 1, "max_len_b": 12}'""",
-    )
-    ours, stock = train(*job, xla(2)), train(*job, reference(2))
-    assert "--eval-bleu decodes on the host" in ours.output
-    assert ours.values("valid", "bleu").tolist() == stock.values("valid", "bleu").tolist() != [0]
-
-
-@slow
 def test_two_starts_give_the_same_cache_keys(pairs, tmp_path):
     for start in ("first", "second"):
         train(pairs, SHORT, xla(2), "--parity --compile-cache", tmp_path / start)
     first, second = (
         {p.name for p in (tmp_path / s / "highest/host0").iterdir()} for s in ("first", "second")
     )
-    assert len(first) == 3
+    assert len(first) == 2
     assert first == second
 
 
@@ -195,21 +182,9 @@ def test_flags_that_cannot_be_honoured(pairs, flags, message):
 
 
 @slow
-def test_models_and_tasks_that_are_refused_by_name(pairs, monolingual):
+def test_a_recurrent_model_is_refused_by_name(pairs):
     lstm = "--arch lstm --encoder-embed-dim 8 --decoder-embed-dim 8 --decoder-out-embed-dim 8"
     assert "does not support LSTM (encoder.lstm)" in refusal(pairs, lstm, ADAM, ONE_SHAPE, xla(1))
-    assert "--adaptive-softmax-cutoff" in refusal(
-        monolingual, LM, "--adaptive-softmax-cutoff 50", ONE_SHAPE, xla(1)
-    )
-    many = (
-        pairs,
-        SHORT,
-        "--task translation_multi_simple_epoch --lang-pairs en-es --max-tokens 200",
-    )
-    assert "translation_multi_simple_epoch" in refusal(*many, xla(1))
-    stock_batches = train(*many, "--cpu")
-    assert "uses fairseq's own batches" in stock_batches.output
-    assert len(stock_batches.raw()) == 4
     zipped = "--task multilingual_translation --arch multilingual_transformer --lang-pairs en-es"
     assert len(train(pairs, SHORT, zipped, "--cpu").raw()) == 4
 

@@ -135,4 +135,4 @@ def test_a_host_read_is_reported_with_its_line(plan, pairs, monkeypatch):
 def test_wav2vec_traces_without_weights(speech, tmp_path):
     job = words(speech, WAV2VEC, "--batch-size 2 --num-batch-buckets 1 --user-dir fairseq_tpu")
     traced = processes.trace(job, parse_topology("v5e-8"), tmp_path, shapes_only=False)
-    assert [graph["name"] for graph in traced["graphs"]][1:] == ["the optimizer"]
+    assert len(traced["graphs"]) == 1

@@ -141,7 +141,7 @@ def test_a_second_run_stops_and_a_killed_one_blocks_nothing(job, tmp_path):
     ],
 )
 def test_a_failing_loader_loses_no_update(job, whole, tmp_path, side, fault, flags, message):
-    job = (job[0], JOB, "--disable-validation --update-freq 2 --save-dir", tmp_path)
+    job = (job[0], JOB, "--disable-validation --update-freq 2 --max-update 40 --save-dir", tmp_path)
     env = {"WORKER": fault}
     started = Started("train", FAULTY, LOGGING, *job, side, flags, "--num-workers 2", env=env)
     if "SIGTERM" in message:
@@ -151,7 +151,7 @@ def test_a_failing_loader_loses_no_update(job, whole, tmp_path, side, fault, fla
     stopped = started.result()
     assert message in stopped.output
     assert stopped.status == (75 if "SIGTERM" in message else 1)
-    rest = train(*job, reference(2), "--max-update 40")
+    rest = train(*job, reference(2))
     assert stopped.raw()
     sizes = [[(n, size) for n, _, size in own.raw()] for own in (stopped, rest, whole[0])]
     assert sizes[0] + sizes[1] == sizes[2]

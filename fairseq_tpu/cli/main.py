@@ -7,7 +7,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from fairseq_tpu import families
-from fairseq_tpu.cli import doctor, parity, plan, prepare
+from fairseq_tpu.cli import doctor, parity, plan, prepare, weights
 from fairseq_tpu.errors import UsageError
 
 
@@ -20,6 +20,7 @@ def build_parser() -> argparse.ArgumentParser:
     plan.add_parser(commands)
     parity.add_parser(commands)
     doctor.add_parser(commands)
+    weights.add_parsers(commands)
     for module in (f"{families.__name__}.{name}.commands" for name in families.BUILT_IN):
         if find_spec(module):
             import_module(module).add_parsers(commands, kinds)

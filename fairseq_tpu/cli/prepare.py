@@ -37,7 +37,7 @@ def _text_parser(
         "--vocab-from",
         type=Path,
         metavar="FOLDER",
-        help="use the pieces and dictionary of this prepared folder",
+        help="use the tokenizer and dictionary of this prepared or imported folder",
     )
     return parser
 

@@ -18,6 +18,7 @@ from fairseq.logging import meters
 from omegaconf import DictConfig, ListConfig, base, nodes
 
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.saving.catalog import refuse_other_formats
 
 OPT_IN = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
 _METERS = (meters.AverageMeter, meters.StopwatchMeter, meters.SumMeter, meters.TimeMeter)
@@ -66,12 +67,15 @@ def with_allow_list(load: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(load)
     def mended(*args: Any, **kwargs: Any) -> Any:
         already = torch.serialization.get_safe_globals()
+        path = str(args[0] if args else kwargs.get("path", kwargs.get("fpath")))
         with torch.serialization.safe_globals([x for x in _allow_list() if x not in already]):
             try:
                 return load(*args, **kwargs)
-            except pickle.UnpicklingError as error:
-                path = args[0] if args else kwargs.get("path", kwargs.get("fpath"))
-                raise _refusal(str(path), error) from None
+            except (pickle.UnpicklingError, IsADirectoryError, LookupError, TypeError) as error:
+                refuse_other_formats(path)
+                if isinstance(error, pickle.UnpicklingError):
+                    raise _refusal(path, error) from None
+                raise
 
     return mended
 

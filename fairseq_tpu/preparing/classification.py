@@ -4,7 +4,7 @@ import collections
 import contextlib
 import math
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -111,7 +111,16 @@ def _class_of(split: _Split, number: int, label: str) -> str:
     return label if (whole := whole_number(label)) is None else str(whole)
 
 
-def _write_classes(splits: dict[str, _Split], folder: Path) -> int:
+def _in_order(classes: Collection[str], model: Path | None) -> list[str]:
+    """A head that knows these classes keeps their numbers."""
+    if model and (path := model / "label" / "dict.txt").exists():
+        known = Dictionary.load(str(path)).symbols[len(Dictionary()) :]
+        if set(known) == set(classes):
+            return known
+    return sorted(classes, key=lambda name: (whole_number(name) or 0, name))
+
+
+def _write_classes(splits: dict[str, _Split], folder: Path, model: Path | None) -> int:
     train, names = splits["train"], Dictionary()
     counts = collections.Counter(_class_of(train, n, label) for n, (label,) in train.labels)
     if len(counts) == 1 or len(counts) > max(20, len(train.labels) / 2):
@@ -119,7 +128,7 @@ def _write_classes(splits: dict[str, _Split], folder: Path) -> int:
             f"{train.path} has {len(counts)} different labels in {len(train.labels)} rows; see "
             "--label, or add --regression for scores"
         )
-    for name in sorted(counts, key=lambda name: (whole_number(name) or 0, name)):
+    for name in _in_order(counts, model):
         print(f"class {len(names) - names.nspecial}: {name} ({counts[name]} examples)")
         names.add_symbol(name, counts[name])
     names.save(str(folder / "dict.txt"))
@@ -151,7 +160,7 @@ def prepare_classification(job: TextJob, columns: Columns) -> None:
             _write_values(splits, folder / "label")
             flags = f"--regression-target --num-classes {len(columns.labels)}"
         else:
-            flags = f"--num-classes {_write_classes(splits, folder / 'label')}"
+            flags = f"--num-classes {_write_classes(splits, folder / 'label', job.vocab_from)}"
         encoder = Encoder(job, train.texts, folder)
         for name, split in splits.items():
             for place, text in enumerate(split.texts):

@@ -6,7 +6,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,11 +17,11 @@ from fairseq.data import Dictionary, indexed_dataset
 from tqdm import tqdm
 
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.hub import tokenizer_files
 from fairseq_tpu.prepared_folder import new_folder
 from fairseq_tpu.preparing.corpus import Text, aligned, survey
 from fairseq_tpu.text_files import find
 
-MODEL = "sentencepiece.model"
 _SENTENCES_FOR_PIECES = 5_000_000
 _LINES_AT_ONCE = 10_000
 _LONGEST_SENTENCE = 4192
@@ -80,31 +80,55 @@ def _learn_pieces(texts: Sequence[Text], size: int, model: Path) -> None:
         raise UsageError(f"SentencePiece cannot learn from {texts[0].path}: {error}") from None
 
 
+def _joint_dictionary(folder: Path) -> Path:
+    dictionaries = {path.read_bytes(): path for path in folder.glob("dict*.txt")}
+    if len(dictionaries) > 1:
+        raise UsageError(f"--vocab-from {folder} has different dictionaries; it needs a joint one")
+    if not dictionaries or not (
+        tokenizer_files.pieces_in(folder) or tokenizer_files.has_hub_tokenizer(folder)
+    ):
+        raise UsageError(
+            f"--vocab-from {folder} must hold {tokenizer_files.PIECES} and dict.txt, or come from "
+            "`fairseq-tpu import`"
+        )
+    return dictionaries.popitem()[1]
+
+
 class Encoder:
     def __init__(self, job: TextJob, training: Sequence[Text], folder: Path) -> None:
         self._given = None
         if job.vocab_from is None:
-            _learn_pieces(training, job.vocab_size, folder / MODEL)
+            _learn_pieces(training, job.vocab_size, folder / tokenizer_files.PIECES)
         else:
-            dictionaries = {path.read_bytes(): path for path in job.vocab_from.glob("dict*.txt")}
-            if len(dictionaries) > 1:
-                raise UsageError(
-                    f"--vocab-from {job.vocab_from} has different dictionaries; it needs "
-                    "a joint one"
-                )
-            self._given = next(iter(dictionaries.values()), None)
-            models = [job.vocab_from / MODEL, *sorted(job.vocab_from.glob("*.model"))]
-            model = next((path for path in models if path.exists()), None)
-            if self._given is None or model is None:
-                raise UsageError(f"--vocab-from {job.vocab_from} must hold {MODEL} and dict.txt")
-            shutil.copyfile(model, folder / MODEL)
-        self._pieces = sentencepiece.SentencePieceProcessor(model_file=str(folder / MODEL))
-        pieces = self._pieces.id_to_piece(list(range(len(self._pieces))))
+            self._given = _joint_dictionary(job.vocab_from)
+            tokenizer_files.copy_tokenizer(job.vocab_from, folder)
         self.dictionary = Dictionary.load(str(self._given)) if self._given else Dictionary()
+        if tokenizer_files.has_hub_tokenizer(folder):
+            self._use_hub_tokenizer(folder)
+        else:
+            self._use_pieces(folder)
+        self._counts = np.zeros(len(self.dictionary), np.int64)
+
+    def _use_pieces(self, folder: Path) -> None:
+        model = sentencepiece.SentencePieceProcessor(
+            model_file=str(folder / tokenizer_files.PIECES)
+        )
+        pieces = model.id_to_piece(list(range(len(model))))
         for piece in () if self._given else pieces:
             self.dictionary.add_symbol(piece, n=0)
         self._indices = np.array([self.dictionary.index(piece) for piece in pieces])
-        self._counts = np.zeros(len(self.dictionary), np.int64)
+        self._split: Callable[[list[str]], list[list[int]]] = model.encode
+
+    def _use_hub_tokenizer(self, folder: Path) -> None:
+        """A text may spell out `<pad>`, or a symbol that only a task appends."""
+        dictionary = self.dictionary
+        tokenizer = tokenizer_files.hub_tokenizer(folder, dictionary)
+        ids = np.arange(max(tokenizer.get_vocab().values()) + 1)
+        usable = (ids < len(dictionary)) & (ids != dictionary.pad())
+        self._indices = np.where(usable, ids, dictionary.unk())
+        self._split = lambda lines: [
+            line.ids for line in tokenizer.encode_batch(lines, add_special_tokens=False)
+        ]
 
     def binarize(self, text: Text, prefix: Path, training: bool) -> None:
         prefix.parent.mkdir(exist_ok=True)
@@ -113,8 +137,7 @@ class Encoder:
         lines = iter(tqdm(text.lines(), text.path.name, text.length, unit=" lines", disable=None))
         while chunk := list(itertools.islice(lines, _LINES_AT_ONCE)):
             sentences = [
-                np.append(self._indices[ids], self.dictionary.eos())
-                for ids in self._pieces.encode(chunk)
+                np.append(self._indices[ids], self.dictionary.eos()) for ids in self._split(chunk)
             ]
             for sentence in sentences:
                 builder.add_item(torch.from_numpy(sentence))

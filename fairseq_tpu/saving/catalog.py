@@ -1,14 +1,17 @@
 """The checkpoints in a save dir, and how far each has come, without loading their tensors."""
 
 import functools
+import math
 import os
 import pickle
 import re
+import shlex
 import zipfile
 import zlib
 from dataclasses import dataclass
 from typing import IO, Any
 
+from fairseq_tpu.errors import UsageError
 from fairseq_tpu.options import GROUP
 from fairseq_tpu.saving import storage
 
@@ -57,6 +60,40 @@ class Header:
     """How many runs have led to it: fairseq adds an entry to its history at each start."""
     has_optimizer: bool = False
     command: str | None = None
+    score: float | None = None
+    """In the validation at that save. Higher is better."""
+
+
+def _score(state: dict[str, Any]) -> float | None:
+    score, cfg = state["extra_state"].get("val_loss"), state.get("cfg")
+    if not isinstance(score, float | int) or not isinstance(cfg, dict) or math.isnan(score):
+        return None
+    return score if cfg.get("checkpoint", {}).get("maximize_best_checkpoint_metric") else -score
+
+
+def _format(path: str) -> str | None:
+    """What it is, if it is certainly no fairseq checkpoint."""
+    if os.path.isdir(path):
+        return "a folder"
+    with open(path, "rb") as file:
+        if file.read(9)[4:] == b"\0\0\0\0{":
+            return "a safetensors file"
+        file.seek(0)
+        try:
+            state = _skim(file)
+        except _DAMAGE:
+            return None
+    described = isinstance(state, dict) and state.keys() & {"optimizer_history", "best_loss"}
+    return None if described else "a file of bare weights"
+
+
+def refuse_other_formats(path: str) -> None:
+    if kind := _format(storage.local_path(path)):
+        folder = shlex.quote(path if os.path.isdir(path) else os.path.dirname(path) or ".")
+        raise UsageError(
+            f"{path} is {kind}, and not a fairseq checkpoint. If it is a Hugging Face model, run "
+            f"`fairseq-tpu import {folder} --out FOLDER`, and use FOLDER/model.pt."
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -77,6 +114,7 @@ class Saved:
                         len(history),
                         state.get("last_optimizer_state") is not None,
                         state["extra_state"].get(GROUP, {}).get("command"),
+                        _score(state),
                     )
                 except _DAMAGE:
                     return Header()

@@ -11,7 +11,7 @@ from typing import Any
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.options import flag_name
 from fairseq_tpu.saving import storage
-from fairseq_tpu.saving.catalog import Header, Saved, checkpoints_in
+from fairseq_tpu.saving.catalog import Header, Saved, checkpoints_in, refuse_other_formats
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +47,7 @@ def _newest(saved: list[Saved], last_path: str) -> Saved | None:
 def _named(path: str, flag: str) -> Start:
     if not storage.exists(path):
         raise UsageError(f"{flag} {path} does not exist; copy it again, or name another checkpoint")
+    refuse_other_formats(path)
     if not Saved(path).is_whole():
         raise UsageError(f"{flag} {path} is damaged; copy it again, or name another checkpoint")
     return Start(path)

@@ -9,6 +9,8 @@ from fairseq.data import LanguagePairDataset
 from fairseq.tasks.translation import TranslationTask
 
 import fairseq_tpu
+from fairseq_tpu.tasks.bulk import examples_of
+from fairseq_tpu.tasks.tokens import TokenSource
 from fairseq_tpu.training.base_trainer import BaseTrainer
 from fairseq_tpu.training.xla_trainer import XlaTrainer
 from fairseq_tpu.xla import downloads
@@ -48,14 +50,15 @@ if "SIGTERM_AT" in os.environ:
 
 if fault := os.environ.get("WORKER"):
 
-    def strike(dataset, items):
-        if torch.utils.data.get_worker_info() and any(item["id"] == 77 for item in items):
+    def strike(examples):
+        if torch.utils.data.get_worker_info() and 77 in examples:
             if fault == "raises":
                 raise LookupError("example 77 is unreadable")
             print(f"the worker gets {fault}", flush=True)
             os.kill(os.getpid(), getattr(signal, fault))
 
-    before(LanguagePairDataset, "collater", strike)
+    before(LanguagePairDataset, "collater", lambda _, items: strike([x["id"] for x in items]))
+    before(TokenSource, "pad_in_bulk", lambda _, batches, *rest: strike(examples_of(batches)))
 
 if "UNPICKLABLE" in os.environ:
     TranslationTask.state_dict = lambda task: {"tokenizer": lambda text: text}

@@ -13,6 +13,7 @@ from fairseq.tasks.hubert_pretraining import HubertPretrainingTask
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.clips import Clips
+from fairseq_tpu.families.speech.tasks import check_letters
 
 logger = logging.getLogger(__name__)
 
@@ -80,6 +81,15 @@ class LabelledClips(HubertDataset):
 
 
 class TpuHubertPretrainingTask(HubertPretrainingTask):
+    def adapt_checkpoint(self, state: dict[str, Any], path: str) -> None:
+        units = state["model"].get("label_embs_concat")
+        if self.cfg.fine_tuning:
+            check_letters(self.target_dictionary, state, path)
+        elif units is not None and not len(units):
+            logger.warning("%s has no embeddings of units, so those start at random", path)
+            count = sum(map(len, self.dictionaries))
+            state["model"]["label_embs_concat"] = torch.rand(count, units.size(1))
+
     def load_dictionaries(self) -> Any:
         for label in self.cfg.labels:
             if not (path := Path(self.get_label_dir(), f"dict.{label}.txt")).is_file():

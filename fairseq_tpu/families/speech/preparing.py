@@ -3,6 +3,7 @@
 import html
 import os
 import re
+import shutil
 import unicodedata
 import zlib
 from collections import Counter
@@ -15,9 +16,10 @@ from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.audio_files import SUFFIXES, decoded_length
 from fairseq_tpu.families.speech.transcripts import read_transcripts
 from fairseq_tpu.prepared_folder import new_folder
-from fairseq_tpu.text_files import find
+from fairseq_tpu.text_files import find, read_lines
 
 _TRANSCRIPT_FORM = "write a clip's path, a tab, and what is said"
+_LETTERS = "dict.ltr.txt"
 _FEWEST_SAMPLES = 1040
 """Three frames of the standard extractor."""
 _STYLING = re.compile(r"\x1b\[[0-9;]*m|</?(?:[biu]|em|strong|font(?: [^<>]*)?)>")
@@ -82,9 +84,27 @@ def _write(path: Path, lines: list[str]) -> None:
     path.write_text("".join(line + "\n" for line in lines), encoding="utf-8")
 
 
+def _in_alphabet(texts: dict[str, str], dictionary: Path) -> dict[str, str]:
+    if not dictionary.exists():
+        raise UsageError(f"--vocab-from {dictionary.parent} has no {dictionary.name}")
+    letters = {line.rpartition(" ")[0] for line in read_lines(dictionary)}
+    if not any(letter.isupper() for letter in letters if len(letter) == 1):
+        texts = {name: text.lower() for name, text in texts.items()}
+    if unknown := sorted(set("".join(texts.values())) - letters - {" "}):
+        print(f"{dictionary} lacks {' '.join(unknown)}, which will train as <unk>")
+    return texts
+
+
 def prepare_audio(
-    root: Path, out: Path, transcripts: Path | None, valid_percent: float, sample_rate: int
+    root: Path,
+    out: Path,
+    transcripts: Path | None,
+    valid_percent: float,
+    sample_rate: int,
+    vocab_from: Path | None = None,
 ) -> None:
+    if vocab_from and not transcripts:
+        raise UsageError("--vocab-from gives the letters of --transcripts, and needs those")
     if not 0 < valid_percent < 100:
         raise UsageError(f"--valid-percent is {valid_percent}; it must lie between 0 and 100")
     root = root.resolve()
@@ -97,6 +117,9 @@ def prepare_audio(
             if not texts:
                 raise UsageError(f"{transcripts} has no text for any clip; {_TRANSCRIPT_FORM}")
             names = _without(names, [n for n in names if n not in texts], "without a transcript")
+            if vocab_from:
+                texts = _in_alphabet(texts, vocab_from / _LETTERS)
+                shutil.copyfile(vocab_from / _LETTERS, folder / _LETTERS)
         sizes = _measure(root, names, sample_rate)
         if texts and all(text == str(sizes[name]) for name, text in texts.items()):
             raise UsageError(
@@ -127,9 +150,7 @@ def prepare_audio(
                     folder / f"{split}.ltr",
                     [" ".join(texts[n].replace(" ", "|") + "|") for n in own],
                 )
-        if texts is not None:
+        if texts is not None and not vocab_from:
             letters = Counter(c for name in names for c in texts[name].replace(" ", "|") + "|")
-            _write(
-                folder / "dict.ltr.txt", [f"{letter} {n}" for letter, n in letters.most_common()]
-            )
+            _write(folder / _LETTERS, [f"{letter} {n}" for letter, n in letters.most_common()])
     print(f"wrote {out}")

@@ -14,7 +14,14 @@ from fairseq_tpu.chips import count_tpu_chips
 def _audio(args: argparse.Namespace) -> None:
     from fairseq_tpu.families.speech.preparing import prepare_audio
 
-    prepare_audio(args.folder, args.out, args.transcripts, args.valid_percent, args.sample_rate)
+    prepare_audio(
+        args.folder,
+        args.out,
+        args.transcripts,
+        args.valid_percent,
+        args.sample_rate,
+        args.vocab_from,
+    )
 
 
 def _transcribe(args: argparse.Namespace) -> None:
@@ -43,6 +50,12 @@ def add_parsers(commands: Any, kinds: Any) -> None:
         type=Path,
         metavar="FILE",
         help="lines of a clip's path or name, a tab and its text; adds letter labels",
+    )
+    audio.add_argument(
+        "--vocab-from",
+        type=Path,
+        metavar="FOLDER",
+        help="use the letters of this prepared or imported folder",
     )
     audio.add_argument("--valid-percent", type=float, default=1, metavar="P", help="(default: 1)")
     audio.add_argument(

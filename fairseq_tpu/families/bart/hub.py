@@ -1,0 +1,127 @@
+"""BART and mBART, to and from transformers. A Transformer that is built like them goes out too."""
+
+import shutil
+from typing import Any
+
+import torch
+import transformers
+from fairseq.models.bart import BARTModel
+from fairseq.models.transformer import TransformerModel, TransformerModelBase
+
+from fairseq_tpu.errors import UsageError
+from fairseq_tpu.hub import heads, tokenizer_files
+from fairseq_tpu.hub.bridge import Incoming, Outgoing, Weights, fairseq_config
+from fairseq_tpu.hub.encoder_decoder import OPTIONS, SIDES, WEIGHTS, EncoderDecoder, layout
+from fairseq_tpu.hub.table import Table
+from fairseq_tpu.hub.vocabulary_in import Vocabulary, import_vocabulary
+
+_BIAS = "final_logits_bias"
+_NOISE = {"mask": 0.3, "mask_length": "span-poisson", "replace_length": 1, "rotate": 0}
+
+
+def _table(pre_norm: bool, classifies: bool) -> Table:
+    if not classifies:
+        weights = WEIGHTS | {"decoder.output_projection": "lm_head"}
+        return Table(weights, OPTIONS, layout(pre_norm, True), {"pad_token_id": 1})
+    parts = ("embed_tokens", "embed_positions", "layernorm_embedding", "layers", "layer_norm")
+    return Table(
+        {f"{side}.{part}": f"model.{side}.{part}" for side in SIDES for part in parts}
+        | {f"classification_heads.{heads.HEAD}": "classification_head"},
+        OPTIONS | {"pooler_dropout": "classifier_dropout"},
+        layout(pre_norm, True) | {"pooler_activation_fn": "tanh"},
+        {"pad_token_id": 1},
+    )
+
+
+def _search_options(job: Incoming) -> dict[str, Any]:
+    """Theirs count the decoder's first token."""
+    try:
+        search = transformers.GenerationConfig.from_pretrained(job.name)
+    except OSError:
+        return {}
+    search.save_pretrained(job.folder / tokenizer_files.ORIGINAL)
+    return {
+        "beam": search.num_beams,
+        "lenpen": search.length_penalty,
+        "min_len": search.min_length and search.min_length - 1,
+        "max_len_b": search.max_length and search.max_length - 2,
+        "no_repeat_ngram_size": search.no_repeat_ngram_size or None,
+    }
+
+
+def _translating(vocabulary: Vocabulary) -> dict[str, Any]:
+    if not vocabulary.languages:
+        return {"task": "translation"}
+    langs = {"langs": ",".join(vocabulary.languages)}
+    if not type(vocabulary.tokenizer).__name__.startswith("MBart50"):
+        return {"task": "translation_from_pretrained_bart", **langs}
+    tags = {"lang_tok_style": "mbart", "encoder_langtok": "src", "decoder_langtok": True}
+    return {"task": "translation_multi_simple_epoch", **tags, **langs}
+
+
+class Bart(EncoderDecoder):
+    def __init__(self, pre_norm: bool, classifies: bool) -> None:
+        head = "SequenceClassification" if classifies else "ConditionalGeneration"
+        self.architecture = f"{'M' * pre_norm}BartFor{head}"
+        self.table, self._pre_norm = _table(pre_norm, classifies), pre_norm
+        self._classifies = classifies
+
+    def fits(self, job: Outgoing) -> bool:
+        return (
+            type(job.model) in (BARTModel, TransformerModel, TransformerModelBase)
+            and self.has_layout(job.model)
+            and bool(heads.head_of(job.model)) == self._classifies
+        )
+
+    def bring_in(self, job: Incoming) -> Any:
+        if job.weights.pop(_BIAS, torch.zeros(1)).any():
+            raise UsageError(
+                f"{_BIAS} of {job.name} is not zero, and has no counterpart in fairseq"
+            )
+        if not job.config.tie_word_embeddings:
+            raise UsageError("tie_word_embeddings = False has no counterpart in fairseq's BART")
+        longest = job.config.max_position_embeddings
+        model = {
+            "arch": "mbart_large" if job.config.scale_embedding else "bart_large",
+            **self.table.our_options(job.config),
+            **{f"{side}_normalize_before": self._pre_norm for side in SIDES},
+            **{f"max_{side}_positions": longest for side in ("source", "target")},
+        }
+        vocabulary, start = import_vocabulary(job), {"finetune_from_model": job.folder / "model.pt"}
+        if self._classifies:
+            vocabulary.require_mask(job.name)
+            with (job.folder / "dict.txt").open("a", encoding="utf-8") as file:
+                file.writelines(f"[{language}] 1\n" for language in vocabulary.languages)
+            task = {**heads.import_labels(job), "add_prev_output_tokens": True}
+            task["max_positions"] = longest
+            job.advise("to fine-tune it", start | model | task)
+            return fairseq_config(job.folder, model | task)
+        task = _translating(vocabulary)
+        job.advise("to fine-tune it", start | model | task)
+        path = {"path": job.folder / "model.pt"}
+        job.advise("to generate with it", path | task | vocabulary.flags | _search_options(job))
+        if vocabulary.languages:
+            task = {
+                "task": "multilingual_denoising",
+                "add_lang_token": True,
+                "langs": task["langs"],
+            }
+        elif vocabulary.has_mask:
+            task = {"task": "denoising"}
+        if "denoising" in task["task"]:
+            task |= _NOISE
+            job.advise("to go on pretraining", start | model | task)
+        else:
+            task |= {"source_lang": "source", "target_lang": "target"}
+        for side in ("source", "target"):
+            shutil.copyfile(job.folder / "dict.txt", job.folder / f"dict.{side}.txt")
+        return fairseq_config(job.folder, model | task)
+
+    def describe(self, job: Outgoing, weights: Weights) -> dict[str, Any]:
+        config = super().describe(job, weights)
+        if not self._classifies:
+            weights[_BIAS] = torch.zeros(1, config["vocab_size"])
+        return config
+
+
+BRIDGES = [Bart(pre_norm, classifies) for pre_norm in (False, True) for classifies in (False, True)]

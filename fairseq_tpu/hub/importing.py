@@ -1,0 +1,155 @@
+"""`fairseq-tpu import`."""
+
+import shlex
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import transformers
+from fairseq import tasks
+from transformers.utils import cached_file
+
+from fairseq_tpu.errors import UsageError
+from fairseq_tpu.hub.bridge import (
+    OUR_SPARES,
+    SPARE_VERSION,
+    THEIR_SPARES,
+    Bridge,
+    Incoming,
+    Weights,
+    bridges,
+)
+from fairseq_tpu.hub.table import is_weight, listed
+from fairseq_tpu.prepared_folder import new_folder
+from fairseq_tpu.saving.contents import plain_config
+
+MODEL = "model.pt"
+
+
+def _source(name: str) -> str:
+    path = Path(name)
+    if not path.exists():
+        if name.startswith((".", "/")) or name.count("/") > 1:
+            raise UsageError(f"{name} does not exist; give a folder, or a name such as org/model")
+        return name
+    folder = path if path.is_dir() else path.parent
+    if not (folder / "config.json").exists():
+        raise UsageError(f"{folder} has no config.json, which transformers saves with a model")
+    return str(folder)
+
+
+def _choose(name: str) -> Bridge:
+    config, _ = transformers.PreTrainedConfig.get_config_dict(name)
+    for key in ("auto_map", "quantization_config"):
+        if config.get(key):
+            raise UsageError(
+                f"the config.json of {name} has {key}; only plain weights of transformers' own "
+                "classes are imported, and a model's own code is never run"
+            )
+    types = {own: own.their_class.config_class.model_type for own in bridges() if own.imports}
+    fitting = [own for own, kind in types.items() if kind == config.get("model_type")]
+    if not fitting:
+        raise UsageError(
+            f"{name} has the model_type {config.get('model_type')!r}; those that can be imported "
+            f"are {listed(set(types.values()))}"
+        )
+    named = (own for own in fitting if own.architecture in (config.get("architectures") or ()))
+    return next(named, fitting[0])
+
+
+def _load(bridge: Bridge, name: str) -> tuple[Any, Weights]:
+    """Their model, and the weights in its files that it does not use."""
+    try:
+        model, found = bridge.their_class.from_pretrained(
+            name, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+        )
+    except (safetensors.SafetensorError, RuntimeError, ValueError) as error:
+        raise UsageError(f"transformers cannot load {name}: {error}") from None
+    if misshapen := [key for key, *_ in found["mismatched_keys"]]:
+        raise UsageError(f"in {name}, config.json gives other shapes than {listed(misshapen)} have")
+    prefix, table = f"{model.base_model_prefix}.", bridge.table
+    unused = {prefix + key.removeprefix(prefix): key for key in found["unexpected_keys"]}
+    if strays := [key for full, key in unused.items() if not table.is_only_theirs(full)]:
+        raise UsageError(f"{name} has weights with no counterpart in fairseq: {listed(strays)}")
+    missing = found["missing_keys"]
+    needed = [key for key in missing if key.startswith(prefix) and "masked_spec" not in key]
+    if needed:
+        raise UsageError(f"{name} lacks weights that its config.json needs: {listed(needed)}")
+    if missing:
+        print(f"{name} lacks {listed(missing)}; they get random values, and need training")
+    base = transformers.AutoModel.from_pretrained(name).state_dict() if unused else {}
+    return model, {key: base[key.removeprefix(prefix)] for key in unused}
+
+
+def _our_spares(name: str) -> Weights:
+    path = cached_file(name, OUR_SPARES, _raise_exceptions_for_missing_entries=False)
+    return safetensors.torch.load_file(path) if path else {}
+
+
+def _filled(bridge: Bridge, job: Incoming, model: Any) -> Weights:
+    state, used, filled, fresh = model.state_dict(), set(), set(), []
+    for name, own in list(state.items()):
+        theirs = job.weights.get(bridge.table.their_name(name) or "")
+        if not is_weight(name):
+            if name.endswith(("_weight", "_bias")):
+                del state[name]
+        elif theirs is not None:
+            own.copy_(theirs)
+            used.add(theirs.data_ptr())
+            filled.add(own.data_ptr())
+        elif own.data_ptr() in filled:  # It is tied to an earlier one.
+            continue
+        elif name in job.our_spares and job.our_spares[name].shape == own.shape:
+            own.copy_(job.our_spares[name])
+        elif bridge.table.is_only_ours(name):
+            fresh += [name] * bool(own.numel())
+        else:
+            raise UsageError(f"{job.name} has no counterpart of fairseq's weight {name}")
+    if left := [name for name, theirs in job.weights.items() if theirs.data_ptr() not in used]:
+        raise UsageError(f"{job.name} has weights with no counterpart in fairseq: {listed(left)}")
+    if fresh:
+        print(f"fairseq's model also has {listed(fresh)}; they get random values")
+    return state
+
+
+def _moved(node: Any, old: str, new: str) -> Any:
+    if isinstance(node, Namespace):
+        return Namespace(**_moved(vars(node), old, new))
+    if isinstance(node, dict):
+        return {key: _moved(value, old, new) for key, value in node.items()}
+    return node.replace(old, new) if isinstance(node, str) else node
+
+
+def import_model(name: str, out: Path) -> None:
+    with new_folder(out, "model") as (folder, _):
+        bridge = _choose(name := _source(name))
+        theirs, unused = _load(bridge, name)
+        job = Incoming(name, theirs, theirs.state_dict(), _our_spares(name), folder)
+        cfg = bridge.bring_in(job)
+        task = tasks.setup_task(cfg.task)
+        model = task.build_model(cfg.model)
+        weights = _filled(bridge, job, model)
+        bridge.check(model, theirs)
+        if unused:
+            print(f"fairseq has no use for {listed(unused)}; {MODEL} keeps them for an export")
+        spares = {key: value.clone() for key, value in (job.their_spares | unused).items()}
+        history = {"criterion_name": "", "optimizer_name": "", "lr_scheduler_state": {}}
+        state = {
+            "args": None,
+            "cfg": plain_config(cfg),
+            "model": weights,
+            "optimizer_history": [{**history, "num_updates": 0}],
+            "extra_state": {
+                "train_iterator": {"epoch": 1, "iterations_in_epoch": 0},
+                THEIR_SPARES: {"version": SPARE_VERSION, "weights": spares},
+            },
+        }
+        state["cfg"] = _moved(state["cfg"], str(folder), str(out.resolve()))
+        bridge.finish_import(job, state, task)
+        torch.save(state, folder / MODEL)
+    print(f"wrote {out / MODEL}")
+    for purpose, words in job.advice.items():
+        flags = shlex.join(word.replace(str(folder), str(out)) for word in words)
+        print(f"{purpose}:\n  {flags}")

@@ -1,0 +1,106 @@
+import pytest
+import transformers
+from support import hub
+from support.commands import train
+from support.hub import SENTENCES, command
+from support.jobs import ADAM, BART
+from transformers.models.mbart.tokenization_mbart import FAIRSEQ_LANGUAGE_CODES
+
+SIZES = {"d_model": 16, "max_position_embeddings": 128} | {
+    f"{side}_{name}": value + (side == "decoder") * more
+    for side in ("encoder", "decoder")
+    for name, value, more in (("layers", 1, 1), ("ffn_dim", 24, 8), ("attention_heads", 2, 2))
+}
+
+
+def saved(folder, text, architecture, missing=0, **options):
+    tokenizer = hub.byte_pairs(text)
+    if architecture.startswith("M"):
+        tokenizer = hub.unigrams(text, transformers.MBartTokenizer, tuple(FAIRSEQ_LANGUAGE_CODES))
+    options = {**SIZES, "vocab_size": len(tokenizer) - missing, **options}
+    return hub.save_random(folder, architecture, tokenizer, **options), tokenizer
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [
+        ("BartForConditionalGeneration", {}),
+        ("BartForConditionalGeneration", {"missing": 1}),
+        ("MBartForConditionalGeneration", {"scale_embedding": True}),
+        ("BartForSequenceClassification", {}),
+        ("MBartForSequenceClassification", {"activation_function": "relu"}),
+    ],
+)
+def test_there_and_back(architecture, options, text, tmp_path, capsys):
+    theirs, tokenizer = saved(tmp_path / "hub", text, architecture, **options)
+    command(capsys, "import", tmp_path / "hub", "--out", tmp_path / "in")
+    ours, _ = hub.stock_model(tmp_path / "in/model.pt")
+    head = next(iter(ours.classification_heads), None)
+    ids = tokenizer(SENTENCES[0], return_tensors="pt").input_ids
+    mine = ours(ids, None, ids.roll(1), classification_head_name=head)[0]
+    hub.assert_close(mine, theirs(ids).logits)
+    hub.assert_prepares_as(capsys, tokenizer, tmp_path / "in", tmp_path)
+    command(capsys, "export", tmp_path / "in/model.pt", "--out", tmp_path / "out")
+    hub.assert_same_tensors(tmp_path / "hub", tmp_path / "out")
+    again = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert again(SENTENCES).input_ids == tokenizer(SENTENCES).input_ids
+
+
+def test_a_bias_on_the_logits_is_named(text, tmp_path, capsys):
+    theirs, _ = saved(tmp_path / "hub", text, "BartForConditionalGeneration")
+    theirs.final_logits_bias += 1
+    theirs.save_pretrained(tmp_path / "hub")
+    said = command(capsys, "import", tmp_path / "hub", "--out", tmp_path / "in", fails=True)
+    assert "final_logits_bias" in said
+
+
+def assert_serves(checkpoint, out, lines):
+    ours, task = hub.stock_model(checkpoint)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
+    task.load_dataset("test")
+    examples = list(task.dataset("test"))
+    assert tokenizer(lines).input_ids == [example["source"].tolist() for example in examples]
+    theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(out)
+    inputs = task.dataset("test").collater(examples[:1])["net_input"]
+    before = inputs["prev_output_tokens"]
+    assert before[0, 0] == theirs.generation_config.decoder_start_token_id
+    hub.assert_close(
+        ours(**inputs)[0], theirs(inputs["src_tokens"], decoder_input_ids=before).logits
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["Bart", "MBart"])
+def test_the_printed_flags_fine_tune_in_stock(architecture, text, tmp_path, capsys):
+    saved(tmp_path / "hub", text, f"{architecture}ForConditionalGeneration")
+    said = command(capsys, "import", tmp_path / "hub", "--out", tmp_path / "in")
+    for split in ("train", "valid", "test"):
+        for language in ("es_XX", "fr_XX"):
+            (tmp_path / f"{split}.{language}").symlink_to(text / f"test.{language[:2]}")
+    splits = [(f"--{split}", tmp_path / split) for split in ("train", "valid", "test")]
+    data = tmp_path / "data"
+    command(
+        capsys,
+        "prepare translation -s es_XX -t fr_XX",
+        splits,
+        "--out",
+        data,
+        "--vocab-from",
+        tmp_path / "in",
+    )
+    job = "--cpu --batch-size 4 --max-update 1 --num-workers 0"
+    train(data, hub.advice(said, "to fine-tune"), ADAM, job, "--save-dir", tmp_path, plugin="")
+    command(capsys, "export", tmp_path / "checkpoint_last.pt", "--out", tmp_path / "out")
+    lines = (text / "test.es").read_text().splitlines()
+    assert_serves(tmp_path / "checkpoint_last.pt", tmp_path / "out", lines)
+
+
+@pytest.mark.slow
+def test_an_mbart_that_was_trained_here_goes_out(pairs, text, tmp_path, capsys):
+    task = "--task translation_from_pretrained_bart --langs en,es,fr"
+    train(pairs, task, BART, "--cpu --batch-size 4 --max-update 1 --save-dir", tmp_path)
+    command(capsys, "export", tmp_path / "checkpoint_last.pt", "--out", tmp_path / "out")
+    lines = (text / "test.en").read_text().splitlines()
+    assert_serves(tmp_path / "checkpoint_last.pt", tmp_path / "out", lines)
+    said = command(capsys, "import", tmp_path / "out", "--out", tmp_path / "back")
+    assert "--langs en,es,fr" in said
