@@ -20,6 +20,7 @@ from fairseq.modules.conformer_layer import ConformerEncoderLayer
 
 from fairseq_tpu.batching.shapes import round_up
 from fairseq_tpu.errors import UnsupportedError
+from fairseq_tpu.family import families
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.tasks.source import Source
 
@@ -170,6 +171,7 @@ def without_head(model: Any) -> Any:
 
 
 def backbone_of(model: Any) -> Backbone:
+    families()  # Each defines its own kinds.
     for kind in Backbone.__subclasses__():
         if kind.describes(model):
             return kind(model)
