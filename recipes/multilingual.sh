@@ -36,7 +36,7 @@ train "$work/data" "${task[@]}" "${recipe[@]}" "${tiny_encoder[@]}" "${tiny_deco
   --dropout 0 --lr 5e-3 --warmup-updates 100 --max-tokens 1024 --max-epoch 6 \
   --save-dir "$work/model" "${demo_logging[@]}" "${@:2}" | show_progress
 for language in es fr; do
-  fairseq-generate "$work/data" "${task[@]}" -s en -t "$language" --batch-size 8 \
+  fairseq-generate "$work/data" --user-dir fairseq_tpu --tpu "${task[@]}" -s en -t "$language" --batch-size 8 \
     --path "$work/model/checkpoint_best.pt" --post-process sentencepiece --no-progress-bar \
     2>>"$work/generate.log" | show_translations
 done

@@ -75,6 +75,12 @@ def test_sampling_follows_the_seed_and_not_the_devices(pairs, model):
     assert len(set(re.findall(r"^H-.*", one.output, re.M))) > 12
 
 
+def test_sampling_from_the_best_word_is_stocks_greedy_search(pairs, model):
+    job = (pairs, FEW, "--beam 1 --path", model)
+    sampled = run("generate", *job, "--sampling --sampling-topk 1", PLUGIN, xla(2))
+    assert_same_output(sampled, run("generate", *job))
+
+
 def test_bf16(pairs, model):
     job = (pairs, FEW, "--score-reference --path", model, PLUGIN)
     runs = run("generate", *job, xla(2), "--fp16"), run("generate", *job)
@@ -90,8 +96,8 @@ def test_interactive(pairs, model, text):
     assert_generates_as_stock(*job, "--path", model, command="interactive")
 
 
-def test_mbart_ends_with_the_language_tag(pairs, tmp_path):
-    task = "--task translation_from_pretrained_bart --langs en,es"
+@pytest.mark.parametrize("task", ["", "--task translation_from_pretrained_bart --langs en,es"])
+def test_bart_and_mbart_which_ends_with_the_language_tag(pairs, tmp_path, task):
     model = trained(tmp_path, pairs, task, BART, SMOOTHED, "--lr 2e-2")
     assert_generates_as_stock(pairs, task, FEW, "--path", model)
 

@@ -1,6 +1,7 @@
 """The fused loss, recomputation and sharded weights change no result."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from fairseq.criterions.label_smoothed_cross_entropy import label_smoothed_nll_l
 from support.commands import reference, train, xla
 from support.comparisons import assert_same_tensors, assert_same_updates, load
 from support.jobs import ONE_SHAPE, TRANSLATION
-from support.sharding import dump_graphs, matmul_flops, read_graphs
+from support.sharding import dump_graphs, matmul_flops, parse_graph, read_graphs
 
 from fairseq_tpu.criterions import token_loss
 from fairseq_tpu.modules.static_model import Settings, StaticModel
@@ -111,3 +112,27 @@ def test_sharded_state(unsharded, tmp_path, flag, share):
     assert results.operation == "tuple"
     weights = sum(moment.numel() for moment in moments[0].values())
     assert sum(map(math.prod, results.shapes)) <= share * 3 * weights
+
+
+@slow
+@pytest.mark.parametrize("flags", [xla(1), f"{xla(2)} --bf16 --update-freq 2"])
+def test_every_optimizer_output_overwrites_its_own_input(pairs, tmp_path, flags):
+    """An output is known by the input that it keeps when the update is skipped."""
+    dump_graphs(tmp_path, pairs, TRANSLATION, ONE_SHAPE, flags)
+    before, after = (
+        max(tmp_path.glob(f"*{stage}_optimizations.txt")).read_text()
+        for stage in ("before", "after")
+    )
+    header = after.partition("\n")[0]
+    aliases = {int(a): int(b) for a, b in re.findall(r"\{(\d+)\}: \((\d+), \{\}", header)}
+    graph = parse_graph(before[before.index("\nENTRY") :])
+    by_name = {instruction.name: instruction for instruction in graph}
+
+    def origin(name):
+        while (own := by_name[name]).operation in ("select", "custom-call", "broadcast"):
+            name = own.operands[-1]
+        return int(own.rest.partition(")")[0]) if own.operation == "parameter" else None
+
+    origins = {n: origin(name) for n, name in enumerate(graph[-1].operands)}
+    stepped = {n: source for n, source in origins.items() if source is not None}
+    assert len(stepped) >= 3 * 5 and stepped.items() <= aliases.items()

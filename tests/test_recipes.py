@@ -26,6 +26,11 @@ def test_the_transformer_demo_learns(tmp_path):
     assert sum(a == b for a, b in zip(references, translations, strict=True)) >= 4
 
 
+def test_the_classifier_demo_learns(tmp_path):
+    output = demo("classifier", tmp_path, "--max-update 150 --encoder-layers 1")
+    assert max(map(float, re.findall(r"\| accuracy ([\d.]+)", output))) > 90
+
+
 @pytest.mark.family("dlrm")
 def test_the_dlrm_demo_learns(tmp_path):
     assert max(map(float, re.findall(r"\| auc ([\d.]+)", demo("dlrm", tmp_path)))) > 0.75
@@ -35,6 +40,7 @@ def test_the_dlrm_demo_learns(tmp_path):
     ("name", "shows"),
     [
         ("mbart_finetune", "translation:"),
+        ("multilingual", "translation:"),
         ("roberta", "| loss"),
         pytest.param("wav2vec2_ctc", "heard:", marks=pytest.mark.family("wav2vec2")),
     ],

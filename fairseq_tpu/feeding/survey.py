@@ -208,7 +208,7 @@ class Surveyor:
             shapes = source.named_shapes(named)
             shaping.check_shapes(shapes, limits)
             if not options.pack:
-                shapes = _within_positions(shapes, limits)
+                shapes = _within_positions(shapes, limits, censuses)
         elif options.pack:
             shapes = packed_shapes(censuses, limits, options.num_batch_buckets or 2)
         elif training and unbounded and all(census.cells is not None for census in censuses):
@@ -245,11 +245,15 @@ class Surveyor:
         )
 
 
-def _within_positions(shapes: Sequence[shaping.Shape], limits: Limits) -> tuple[shaping.Shape, ...]:
+def _within_positions(
+    shapes: Sequence[shaping.Shape], limits: Limits, censuses: list[Census]
+) -> tuple[shaping.Shape, ...]:
     """A shape cannot be longer than the model's table of positions."""
     if limits.max_lengths is None:
         return tuple(shapes)
-    cut = tuple(replace(s, lengths=tuple(map(min, s.lengths, limits.max_lengths))) for s in shapes)
+    # fairseq's filter overlooks the token of --add-bos-token.
+    most = np.max([limits.max_lengths, *(own.longest.max(axis=0) for own in censuses)], axis=0)
+    cut = tuple(replace(s, lengths=tuple(map(min, s.lengths, most.tolist()))) for s in shapes)
     for old, new in zip(shapes, cut, strict=True):
         if old != new:
             logger.warning("the shape %s becomes %s, since no example may be longer", old, new)

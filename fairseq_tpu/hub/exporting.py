@@ -76,6 +76,9 @@ def _renamed(bridge: Bridge, model: Any) -> tuple[Weights, Weights, list[str]]:
 
 def _their_model(bridge: Bridge, settings: dict[str, Any], weights: Weights) -> Any:
     config = bridge.their_class.config_class(**settings)
+    if not settings.get("tie_word_embeddings", True):
+        # transformers saves only one name of a tensor, and would fill the others at random.
+        weights = {name: value.clone() for name, value in weights.items()}
     model, found = bridge.their_class.from_pretrained(
         None, config=config, state_dict=weights, output_loading_info=True
     )
@@ -103,10 +106,11 @@ def export_model(checkpoint: str, out: Path, data: Path | None, user_dir: str | 
         unused = {key: x for key, x in job.imported.items() if bridge.table.is_only_theirs(key)}
         weights |= {key: x for key, x in job.imported.items() if key not in unused}
         theirs = _their_model(bridge, settings, weights)
-        bridge.check(job.model, theirs)
         if (generation := folder / "generation_config.json").exists():
             theirs.generation_config = theirs.generation_config.from_pretrained(generation.parent)
         theirs.save_pretrained(folder, state_dict=theirs.state_dict() | unused)
+        del theirs
+        bridge.check(job.model, bridge.their_class.from_pretrained(folder))
         if spares:
             metadata = {"version": str(SPARE_VERSION)}
             safetensors.torch.save_file(spares, folder / OUR_SPARES, metadata)

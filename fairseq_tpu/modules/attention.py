@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.modules.blockwise import Blockwise, is_worth_it, wide_product
-from fairseq_tpu.modules.precision import project
+from fairseq_tpu.modules.heads import by_head, heads, keys_less_bias
 from fairseq_tpu.modules.static_model import StaticModel, override
 
 BLOCKED = -1e9
@@ -59,14 +59,20 @@ class _Scores(torch.autograd.Function):
         )
 
 
-def _keys_less_bias(static: StaticModel, linear: Any, x: Tensor) -> tuple[Tensor, Tensor | float]:
-    """The keys, and what has been taken off each."""
-    hooked = linear._forward_pre_hooks or linear._forward_hooks
-    if type(linear) is not nn.Linear or hooked or linear.bias is None:
-        return linear(x), 0.0
-    keys = project(static, linear, x)
-    # A gradient of zero, and not none, so that weight decay reaches the bias as it does in stock.
-    return (keys.float() + 0 * linear.bias).to(keys.dtype), linear.bias
+class _Softmax(torch.autograd.Function):
+    """A product with the reciprocal is cheap enough for XLA to repeat, and spares it a tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor) -> Tensor:
+        powers = (scores - scores.amax(dim=-1, keepdim=True)).exp()
+        weights = powers * powers.sum(dim=-1, keepdim=True).reciprocal()
+        ctx.save_for_backward(weights)
+        return weights
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (weights,) = ctx.saved_tensors
+        return weights * (grad - (grad * weights).sum(dim=-1, keepdim=True))
 
 
 def _extra_places(self: Any, bias: Tensor | float) -> list[tuple[Tensor, Tensor]]:
@@ -79,7 +85,7 @@ def _extra_places(self: Any, bias: Tensor | float) -> list[tuple[Tensor, Tensor]
 
 
 def _append(x: Tensor, place: Tensor) -> Tensor:
-    return torch.cat([x, place.to(x.dtype).expand(1, *x.shape[1:])])
+    return torch.cat([x, place.to(x.dtype).expand(len(x), -1, -1, -1)], dim=2)
 
 
 def _plain_rate(dropout: Any) -> float | None:
@@ -111,19 +117,16 @@ def _attend(
             self, query, key, value, key_padding_mask, None, need_weights, True, attn_mask, True
         )
 
-    def by_head(x: Tensor) -> Tensor:
-        return x.reshape(*x.shape[:2], self.num_heads, self.head_dim).permute(1, 2, 0, 3)
-
     def widened(mask: Tensor) -> Tensor:
         return F.pad(mask, (0, len(extra))) if extra else mask
 
-    queries = self.q_proj(query)
-    keys, bias = _keys_less_bias(static, self.k_proj, key)
-    values = self.v_proj(value)
+    queries = heads(static, self, self.q_proj, query)
+    keys, bias = keys_less_bias(static, self, key)
+    values = heads(static, self, self.v_proj, value)
     extra = _extra_places(self, bias)
     for extra_key, extra_value in extra:
-        keys, values = _append(keys, extra_key), _append(values, extra_value)
-    queries, keys, values = map(by_head, (queries, keys, values))
+        keys = _append(keys, by_head(self, extra_key))
+        values = _append(values, by_head(self, extra_value))
     static.count_products(2 * queries.numel() * keys.size(2))
 
     def masked(products: Tensor, asking: slice, asked: slice) -> Tensor:
@@ -142,7 +145,7 @@ def _attend(
     size = queries.size(2), keys.size(2)
     segments = [static.inputs[f"{side}_segments"] for side in sides if static.settings.packed]
     # Unless a model uses them, a blockwise graph leaves them out.
-    weights = masked(_Scores.apply(queries, keys), slice(None), slice(None)).softmax(dim=-1)
+    weights = _Softmax.apply(masked(_Scores.apply(queries, keys), slice(None), slice(None)))
     rate = _plain_rate(self.dropout_module)
     learned = attn_mask is not None and attn_mask.requires_grad
     if rate is not None and not learned and is_worth_it(queries, keys, static.recomputes):

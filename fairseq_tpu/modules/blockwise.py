@@ -65,16 +65,17 @@ class Blockwise:
     def scores(self, queries: Tensor, keys: Tensor, block: tuple[slice, slice]) -> Tensor:
         return self.mask(wide_product("bhqd,bhkd->bhqk", queries, keys), *block)
 
-    def kept(self, scores: Tensor, dtype: torch.dtype, seed: Tensor) -> Tensor | float:
+    def dropper(self, like: Tensor, dtype: torch.dtype, seed: Tensor) -> Callable[[Tensor], Tensor]:
+        """Zeroes the same places of whatever it is given, and scales nothing."""
         if not self.dropout:
-            return 1.0
+            return lambda x: x
 
         def draw() -> Tensor:
-            return F.dropout(
-                torch.ones(scores.shape, dtype=dtype, device=seed.device), self.dropout
-            )
+            ones = torch.ones(like.shape, dtype=dtype, device=seed.device)
+            return torch.native_dropout(ones, self.dropout, True)[1]
 
-        return (chance.seeded(draw, seed) != 0).float()
+        kept = chance.seeded(draw, seed)
+        return lambda x: torch.where(kept, x, 0)
 
 
 class _Attention(torch.autograd.Function):
@@ -96,7 +97,7 @@ class _Attention(torch.autograd.Function):
             powers = (scores - top).exp()
             total = powers.sum(dim=-1, keepdim=True)
             seed = chance.new_seed(queries.device) if how.dropout else top.new_zeros(())
-            weights = (powers * how.kept(scores, dtype, seed)).to(dtype)
+            weights = how.dropper(scores, dtype, seed)(powers).to(dtype)
             mix = wide_product("bhqk,bhkd->bhqd", weights, values[:, :, block[1]])
             kept_for_later += [seed, top, total, mix / (total * (1 - how.dropout))]
         ctx.how = how
@@ -117,8 +118,8 @@ class _Attention(torch.autograd.Function):
             seen_keys, seen_values = keys[:, :, block[1]], values[:, :, block[1]]
             scores = how.scores(own, seen_keys, block)
             chances = (scores - top).exp() * total.reciprocal()
-            kept = how.kept(scores, dtype, seed) * (1 / (1 - how.dropout))
-            of_chances = wide_product("bhqd,bhkd->bhqk", grad, seen_values) * kept
+            drop, boost = how.dropper(scores, dtype, seed), 1 / (1 - how.dropout)
+            of_chances = drop(wide_product("bhqd,bhkd->bhqk", grad, seen_values) * boost)
             expected = (grad.float() * mix).sum(dim=-1, keepdim=True)
             of_scores = (chances * (of_chances - expected) * how.scaling).to(dtype)
             of_queries.append(
@@ -127,7 +128,7 @@ class _Attention(torch.autograd.Function):
             # With the places last, neither product has to transpose a matrix of scores.
             parts = [
                 wide_product("bhqd,bhqk->bhdk", own, of_scores),
-                wide_product("bhqd,bhqk->bhdk", grad, (chances * kept).to(dtype)),
+                wide_product("bhqd,bhqk->bhdk", grad, drop(chances * boost).to(dtype)),
             ]
             earlier = (F.pad(x, (0, seen_keys.size(2) - x.size(3))) for x in sums)
             sums = [a + b for a, b in zip(parts, earlier, strict=True)] if sums else parts

@@ -21,6 +21,8 @@ class Rule:
 
     tensor_steps = False
     """Whether `step` is a tensor, as in torch's own optimizers."""
+    spares_idle_slots = False
+    """Whether `update` itself leaves the slots of a weight that is not active as they are."""
 
     def __init__(self, group: dict[str, Any], state: dict[Tensor, Any]) -> None:
         self.state = state
@@ -70,7 +72,7 @@ def _one_minus_power(base: float, exponents: Tensor) -> Tensor:
 
 
 class Adam(Rule):
-    counts_steps = True
+    counts_steps = spares_idle_slots = True
 
     def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         return {"exp_avg": shape, "exp_avg_sq": shape}
@@ -78,19 +80,21 @@ class Adam(Rule):
     def begin(self, rates: Tensor, steps: Tensor, active: Tensor) -> None:
         super().begin(rates, steps, active)
         first, second = (_one_minus_power(beta, steps) for beta in self.group["betas"])
-        self._step_sizes = self.lr * second.sqrt() / first
+        self._step_sizes, self._active = self.lr * second.sqrt() / first, active
 
-    def _moments(self, grad: Tensor, slots: Slots) -> Slots:
+    def _moments(self, own: Picker, grad: Tensor, slots: Slots) -> Slots:
+        """The weight's step reads these, so the old ones can be overwritten without a copy."""
         beta1, beta2 = self.group["betas"]
-        return {
+        new = {
             "exp_avg": slots["exp_avg"] * beta1 + grad * (1 - beta1),
             "exp_avg_sq": slots["exp_avg_sq"] * beta2 + grad * grad * (1 - beta2),
         }
+        return {name: torch.where(own(self._active), new[name], slots[name]) for name in new}
 
     def update(
         self, own: Picker, weight: Tensor, grad: Tensor, slots: Slots
     ) -> tuple[Tensor, Slots]:
-        new = self._moments(grad, slots)
+        new = self._moments(own, grad, slots)
         change = new["exp_avg"] / (new["exp_avg_sq"].sqrt() + self.group["eps"])
         return self._decayed(weight) - own(self._step_sizes) * change, new
 
@@ -220,7 +224,7 @@ class TorchAdam(Adam):
             weight = self._decayed(weight)
         else:
             grad = self._with_decay(grad, weight)
-        new = self._moments(grad, slots)
+        new = self._moments(own, grad, slots)
         change = new["exp_avg"] / (new["exp_avg_sq"].sqrt() + own(self._eps))
         return weight - own(self._step_sizes) * change, new
 

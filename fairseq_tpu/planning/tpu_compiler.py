@@ -28,7 +28,7 @@ _COLLECTIVE = re.compile(
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
-def _program(hlo: bytes, donated: list[int]) -> bytes:
+def as_stablehlo(hlo: bytes, donated: list[int]) -> bytes:
     with mlir.make_ir_context():
         module = ir.Module.parse(_jax.mlir.hlo_to_stablehlo(hlo))
         main = ir.SymbolTable(module.operation)["main"]
@@ -86,7 +86,7 @@ def _figures(executable: Any, text: str) -> dict[str, Any]:
 
 def main(topology: Topology, graph: Path, donated: list[int]) -> None:
     try:
-        executable = _compile(_program(graph.read_bytes(), donated), topology)
+        executable = _compile(as_stablehlo(graph.read_bytes(), donated), topology)
     except Exception as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

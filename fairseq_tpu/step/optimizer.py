@@ -103,7 +103,9 @@ class OptimizerStep:
             changed, new = rule.update(own, weight, grad, old)
             chosen = own(active)
             new_weights.append(torch.where(chosen, changed, weight))
-            new_slots += [torch.where(chosen, new[name], old[name]) for name in old]
+            if not rule.spares_idle_slots:
+                new = {name: torch.where(chosen, new[name], old[name]) for name in old}
+            new_slots += [new[name] for name in old]
         if whole:
             return new_weights + new_slots
         return stacks.join(new_weights) + state.stacks.join(new_slots)

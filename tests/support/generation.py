@@ -26,8 +26,9 @@ def assert_same_output(ours, stock):
     (lines, scores), (expected, its_scores) = _lines(ours.output), _lines(stock.output)
     assert lines == expected and scores
     for mine, its in zip(scores, its_scores, strict=True):
-        # A P line is rounded to four places.
-        np.testing.assert_allclose(mine, its, atol=2.1e-4 if len(its) > 1 else 1.1e-4, rtol=1e-6)
+        # A P line is rounded to four places, and holds differences of fp32 running sums.
+        rounding = 1e-4 + 2 * np.spacing(np.float32(abs(sum(its)))) if len(its) > 1 else 0
+        np.testing.assert_allclose(mine, its, atol=1.1e-4 + rounding, rtol=1e-6)
 
 
 def assert_generates_as_stock(*job, devices=2, command="generate", stock=""):

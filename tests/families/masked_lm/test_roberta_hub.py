@@ -199,13 +199,9 @@ def test_other_files_are_not_called_damaged(monolingual, text, tmp_path):
     for name in ("model.safetensors", "pytorch_model.bin", "."):
         said = refusal(job, "--finetune-from-model", folder / name)
         assert "not a fairseq checkpoint" in said and fix in said
-    assert (
-        fix
-        in run(
-            "validate",
-            monolingual,
-            "--task masked_lm --path",
-            folder / "pytorch_model.bin",
-            fails=True,
-        ).output
+    validation = (
+        monolingual,
+        "--task masked_lm --batch-size 4 --path",
+        folder / "pytorch_model.bin",
     )
+    assert fix in run("validate", *validation, fails=True).output

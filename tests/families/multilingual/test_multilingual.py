@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from fairseq.data import data_utils, indexed_dataset
 from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
+from support.commands import train
+from support.generation import assert_generates_as_stock
 from support.jobs import TRANSLATION
 from support.on_the_host import assert_same_as_stock, complaint, set_up
 from support.training import assert_same_training
@@ -85,3 +87,15 @@ def test_packed_training_on_shards_is_stocks(shards, tmp_path):
     ours = assert_same_training(tmp_path, shards, JOB, ours="--pack")
     np.testing.assert_equal(ours.values("train", "bsz"), ours.stock.values("train", "bsz"))
     assert len(set(ours.values("train", "bsz"))) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tags", ["", "--lang-tok-replacing-bos-eos"])
+def test_it_generates_as_in_stock(made_up, tmp_path, tags):
+    brief = "--batch-size 16 --max-update 8 --disable-validation --cpu --num-workers 0"
+    train(made_up / "multi", JOB, tags, brief, "--save-dir", tmp_path, plugin="")
+    task = JOB.replace(TRANSLATION, "")
+    search = "-s en -t fr --gen-subset valid --beam 2 --max-len-b 6 --batch-size 16 --path"
+    assert_generates_as_stock(
+        made_up / "multi", task, tags, search, tmp_path / "checkpoint_last.pt"
+    )

@@ -15,8 +15,9 @@ from fairseq.criterions.label_smoothed_cross_entropy_with_ctc import (
 )
 from fairseq.models import ARCH_CONFIG_REGISTRY
 from fairseq.tasks.speech_to_text import SpeechToTextTask
-from support.commands import run
+from support.commands import train
 from support.comparisons import assert_whole_set_parity
+from support.generation import assert_generates_as_stock
 from support.jobs import ADAM, DECODER, ENCODER, SMOOTHED
 from support.speech import assert_parity_across_a_stop, assert_stocks_batch
 
@@ -182,5 +183,13 @@ def test_a_conformer_with_specaugment_on_8_devices(data):
     job = (data, S2T, "--arch s2t_conformer --attn-type espnet --pos-enc-type rel_pos")
     job += ("--batch-size 2 --disable-validation",)
     assert_parity_across_a_stop(data, job, devices=8, stop=2, end=4)
-    flags = "--task speech_to_text --gen-subset valid --beam 1 --max-len-b 3 --batch-size 16 --path"
-    assert "\nH-0\t" in run("generate", data, flags, data / "ours/checkpoint_last.pt").output
+    flags = "--task speech_to_text --gen-subset valid --beam 2 --max-len-b 5 --batch-size 16 --path"
+    assert_generates_as_stock(data, flags, data / "ours/checkpoint_last.pt")
+
+
+@pytest.mark.slow
+def test_a_transformer_generates_as_in_stock(data):
+    brief = "--arch s2t_transformer --batch-size 4 --max-update 3 --disable-validation --cpu"
+    train(data, S2T, brief, "--num-workers 0 --save-dir", data / "model", plugin="")
+    flags = "--task speech_to_text --gen-subset valid --beam 3 --max-len-b 6 --batch-size 3 --path"
+    assert_generates_as_stock(data, flags, data / "model/checkpoint_last.pt")

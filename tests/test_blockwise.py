@@ -1,0 +1,98 @@
+"""Attention in blocks, with its thresholds lowered to the size of a test."""
+
+import copy
+import sys
+
+import pytest
+import torch
+from fairseq.modules import MultiheadAttention
+from support.commands import shell
+
+from fairseq_tpu.modules import attention, blockwise, precision
+from fairseq_tpu.modules.static_model import Settings, StaticModel
+
+LENGTH, ROWS, WIDTH = 3 * blockwise.TILE - 20, 2, 16
+
+
+@pytest.fixture
+def blocks(monkeypatch):
+    """The blocks of each pass, forward or backward."""
+    monkeypatch.setattr(blockwise, "FEWEST_SCORES", 1)
+    monkeypatch.setattr(blockwise, "SCORES_AT_ONCE", 2**17)
+    seen, real = [], blockwise.Blockwise.blocks
+    monkeypatch.setattr(
+        blockwise.Blockwise, "blocks", lambda *given: seen.append(real(*given)) or seen[-1]
+    )
+    return seen
+
+
+def results(forward, module, x, upstream):
+    output = forward(x).float()
+    grads = torch.autograd.grad((output * upstream).sum(), [x, *module.parameters()])
+    return [output.detach(), *grads]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("causal", [False, True])
+def test_output_and_gradients_are_stocks(blocks, causal, packed, dtype):
+    torch.manual_seed(0)
+    stock = MultiheadAttention(WIDTH, 2, self_attention=True)
+    static = StaticModel(copy.deepcopy(stock), Settings(dtype, packed=packed))
+    attention.make_attention_static(static)
+    precision.keep_sums_in_fp32(static)
+    x, upstream = torch.randn(2, LENGTH, ROWS, WIDTH)
+    x.requires_grad_()
+    future = attention.future_mask(LENGTH, x.device) if causal else None
+    segments = torch.randint(1, 5, (ROWS, LENGTH)).sort().values
+    padding = torch.arange(LENGTH) >= torch.tensor([[LENGTH], [200]])
+    hidden = segments[:, :, None] != segments[:, None] if packed else padding[:, None]
+    whole = hidden.expand(ROWS, LENGTH, LENGTH).repeat_interleave(2, dim=0) * -1e9
+    whole = whole + future if causal else whole
+    static.inputs = {"source_segments": segments}
+
+    expected = results(lambda x: stock(x, x, x, attn_mask=whole)[0], stock, x, upstream)
+    ours = static.root
+    found = results(lambda x: ours(x, x, x, padding, attn_mask=future)[0], ours, x, upstream)
+    assert [len(own) for own in blocks] == [3, 3]
+    assert (blocks[0][0][1].stop == blockwise.TILE) == causal
+    scale = max(float(its.norm()) for its in expected[2:])
+    for mine, its in zip(found, expected, strict=True):
+        tolerance = 1e-5 if dtype == torch.float32 else 0.02
+        assert (mine - its).norm() <= tolerance * max(float(its.norm()), 1e-2 * scale)
+
+
+DROPOUT = """
+import torch
+from fairseq_tpu.modules import blockwise
+from fairseq_tpu.xla.devices import open_devices
+from fairseq_tpu.xla.tracing import trace
+
+blockwise.SCORES_AT_ONCE = 2**14
+device, size = open_devices(1).device, 2 * blockwise.TILE
+torch.manual_seed(0)
+queries, keys = (torch.randn(1, 1, size, 4) for _ in range(2))
+upstream = torch.randn(size, size)
+# With these values, the output is the matrix of weights after dropout.
+on_host = [x.requires_grad_() for x in (queries, keys, torch.eye(size)[None, None])]
+inputs = [x.detach().to(device).requires_grad_() for x in on_host]
+
+def run():
+    output = blockwise.Blockwise(lambda x, *block: x, 1.0, False, 0.25)(*inputs)
+    return [output, *torch.autograd.grad(output, inputs, upstream.to(device)[None, None])]
+
+output, *grads = (x.detach().cpu() for x in trace(run))
+kept = (output != 0).float()
+plain = ((queries @ keys.mT).softmax(dim=-1) * kept / 0.75) @ on_host[2]
+expected = torch.autograd.grad(plain, on_host, upstream[None, None])
+torch.testing.assert_close([output, *grads], [plain, *expected], atol=1e-4, rtol=1e-4)
+first, second = kept.chunk(2, dim=2)
+print(f"kept {kept.mean():.2f}, and in both blocks {(first * second).mean():.1f}")
+"""
+
+
+@pytest.mark.slow
+def test_the_backward_pass_draws_the_same_dropout_again(tmp_path):
+    (tmp_path / "dropout.py").write_text(DROPOUT)
+    output = shell(sys.executable, tmp_path / "dropout.py").output
+    assert "kept 0.75, and in both blocks 0.6" in output
