@@ -133,6 +133,8 @@ def test_every_optimizer_output_overwrites_its_own_input(pairs, tmp_path, flags)
             name = own.operands[-1]
         return int(own.rest.partition(")")[0]) if own.operation == "parameter" else None
 
-    origins = {n: origin(name) for n, name in enumerate(graph[-1].operands)}
-    stepped = {n: source for n, source in origins.items() if source is not None}
+    # A weight's gathered copy comes later, and has an input of its own.
+    first = {origin(name): n for n, name in reversed(list(enumerate(graph[-1].operands)))}
+    stepped = {n: source for source, n in first.items() if source is not None}
     assert len(stepped) >= 3 * 5 and stepped.items() <= aliases.items()
+    assert all(source == n - 1 for n, source in aliases.items())

@@ -194,7 +194,7 @@ def test_flags_without_effect_are_announced(caplog):
 WORKING = {
     "common": "no_progress_bar log_interval log_format log_file aim_repo aim_run_hash seed tpu "
     "tensorboard_logdir wandb_project azureml_logging bf16 user_dir model_parallel_size profile "
-    "reset_logging suppress_crashes use_plasma_view plasma_path",
+    "reset_logging suppress_crashes use_plasma_view plasma_path fp16 memory_efficient_fp16 amp",
     "distributed_training": "distributed_world_size ddp_backend heartbeat_timeout zero_sharding "
     "fp16 memory_efficient_fp16 tpu",
     "dataset": "num_workers skip_invalid_size_inputs_valid_test max_tokens batch_size dataset_impl "
@@ -218,21 +218,11 @@ def test_each_stock_flag_works_or_is_refused_or_announced(group):
 
 
 @slow
-def test_hubert_runs_without_tpu_as_in_stock(speech, tmp_path):
-    for split in ("train", "valid"):
-        sizes = [int(line.split()[1]) for line in (speech / f"{split}.tsv").open() if "\t" in line]
-        units = (" ".join(str(n % 5) for n in range(size // 320)) for size in sizes)
-        (tmp_path / f"{split}.km").write_text("".join(f"{line}\n" for line in units))
-    (tmp_path / "dict.km.txt").write_text("".join(f"{n} 1\n" for n in range(5)))
+def test_a_task_without_static_shapes_runs_without_tpu_as_in_stock(pairs):
     job = (
-        *(
-            speech,
-            "--task hubert_pretraining --arch hubert --criterion hubert --label-dir",
-            tmp_path,
-        ),
-        f"--labels \"['km']\" --label-rate 50 {ENCODER} {ADAM}",
-        "--final-dim 8 --conv-pos 8 --mask-length 2",
-        "--conv-pos-groups 2 --conv-feature-layers '[(8, 40, 20), (8, 16, 16)]' --max-tokens 40000",
+        pairs,
+        "--task multilingual_translation --lang-pairs en-es,es-en --arch multilingual_transformer",
+        f"{ENCODER} {DECODER} {ADAM} --batch-size 8",
         "--max-update 3 --no-save --disable-validation --num-workers 0 --cpu",
     )
     ours, stock = train(*job), train(*job, plugin="")

@@ -123,7 +123,7 @@ def test_files_as_they_come_give_stocks_examples(data, caplog):
     assert re.search(r"dict.km.txt lacks.* line 3", caplog.text)
     with pytest.raises(UsageError, match=r"valid.km, line 2: there are 0 labels"):
         write(lines[0], "", *lines[2:])
-    with pytest.raises(UsageError, match=r"valid.km has 3 lines"):
+    with pytest.raises(UsageError, match=r"valid.km has 4 lines.* the empty line 4 counts"):
         write(*lines[:3])
 
 
