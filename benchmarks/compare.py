@@ -12,7 +12,7 @@ JOBS = {
         "--criterion label_smoothed_cross_entropy --label-smoothing 0.1",
         {
             "plugin, --pack": f"{PLUGIN} --pack",
-            "plugin, 4 shapes": PLUGIN,
+            "plugin": PLUGIN,
             "stock --tpu, 8 buckets": "--tpu --num-batch-buckets 8",
         },
     ),

@@ -20,6 +20,7 @@ from fairseq.tasks import FairseqTask
 from fairseq.tasks.audio_pretraining import AudioPretrainingTask, InferredW2vConfig
 from omegaconf import OmegaConf
 
+from fairseq_tpu.step.forward import Forward
 from fairseq_tpu.xla import diagnostics
 from fairseq_tpu.xla.library import load_torch_xla
 
@@ -120,7 +121,23 @@ class Measurement:
         self.counts, self.iterator, self.updates = Counts(trainer), iterator, len(iterator)
         self.result, self.host_times, self.memory = {}, [], []
         self.train_step, trainer.train_step = trainer.train_step, self.step
+        self.aside = {}
+        if PLUGIN:
+            self.clock(Forward, "upload")
+            self.clock(type(trainer), "flush")
         self.done, self.began = 0, now()
+
+    def clock(self, owner, name):
+        """Add up a method's CPU time, in whichever thread it runs."""
+        method = getattr(owner, name)
+
+        def clocked(*arguments):
+            before = time.thread_time()
+            result = method(*arguments)
+            self.aside[name] = self.aside.get(name, 0) + time.thread_time() - before
+            return result
+
+        setattr(owner, name, clocked)
 
     def step(self, samples):
         before = time.thread_time()
@@ -149,7 +166,8 @@ class Measurement:
     def finish(self, **more):
         steady = self.host_times[self.updates + 1 :] or self.host_times
         result = {"compiles": compiles(), "updates": self.updates, **self.result, **more}
-        result["host_seconds"] = statistics.median(steady)
+        # The median leaves out the rare update that is traced again as a check.
+        result["host_seconds"] = statistics.median(steady) + sum(self.aside.values()) / self.done
         result["peak_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         result["resident_bytes"] = self.memory
         result["real_share"] = self.counts.real_share(self.iterator)

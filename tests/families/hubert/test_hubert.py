@@ -139,7 +139,9 @@ def test_the_demo_learns_and_its_model_is_fine_tuned(tmp_path):
     recipe = Path(__file__).parents[3] / "recipes/hubert.sh"
     flags = "--demo --max-update 120 --num-batch-buckets 1 --encoder-layers 1"
     output = shell(recipe, flags, env={"DEMO_DIR": str(tmp_path)}).output
-    assert float(output.split()[-1]) > 0.6
+    units = (tmp_path / "hubert/data/valid.km").read_text().split()
+    commonest = max(map(units.count, set(units))) / len(units)
+    assert float(output.split()[-1]) > 1.4 * commonest
 
     task = "--task hubert_pretraining --fine-tuning --single-target --pad-audio --batch-size 1"
     job = (
