@@ -1,6 +1,7 @@
 """Run fairseq's commands, each in a process of its own, and read what they print."""
 
 import contextlib
+import gc
 import importlib
 import json
 import multiprocessing
@@ -98,6 +99,7 @@ def _keep_digits():
 
 
 def _child(command, arguments, environment, folder, log):
+    gc.freeze()  # Or each collection walks, and so copies, all that was imported before the fork.
     os.environ.update(environment)
     os.setpgrp()
     os.chdir(folder)
@@ -106,6 +108,7 @@ def _child(command, arguments, environment, folder, log):
     os.dup2(descriptor, 2)
     sys.argv = [command, *arguments]
     _keep_digits()
+    importlib.import_module("support.quick_config").install()
     importlib.import_module(f"fairseq_cli.{command}").cli_main()
 
 
