@@ -87,7 +87,7 @@ def test_a_tpus_lowerings_give_stocks_updates(pairs, tmp_path):
     ours = train(*job, xla(2), plugin=LOWERING, env=AS_FOR_A_TPU)
     assert_same_updates(ours, train(*job, reference(2), plugin=LOWERING))
     for_tpu, for_cpu = (
-        [i.operation for i in gradient_graph(tmp_path, pairs, TRANSLATION, env=env)]
+        [i.operation for i in gradient_graph(tmp_path, pairs, OWN_MODEL, env=env)]
         for env in (AS_FOR_A_TPU, {})
     )
     assert for_tpu != for_cpu, "the switch no longer reaches torch_xla's lowerings"

@@ -28,8 +28,9 @@ def _in_blocks(values: Tensor, fill: float) -> Tensor:
 
 
 def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    top, chosen = values.topk(min(count, values.size(1)))
-    return top, chosen.int()
+    # Once its values are sliced further, XLA no longer knows a top-k, and sorts everything.
+    chosen = values.topk(min(count, values.size(1))).indices.int()
+    return take(values, chosen), chosen
 
 
 def best(scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:

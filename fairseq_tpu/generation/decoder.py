@@ -20,6 +20,7 @@ from fairseq_tpu.modules.precision import project
 from fairseq_tpu.modules.static_model import StaticModel
 from fairseq_tpu.modules.transformer import Projection
 from fairseq_tpu.patches import replaced
+from fairseq_tpu.xla.slices import write_at
 
 
 def _by_head(attention: Any, x: Tensor) -> Tensor:
@@ -50,7 +51,7 @@ def encode(static: StaticModel, inputs: dict[str, Tensor]) -> list[Tensor]:
 
 def cache_shapes(model: Any, rows: int, beam: int, steps: int) -> list[tuple[int, ...]]:
     attentions = (layer.self_attn for layer in model.decoder.layers)
-    return [(rows, x.num_heads, steps, beam, x.head_dim) for x in attentions for _ in range(2)]
+    return [(rows, x.num_heads, steps * beam, x.head_dim) for x in attentions for _ in range(2)]
 
 
 def _attend(attention: Any, x: Tensor, keys: Tensor, values: Tensor, hidden: Tensor) -> Any:
@@ -74,10 +75,10 @@ class _Step:
         return query[0].unflatten(0, self._beams.scores.shape)
 
     def own_attention(self, layer: int, attention: Any, query: Tensor, **unused: Any) -> Any:
-        x, now = self._by_sentence(query), self._beams.step.long()
+        x, start = self._by_sentence(query), self._beams.step * self._beams.scores.size(1)
         for place, new in enumerate(_keys_and_values(self._static, attention, x), 2 * layer):
-            self.caches[place] = self.caches[place].index_copy(2, now, new[:, :, None])
-        keys, values = (cache.flatten(2, 3) for cache in self.caches[2 * layer : 2 * layer + 2])
+            self.caches[place] = write_at(self.caches[place], new, start, axis=2)
+        keys, values = self.caches[2 * layer : 2 * layer + 2]
         return _attend(attention, x, keys, values, self._hidden)
 
     def source_attention(self, layer: int, attention: Any, query: Tensor, **unused: Any) -> Any:

@@ -50,7 +50,8 @@ class Scoring:
     def __call__(
         self, rows: Sequence[Reference], expected: int | None = None
     ) -> list[list[Hypothesis]]:
-        work, found = self.work, {}
+        work = self.work
+        found: dict[int, list[Hypothesis]] = {}
         sources, targets = np.array([(on_grid(len(x.source)), len(x.target)) for x in rows]).T
         for source in np.unique(sources).tolist():
             (own,) = np.nonzero(sources == source)

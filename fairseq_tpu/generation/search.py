@@ -117,8 +117,8 @@ class Search:
             with model.on_one_device(weights, own) as root:
                 memory += decoder.encode(model.static, own)
             for size in decoder.cache_shapes(root, shape.rows, self.rules.beam, shape.steps):
-                like = {"dtype": model.static.settings.dtype, "device": devices.device}
-                caches.append(torch.zeros(size, **like))
+                dtype = model.static.settings.dtype
+                caches.append(torch.zeros(size, dtype=dtype, device=devices.device))
         return [devices.leave(tensor) for tensor in memory + caches]
 
     def _trace_step(self, state: list[Tensor], inputs: dict[str, Tensor]) -> list[Tensor]:

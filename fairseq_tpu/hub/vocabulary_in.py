@@ -58,7 +58,8 @@ def import_vocabulary(job: Incoming) -> Vocabulary:
     """Writes `dict.txt`, without the language tags and the `<mask>` that a task appends."""
     folder = job.folder
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.name, trust_remote_code=False)
-    tokens, languages = _tokens(job, tokenizer), []
+    tokens = _tokens(job, tokenizer)
+    languages: list[str] = []
     has_mask = "<mask>" in tokens
     if tokens[-1] == "<mask>":
         tokens.pop()

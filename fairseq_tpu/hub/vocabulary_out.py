@@ -51,7 +51,8 @@ def framing_of(job: Outgoing) -> Framing:
         return Framing(first, eos, eos + second, eos)
     if getattr(task, "lang_pairs", None):
         pairs = task.lang_pairs.split(",") if isinstance(task.lang_pairs, str) else task.lang_pairs
-        pair = source, target = tuple(pairs[0].split("-"))
+        source, target = pairs[0].split("-")
+        pair = source, target
         print(f"the tokenizer and the generation config are set for {source}-{target}")
         tagged = {"src": source, "tgt": target}.get(str(task.encoder_langtok))
         start = eos + _tag(dictionary, target) * task.decoder_langtok
@@ -80,7 +81,7 @@ def _from_pieces(path: Path, dictionary: Dictionary) -> Any:
             for cut in range(1, len(piece))
             if piece[:cut] in scores and piece[cut:] in scores
         ]
-        splitter = models.BPE(dictionary.indices, merges, unk_token="<unk>", fuse_unk=True)
+        splitter: Any = models.BPE(dictionary.indices, merges, unk_token="<unk>", fuse_unk=True)
     else:
         least = min(scores.values())
         entries = [(symbol, scores.get(symbol, least)) for symbol in dictionary.symbols]

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 import fairseq_tpu
 from fairseq_tpu import job
+from fairseq_tpu.batching.search_shapes import SearchShape
 from fairseq_tpu.modules.static_model import substitute
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.step.update import GRADIENT, WHOLE_UPDATE
@@ -108,7 +109,8 @@ class _Tracer(XlaTrainer):
         """`held` is what training keeps on each device meanwhile."""
         if self.bleu is None or (decoding := self.bleu.on_devices) is None:
             return []
-        graphs, seen = [], set()
+        graphs: list[dict[str, Any]] = []
+        seen: set[SearchShape] = set()
         with decoding.work.gathered():
             (model,) = decoding.work.models
             weights = model.weights

@@ -29,6 +29,8 @@ class ProductsModel(TransformerModel):
             src_tokens, src_lengths, prev_output_tokens, features_only=True
         )
         mixer = self.narrow(self.widen(self.seed)).reshape(16, 16)
+        # For a TPU, torch_xla turns a small gather into comparisons.
+        mixer = mixer.gather(1, torch.arange(15, -1, -1, device=mixer.device).expand(16, 16))
         return self.decoder.output_layer(torch.einsum("btc,cd->btd", features, mixer)), extra
 
 

@@ -61,7 +61,7 @@ def assert_same_as_stock(*parts):
     state = copy.deepcopy(model.state_dict())
     loss, _, logged = criterion(model, copy.deepcopy(sample))
     expected = _gradients(model, loss)
-    model.load_state_dict(state)  # A spectral norm moves with each call.
+    torch.nn.Module.load_state_dict(model, state)  # A spectral norm moves with each call.
     scores = score(sample, batch)
     np.testing.assert_allclose(scores["loss"].item(), loss.item(), rtol=1e-5)
     assert_same_tensors(_gradients(model, scores["loss"]), expected)

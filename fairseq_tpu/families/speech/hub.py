@@ -34,7 +34,7 @@ _POSITIONS = {
     "weight_v": "parametrizations.weight.original1",
 }
 WEIGHTS = {
-    **within(*["feature_extractor.conv_layers.*."] * 2, _CONVOLUTION),
+    **within("feature_extractor.conv_layers.*.", "feature_extractor.conv_layers.*.", _CONVOLUTION),
     "layer_norm": "feature_projection.layer_norm",
     "post_extract_proj": "feature_projection.projection",
     "mask_emb": "masked_spec_embed",

@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+from support.commands import train
 from support.jobs import ADAM, DECODER, ENCODER
 from support.on_the_host import assert_same_as_stock, complaint
 from support.training import assert_same_training
@@ -61,6 +62,12 @@ def test_what_is_wrong_is_named(elsewhere, made_up, tmp_path, data, job, labels,
     ("data", "job"), [("glue", f"{GLUE} {BART}"), ("race", f"{RACE} {ROBERTA}")]
 )
 def test_training_and_accuracy_are_stocks(made_up, tmp_path, data, job):
-    ours = assert_same_training(tmp_path, made_up / data, job, ADAM)
+    # From BERT's initial weights all options score alike, and their gradients cancel to noise.
+    job, start = (made_up / data, job, ADAM), tmp_path / "start"
+    shake = "--cpu --batch-size 8 --lr 0.1 --adam-eps 1e-12 --max-update 2 --disable-validation"
+    train(job, shake, "--num-workers 0 --save-dir", start, plugin="")
+    ours = assert_same_training(
+        tmp_path, job, "--finetune-from-model", start / "checkpoint_last.pt"
+    )
     for tag in ("train", "valid"):
         np.testing.assert_equal(ours.values(tag, "accuracy"), ours.stock.values(tag, "accuracy"))
