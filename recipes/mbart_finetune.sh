@@ -36,6 +36,7 @@ train "$work/data" "${recipe[@]}" "${tiny_encoder[@]}" "${tiny_decoder[@]}" --la
   --finetune-from-model "$pretrained/model/checkpoint_last.pt" --max-tokens 1024 --dropout 0 \
   --lr 3e-3 --warmup-updates 100 --total-num-update 1000 --max-update 1000 \
   --save-dir "$work/model" "${demo_logging[@]}" "${@:2}" | show_progress
-fairseq-generate "$work/data" --user-dir fairseq_tpu --tpu --path "$work/model/checkpoint_best.pt" --batch-size 8 \
+fairseq-generate "$work/data" --user-dir fairseq_tpu --tpu --batch-size 8 \
+  --path "$work/model/checkpoint_best.pt" \
   --task translation_from_pretrained_bart --langs en,es --post-process sentencepiece \
   --no-progress-bar 2>"$work/generate.log" | show_translations

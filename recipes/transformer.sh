@@ -27,5 +27,6 @@ fairseq-tpu prepare translation -s en -t es --vocab-size 400 --out "$work/data" 
 train "$work/data" "${recipe[@]}" --arch transformer "${tiny_encoder[@]}" "${tiny_decoder[@]}" \
   --encoder-normalize-before --decoder-normalize-before --dropout 0 --lr 5e-3 --warmup-updates 100 \
   --max-tokens 1024 --max-epoch 12 --save-dir "$work/model" "${demo_logging[@]}" "${@:2}" | show_progress
-fairseq-generate "$work/data" --user-dir fairseq_tpu --tpu --path "$work/model/checkpoint_best.pt" --batch-size 8 \
+fairseq-generate "$work/data" --user-dir fairseq_tpu --tpu --batch-size 8 \
+  --path "$work/model/checkpoint_best.pt" \
   --post-process sentencepiece --no-progress-bar 2>"$work/generate.log" | show_translations

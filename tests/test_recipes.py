@@ -5,16 +5,15 @@ import re
 from pathlib import Path
 
 import pytest
-from support.commands import shell
+from support.commands import OPTIMISED, shell
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 pytestmark = pytest.mark.slow
 
 
-def demo(name, folder, *flags):
-    return shell(
-        RECIPES / f"{name}.sh", "--demo", *flags, env={"DEMO_DIR": str(folder / "my demos")}
-    ).output
+def demo(name, folder, *flags, env=OPTIMISED):
+    env = {**env, "DEMO_DIR": str(folder / "my demos")}
+    return shell(RECIPES / f"{name}.sh", "--demo", *flags, env=env).output
 
 
 def test_the_transformer_demo_learns(tmp_path):
@@ -47,7 +46,7 @@ def test_the_dlrm_demo_learns(tmp_path):
 )
 def test_the_other_demos_run(tmp_path, name, shows):
     assert shows in demo(
-        name, tmp_path, "--max-update 3 --num-batch-buckets 1 --validate-interval 1"
+        name, tmp_path, "--max-update 3 --num-batch-buckets 1 --validate-interval 1", env={}
     )
 
 

@@ -51,7 +51,7 @@ class Scoring:
         self, rows: Sequence[Reference], expected: int | None = None
     ) -> list[list[Hypothesis]]:
         work = self.work
-        found: dict[int, list[Hypothesis]] = {}
+        found: dict[int, np.ndarray] = {}
         sources, targets = np.array([(on_grid(len(x.source)), len(x.target)) for x in rows]).T
         for source in np.unique(sources).tolist():
             (own,) = np.nonzero(sources == source)

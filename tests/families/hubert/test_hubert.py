@@ -9,7 +9,7 @@ import torch
 from fairseq.criterions.hubert_criterion import HubertCriterion
 from fairseq.models.hubert import HubertConfig, HubertModel
 from fairseq.tasks.hubert_pretraining import HubertPretrainingConfig, HubertPretrainingTask
-from support.commands import PLUGIN, run, shell
+from support.commands import OPTIMISED, PLUGIN, run, shell
 from support.comparisons import assert_whole_set_parity
 from support.jobs import WAVEFORM
 from support.speech import assert_parity_across_a_stop, assert_stocks_batch
@@ -138,7 +138,7 @@ def test_against_fairseq_without_the_plugin(clips):
 def test_the_demo_learns_and_its_model_is_fine_tuned(tmp_path):
     recipe = Path(__file__).parents[3] / "recipes/hubert.sh"
     flags = "--demo --max-update 120 --num-batch-buckets 1 --encoder-layers 1"
-    output = shell(recipe, flags, env={"DEMO_DIR": str(tmp_path)}).output
+    output = shell(recipe, flags, env={**OPTIMISED, "DEMO_DIR": str(tmp_path)}).output
     units = (tmp_path / "hubert/data/valid.km").read_text().split()
     commonest = max(map(units.count, set(units))) / len(units)
     assert float(output.split()[-1]) > 1.4 * commonest
