@@ -5,6 +5,7 @@ This process loads fairseq without the plugin. It needs the `hub` extra, about 1
 """
 
 import argparse
+import logging
 import re
 import shlex
 import subprocess
@@ -160,6 +161,8 @@ def main() -> int:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     args, passed = parser.parse_args(), True
     torch.set_grad_enabled(False)
+    logging.disable(logging.INFO)
+    transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     print("| Model | Check | Result |\n|---|---|---|")
     for name in args.models:

@@ -80,3 +80,15 @@ def test_every_weight_gets_stocks_gradient(add_bias_kv, add_zero_attn):
         output_and_gradients(rewritten(stock, torch.float32), x, upstream, **masks),
         output_and_gradients(stock, x, upstream, **masks),
     )
+
+
+@pytest.mark.parametrize("shape", [(6, 6), (3 * 2, 6, 6)])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+def test_each_form_of_mask_means_what_it_does_in_stock(shape, dtype):
+    torch.manual_seed(0)
+    stock, (x, upstream) = MultiheadAttention(16, 2), torch.randn(2, 6, 3, 16)
+    mask = (torch.rand(shape) < 0.5).triu(1).to(dtype)
+    torch.testing.assert_close(
+        output_and_gradients(rewritten(stock, torch.float32), x, upstream, attn_mask=mask),
+        output_and_gradients(stock, x, upstream, attn_mask=mask),
+    )

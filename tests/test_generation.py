@@ -164,6 +164,20 @@ def test_bleu_is_that_of_fairseq_without_the_plugin(pairs, model, ours):
     assert "--cpu" in ours or (result.graphs()[1] == 0 and "on the host" not in result.output)
 
 
+def test_bleu_stops_where_max_valid_steps_does(pairs, model):
+    job = (
+        pairs,
+        TRANSLATION,
+        "--decoder-layers 2 --finetune-from-model",
+        model,
+        BLEU,
+        "--batch-size 4",
+    )
+    job += ("--max-update 1 --no-save --cpu --max-valid-steps 1 --eval-bleu-print-samples",)
+    ours, stock = (train(job, plugin=plugin).output for plugin in (PLUGIN, ""))
+    assert ours.count("example hypothesis") == stock.count("example hypothesis") == 2
+
+
 def test_plan_counts_the_memory_of_generation(pairs, tmp_path, monkeypatch):
     def compiled(graph, topology):
         return {"temporary_bytes": 2**40 * graph["name"].startswith("decoding")}

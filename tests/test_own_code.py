@@ -25,6 +25,8 @@ from support.jobs import (
     WAV2VEC,
 )
 
+from fairseq_tpu.step.gpu_habits import OnOneDevice
+
 slow = pytest.mark.slow
 OWN = ["--user-dir", Path(__file__).parent / "own_code"]
 MODEL = f"{TRANSFORMER} --arch own {ADAM}"
@@ -74,8 +76,9 @@ def test_without_filler_rows_both_sides_make_the_same_updates(pairs):
 
 
 @slow
-def test_subclasses_of_the_masked_lm_task_and_criterion(monolingual):
-    own = "--task own_masked_lm --criterion halved_masked_lm --attention-dropout 0"
+@pytest.mark.parametrize("criterion", ["halved_masked_lm", "word_dropout"])
+def test_subclasses_of_the_masked_lm_task_and_criterion(monolingual, criterion):
+    own = f"--task own_masked_lm --criterion {criterion} --attention-dropout 0"
     assert_as_stock(monolingual, ROBERTA, own)
 
 
@@ -101,9 +104,29 @@ def test_a_value_that_changes_once_and_a_hook_that_reads(pairs):
 
 
 @slow
-def test_a_draw_from_pythons_generator_is_not_frozen(pairs):
-    ours = train(pairs, JOB, SHORT, xla(1), "--no-save --disable-validation", **parts("coin"))
+@pytest.mark.parametrize("coin", ["coin", "torch_coin"])
+def test_a_draw_on_the_host_is_not_frozen(pairs, coin):
+    ours = train(pairs, JOB, SHORT, xla(1), "--no-save --disable-validation", **parts(coin))
     assert "traced anew, which is slower: a random generator keeps changing" in ours.output
+
+
+@slow
+def test_numbers_and_tensors_under_several_names(pairs):
+    job = (pairs, MODEL, "--criterion both_sides --train-subset valid --max-update 4")
+    assert_as_stock(job, having="swap snapshot", late_graphs=True)
+
+
+@slow
+def test_a_hook_draws_other_numbers_at_each_update(pairs, tmp_path):
+    train(pairs, JOB, SHORT, xla(1), "--disable-validation --save-dir", tmp_path, **parts("noise"))
+    assert len(set(load(tmp_path)["model"]["teacher"].tolist()) - {0}) == 5
+
+
+def test_setting_data_leaves_its_old_names_alone():
+    first, second = torch.zeros(1), torch.ones(1)
+    with OnOneDevice():
+        first.data, second.data = second.data, first.data
+    assert [first.item(), second.item()] == [1, 0]
 
 
 @slow
@@ -213,6 +236,7 @@ def test_a_gpu_command_as_it_is(pairs):
             "--criterion selects --optimizer signed --use-bmuf",
             ["criteria.py:", "`loss = F.cross_entropy(", "--optimizer signed", "--use-bmuf"],
         ),
+        ("--arch own --criterion warms_up", ["--criterion warms_up: padding changes its result"]),
         ("--task clips_gradients", ["--task clips_gradients", "tasks.py:", "uses a gradient"]),
     ],
 )

@@ -223,3 +223,15 @@ def test_the_documented_loop_restarts_and_keeps_the_status(tmp_path, statuses, l
     (tmp_path / "loop.sh").write_text(loop)
     assert shell("bash loop.sh", cwd=tmp_path, fails=last > 0).status == last
     assert len((tmp_path / "runs").read_text()) == len(statuses.split())
+
+
+@pytest.mark.slow
+def test_a_model_to_fine_tune_may_lie_in_the_save_dir(pairs, tmp_path):
+    job = (pairs, TRANSLATION, ONE_SHAPE, "--cpu --disable-validation --save-dir", tmp_path)
+    train(job, "--max-update 3 --no-epoch-checkpoints")
+    model = (tmp_path / "checkpoint_last.pt").rename(tmp_path / "checkpoint_best.pt")
+    tuned = train(job, "--max-update 2 --lr 1e-4 --finetune-from-model", model)
+    assert [update for update, *_ in tuned.raw()] == [1, 2]
+    assert (tmp_path / "earlier-1/checkpoint_best.pt").exists()
+    again = train(job, "--max-update 3 --lr 1e-4 --finetune-from-model", model)
+    assert [update for update, *_ in again.raw()] == [3]

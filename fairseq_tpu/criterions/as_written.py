@@ -15,11 +15,13 @@ from torch import Tensor
 from fairseq_tpu.criterions.cross_entropy import net_input
 from fairseq_tpu.criterions.objective import Objective
 from fairseq_tpu.errors import UnsupportedError
+from fairseq_tpu.modules.numbers import as_number
 from fairseq_tpu.modules.static_model import StaticModel
 from fairseq_tpu.patches import replaced
 
 SAMPLE = "sample."
 """Before the name of a further entry of the stock batch."""
+_FREE_TO_CHANGE = ("src_tokens", "prev_output_tokens")
 
 
 class _Sample(dict[str, Any]):
@@ -34,8 +36,28 @@ def _sample_of(batch: dict[str, Tensor]) -> _Sample:
     sample = _Sample({k.removeprefix(SAMPLE): v for k, v in batch.items() if k.startswith(SAMPLE)})
     sample.update({name: batch[name] for name in ("target", "target_lengths") if name in batch})
     sample["net_input"] = net_input(batch) or {"source": batch.get("source")}
-    sample["ntokens"], sample["nsentences"] = batch["ntokens"], batch["nsentences"]
+    sample.update({name: as_number(batch[name]) for name in ("ntokens", "nsentences")})
     return sample
+
+
+def _tensors_of(sample: dict[str, Any]) -> dict[str, tuple[Tensor, int]]:
+    """With their versions."""
+    entries = {**sample, **sample["net_input"]}
+    return {name: (x, x._version) for name, x in entries.items() if isinstance(x, Tensor)}
+
+
+def _changed_tokens(given: dict[str, tuple[Tensor, int]], sample: Any) -> dict[str, Tensor]:
+    """Of a sample that is passed on to a base class, whose other entries have shaped the batch."""
+    changed = {}
+    for name, (tensor, version) in _tensors_of(sample).items():
+        old, old_version = given.get(name, (tensor, version))
+        if tensor is not old or version != old_version:
+            if name not in _FREE_TO_CHANGE or tensor.shape != old.shape:
+                raise UnsupportedError(
+                    f"it changes the sample's {name!r} for its base class; do that in the data set"
+                )
+            changed[name] = tensor
+    return changed
 
 
 class AsWritten(Objective):
@@ -54,24 +76,28 @@ class AsWritten(Objective):
     @contextlib.contextmanager
     def _with_static_parent(
         self, model: StaticModel, batch: dict[str, Tensor], scores: dict[str, Tensor]
-    ) -> Iterator[None]:
+    ) -> Iterator[_Sample]:
+        given = _tensors_of(own := _sample_of(batch))
+
         def forward(criterion: Any, root: Any, sample: Any, reduce: bool = True) -> Any:
             assert self._parent is not None
-            scores.update(batch | self._parent[1](model, batch))
+            if root is not model.root:
+                raise UnsupportedError("it gives its base class another model; score that itself")
+            scores.update(batch | self._parent[1](model, batch | _changed_tokens(given, sample)))
             logged = {name: scores[name].detach() for name in self._parent[1].statistics}
-            return scores["loss"], scores["sample_size"], logged
+            return scores["loss"], as_number(scores["sample_size"]), logged
 
         with contextlib.ExitStack() as stack:
             if self._parent is not None:
                 stack.enter_context(replaced(self._parent[0], "forward", forward))
             smoothed = LabelSmoothedCrossEntropyCriterion
             stack.enter_context(replaced(smoothed, "compute_accuracy", _accuracy))
-            yield
+            yield own
 
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Any]:
         scores: dict[str, Tensor] = {}
-        with self._with_static_parent(model, batch, scores):
-            loss, size, logged = self.criterion(model.root, _sample_of(batch))
+        with self._with_static_parent(model, batch, scores) as sample:
+            loss, size, logged = self.criterion(model.root, sample)
         real = batch["real"] > 0
         return {
             **{name: scores[name] for name in self.details},

@@ -23,16 +23,40 @@ from fairseq_tpu.hub.heads import with_usual_head
 from fairseq_tpu.hub.table import is_weight, listed
 from fairseq_tpu.prepared_folder import DESCRIPTION, new_folder
 from fairseq_tpu.saving import storage
+from fairseq_tpu.saving.catalog import require_whole
+
+_WITHIN_DATA = (
+    "lang_dict",
+    "lang_pairs",
+    "fixed_dictionary",
+    "source_dict",
+    "target_dict",
+    "label_dir",
+)
 
 
 def _name_of(group: Any) -> str:
     return getattr(group, "_name", None) or getattr(group, "arch", None) or group.task
 
 
+def _move_data(group: Any, data: Path) -> None:
+    """Also the files within that folder which other options name, such as --lang-dict."""
+    options = vars(group) if isinstance(group, Namespace) else group
+    if "data" not in options:
+        return
+    old = Path(str(getattr(group, "data", None) or "").split(os.pathsep)[0])
+    for name in (name for name in _WITHIN_DATA if name in options):
+        if isinstance(value := options[name], str) and Path(value).is_relative_to(old):
+            moved = data / Path(value).relative_to(old)
+            options[name] = str(moved) if moved.exists() else value
+    options["data"] = str(data)
+
+
 def _load(checkpoint: str, data: Path | None) -> Outgoing:
     if not storage.exists(checkpoint):
         raise UsageError(f"{checkpoint} does not exist")
     path = Path(storage.local_path(checkpoint))
+    require_whole(checkpoint)
     state = checkpoint_utils.load_checkpoint_to_cpu(str(path))
     cfg, spares = state["cfg"], state["extra_state"].get(THEIR_SPARES)
     state["args"] = state["last_optimizer_state"] = None
@@ -45,8 +69,7 @@ def _load(checkpoint: str, data: Path | None) -> Outgoing:
         data = path.parent
     if data is not None:
         for group in (cfg.task, cfg.model):
-            if hasattr(group, "data") if isinstance(group, Namespace) else "data" in group:
-                group.data = str(data)
+            _move_data(group, data)
     folder = Path((getattr(cfg.task, "data", None) or "").split(os.pathsep)[0])
     OmegaConf.set_struct(cfg, False)
     try:

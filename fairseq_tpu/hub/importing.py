@@ -1,5 +1,6 @@
 """`fairseq-tpu import`."""
 
+import pickle
 import shlex
 from argparse import Namespace
 from pathlib import Path
@@ -26,6 +27,12 @@ from fairseq_tpu.prepared_folder import new_folder
 from fairseq_tpu.saving.contents import plain_config
 
 MODEL = "model.pt"
+_WEIGHT_FILES = [
+    f"{name}{index}"
+    for name in ("model.safetensors", "pytorch_model.bin")
+    for index in ("", ".index.json")
+]
+"""In the order in which transformers looks for them."""
 
 
 def _source(name: str) -> str:
@@ -35,6 +42,12 @@ def _source(name: str) -> str:
             raise UsageError(f"{name} does not exist; give a folder, or a name such as org/model")
         return name
     folder = path if path.is_dir() else path.parent
+    loaded = next((own for own in _WEIGHT_FILES if (folder / own).exists()), None)
+    if not path.is_dir() and path.name not in ("config.json", loaded):
+        raise UsageError(
+            f"transformers loads a folder, and would not take {path.name} from {folder}; put the "
+            "weights in a folder of their own as model.safetensors, beside a config.json"
+        )
     if not (folder / "config.json").exists():
         raise UsageError(f"{folder} has no config.json, which transformers saves with a model")
     return str(folder)
@@ -65,6 +78,11 @@ def _load(bridge: Bridge, name: str) -> tuple[Any, Weights]:
         model, found = bridge.their_class.from_pretrained(
             name, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
         )
+    except pickle.UnpicklingError:
+        raise UsageError(
+            f"the weights of {name} are damaged, a Git LFS pointer, or more than plain tensors; "
+            "download them again"
+        ) from None
     except (safetensors.SafetensorError, RuntimeError, ValueError) as error:
         raise UsageError(f"transformers cannot load {name}: {error}") from None
     if misshapen := [key for key, *_ in found["mismatched_keys"]]:

@@ -57,7 +57,12 @@ def _tokens(job: Incoming, tokenizer: Any) -> list[str]:
 def import_vocabulary(job: Incoming) -> Vocabulary:
     """Writes `dict.txt`, without the language tags and the `<mask>` that a task appends."""
     folder = job.folder
-    tokenizer = transformers.AutoTokenizer.from_pretrained(job.name, trust_remote_code=False)
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(job.name, trust_remote_code=False)
+    except ValueError as error:
+        raise UsageError(
+            f"the tokenizer of {job.name} does not load ({error}); download its files again"
+        ) from None
     tokens = _tokens(job, tokenizer)
     languages: list[str] = []
     has_mask = "<mask>" in tokens

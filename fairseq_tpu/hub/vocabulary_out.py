@@ -55,12 +55,15 @@ def framing_of(job: Outgoing) -> Framing:
         pair = source, target
         print(f"the tokenizer and the generation config are set for {source}-{target}")
         tagged = {"src": source, "tgt": target}.get(str(task.encoder_langtok))
-        start = eos + _tag(dictionary, target) * task.decoder_langtok
-        return Framing(_tag(dictionary, tagged), eos, eos, start, pair)
+        first, second = _tag(dictionary, tagged), _tag(dictionary, target) * task.decoder_langtok
+        if getattr(task, "lang_tok_replacing_bos_eos", False):
+            return Framing((), first or eos, eos, second or eos, pair)
+        return Framing(first, eos, eos, eos + second, pair)
     if hasattr(task, "source_lang"):
         before = bos * getattr(task, "prepend_bos", False)
-        source, target = (_tag(dictionary, language) for language in pair)
-        return Framing(before, eos + source, eos, (target or eos) + before, pair)
+        # Only mBART's task adds the tags that a dictionary has.
+        first, second = (_tag(dictionary, own) * hasattr(task, "langs") for own in pair)
+        return Framing(before, eos + first, eos, (second or eos) + before, pair)
     language = (getattr(task, "langs", None) or "").split(",")[0]
     if tag := _tag(dictionary, language):
         return Framing(bos, eos + tag, eos, tag + bos, (language, language))

@@ -96,6 +96,12 @@ def _plain_rate(dropout: Any) -> float | None:
     return dropout.p * (dropout.training or dropout.apply_during_inference)
 
 
+def _as_torch_reads_it(mask: Tensor, heads: int) -> Tensor:
+    """Added to scores of [row, head, query, key]."""
+    mask = mask.float() * BLOCKED if mask.dtype == torch.bool else mask
+    return mask.unflatten(0, (-1, heads)) if mask.dim() == 3 else mask
+
+
 def _attend(
     static: StaticModel,
     sides: tuple[str, str],
@@ -116,6 +122,9 @@ def _attend(
         return MultiheadAttention.forward(
             self, query, key, value, key_padding_mask, None, need_weights, True, attn_mask, True
         )
+
+    if attn_mask is not None and not (static_kv or self.skip_embed_dim_check):
+        attn_mask = _as_torch_reads_it(attn_mask, self.num_heads)
 
     def widened(mask: Tensor) -> Tensor:
         return F.pad(mask, (0, len(extra))) if extra else mask

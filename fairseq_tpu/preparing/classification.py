@@ -2,10 +2,12 @@
 
 import collections
 import contextlib
+import json
 import math
+import re
 import tempfile
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -14,7 +16,7 @@ from fairseq.data import Dictionary, indexed_dataset
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.prepared_folder import new_folder
 from fairseq_tpu.preparing.corpus import Text
-from fairseq_tpu.preparing.table import Table
+from fairseq_tpu.preparing.table import Table, tidied
 from fairseq_tpu.preparing.text import Encoder, TextJob
 from fairseq_tpu.text_files import find, whole_number
 
@@ -31,9 +33,18 @@ class Columns:
     regression: bool
 
 
+class _Fields(Text):
+    """Stored as JSON, since a byte-level tokenizer keeps line breaks and every space."""
+
+    def lines(self) -> Iterator[str]:
+        return map(json.loads, super().lines())
+
+
 @dataclass
 class _Split:
     path: Path
+    names: list[str]
+    """Of the texts' columns."""
     texts: list[Text]
     labels: list[tuple[int, list[str]]]
     """With their lines. A test split may have none."""
@@ -75,17 +86,17 @@ def _read(split: str, path: Path, columns: Columns, scratch: Path) -> _Split:
     copies = [scratch / f"{split}{place}" for place in range(len(of_texts))]
     labels = []
     with contextlib.ExitStack() as stack:
-        files = [stack.enter_context(copy.open("w", encoding="utf-8-sig")) for copy in copies]
+        files = [stack.enter_context(copy.open("w")) for copy in copies]
         for number, fields in table.rows():
             for file, place in zip(files, of_texts, strict=True):
-                file.write(fields[place] + "\n")
-            labels.append((number, [fields[place] for place in of_labels]))
+                file.write(json.dumps(fields[place]) + "\n")
+            labels.append((number, [tidied(fields[place]) for place in of_labels]))
     if not labels:
         raise UsageError(f"{table.path} has a header and no example; see --no-header")
-    texts = [Text(table.path, copy, len(labels), len(labels)) for copy in copies]
+    texts: list[Text] = [_Fields(table.path, copy, len(labels), len(labels)) for copy in copies]
     # Public test sets keep their labels to themselves, and leave the column empty or at -1.
     hidden = split == "test" and {"".join(own) for _, own in labels} in ({""}, {"-1"})
-    return _Split(table.path, texts, [] if hidden else labels)
+    return _Split(table.path, [table.names[n] for n in of_texts], texts, [] if hidden else labels)
 
 
 def _is_finite(field: str) -> bool:
@@ -108,7 +119,7 @@ def _write_values(splits: dict[str, _Split], folder: Path) -> None:
 def _class_of(split: _Split, number: int, label: str) -> str:
     if not label or label in _RESERVED:
         raise UsageError(f"{split.path}, line {number}: {label!r} cannot be a label")
-    return label if (whole := whole_number(label)) is None else str(whole)
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", label)  # As pandas writes a column of integers.
 
 
 def _in_order(classes: Collection[str], model: Path | None) -> list[str]:
@@ -151,8 +162,13 @@ def prepare_classification(job: TextJob, columns: Columns) -> None:
         new_folder(job.out, "classification") as (folder, _),
         tempfile.TemporaryDirectory(dir=folder.parent) as scratch,
     ):
-        splits = {name: _read(name, x, columns, Path(scratch)) for name, x in job.splits.items()}
-        train = splits["train"]
+        train = _read("train", job.splits["train"], columns, Path(scratch))
+        if not columns.texts and all(train.names) and len(set(train.names)) == len(train.names):
+            columns = replace(columns, texts=train.names)  # Another file may have another order.
+        splits = {
+            name: train if name == "train" else _read(name, path, columns, Path(scratch))
+            for name, path in job.splits.items()
+        }
         for split in (split for split in splits.values() if len(split.texts) != len(train.texts)):
             raise UsageError(f"{split.path} and {train.path} have other columns; name the --text")
         (folder / "label").mkdir()

@@ -15,6 +15,10 @@ Row = tuple[int, list[str]]
 _LONGEST_FIELD = 2**30
 
 
+def tidied(field: str) -> str:
+    return " ".join(field.split())
+
+
 def _tab_rows(lines: Iterable[str]) -> Iterator[Row]:
     """Here a quotation mark often belongs to the text, and is never closed."""
     width = 0
@@ -47,8 +51,7 @@ def _rows(path: Path) -> Iterator[Row]:
     for number, fields in (
         _tab_rows(lines) if "\t" in first else _quoted_rows(path, lines, delimiter)
     ):
-        fields = [" ".join(field.split()) for field in fields]
-        if any(fields):
+        if any(field.strip() for field in fields):
             yield number, fields
 
 
@@ -65,7 +68,7 @@ class Table:
         if (first := next(rows, None)) is None:
             raise UsageError(f"{path} has no text")
         if has_header:
-            return cls(path, first[1], rows)
+            return cls(path, list(map(tidied, first[1])), rows)
         return cls(path, [""] * len(first[1]), itertools.chain([first], rows))
 
     def column(self, wanted: str) -> int | None:
@@ -82,7 +85,7 @@ class Table:
 
     def rows(self) -> Iterator[Row]:
         for number, fields in self._rest:
-            if len(fields) < len(self.names) or any(fields[len(self.names) :]):
+            if len(fields) < len(self.names) or any(map(tidied, fields[len(self.names) :])):
                 raise UsageError(
                     f"{self.path}, line {number} has {len(fields)} columns, and the first row has "
                     f"{len(self.names)}; put a text that holds the separator in quotation marks"

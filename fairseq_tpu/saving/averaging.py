@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.saving import storage
-from fairseq_tpu.saving.catalog import Saved, checkpoints_in, refuse_other_formats
+from fairseq_tpu.saving.catalog import Saved, checkpoints_in, require_whole
 from fairseq_tpu.saving.contents import plain_config
 
 _KEPT = ("train_iterator", "metrics", "previous_training_time")
@@ -36,9 +36,7 @@ def choose(save_dir: str, count: int, best: bool) -> list[str]:
 
 
 def _load(path: str) -> dict[str, Any]:
-    refuse_other_formats(path)
-    if not Saved(path).is_whole():
-        raise UsageError(f"{path} is damaged")
+    require_whole(path)
     state = checkpoint_utils.load_checkpoint_to_cpu(storage.local_path(path))
     state.pop("last_optimizer_state", None)
     state["extra_state"] = {key: x for key, x in state["extra_state"].items() if key in _KEPT}

@@ -136,6 +136,12 @@ class Saved:
                 return False
 
 
+def require_whole(path: str) -> None:
+    refuse_other_formats(path)
+    if not Saved(path).is_whole():
+        raise UsageError(f"{path} is damaged, or is no checkpoint")
+
+
 def checkpoints_in(save_dir: str, suffix: str) -> list[Saved]:
     """Those under any of the names that fairseq gives."""
     pattern = re.compile(

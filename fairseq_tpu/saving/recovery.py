@@ -75,6 +75,11 @@ def choose_start(cfg: Any, suffix: str, command: str) -> Start:
             return Start(newest.path, goes_on=True)
     if elsewhere:
         return _named(named, "--restore-file")
+    model = cfg.finetune_from_model
+    is_anothers = newest is not None and newest.header.command != command
+    lies_here = model and any(storage.same_file(file.path, model) for file in saved)
+    if lies_here and is_anothers and not storage.exists(last):
+        return _named(model, "--finetune-from-model")
     if newest is not None:
         if newest.path != last:
             _announce(newest, last)

@@ -31,6 +31,8 @@ from fairseq_tpu.xla.tracing import HostReadError, trace
 
 logger = logging.getLogger(__name__)
 
+_MANY_UPDATES = 100_000
+
 Work = tuple[bool, Survey, Layout]
 """Whether it trains, its data, and its shapes."""
 
@@ -123,6 +125,8 @@ class Builder:
 
         with reasons.about():
             compare(updates)
+            if training and static.has_own_code:  # A term may begin with a weight of zero.
+                compare(max(updates, self.cfg.optimization.max_update or _MANY_UPDATES))
         static.separate.move_to(self.devices, self.options.tpu_model_parallel_group_len, policy)
         turns = layout.replicas // self.devices.count
         job = self.settings if self.rules else replace(self.settings, shard_optimizer=False)

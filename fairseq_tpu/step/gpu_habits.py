@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import sys
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,8 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fairseq_tpu.modules.foreign import is_foreign
+from fairseq_tpu.modules.numbers import as_number, is_arithmetic_on_numbers, out_of_place
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.xla.devices import Devices, on_devices
 
@@ -29,15 +32,36 @@ def _is_cuda(value: Any) -> bool:
     return is_device(value) and torch.device(value).type == "cuda"
 
 
+class Aliases:
+    """What `.data` has handed out. Setting `.data` is a copy here, which must not reach those."""
+
+    def __init__(self) -> None:
+        self._of = WeakIdKeyDictionary()
+
+    def note(self, tensor: Tensor, alias: Tensor) -> Tensor:
+        self._of.setdefault(tensor, []).append(weakref.ref(alias))
+        return alias
+
+    def take(self, tensor: Tensor) -> list[Tensor]:
+        """Those that are still in use."""
+        return [alias for alive in self._of.pop(tensor, ()) if (alias := alive()) is not None]
+
+
 class OnOneDevice(TorchFunctionMode):
     """The GPU is `device`, and a change through `.data` shows in the tensor's version."""
 
     device = torch.device("cpu")
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._aliases = Aliases()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == GET_DATA:
-            return args[0].detach()
+            return self._aliases.note(args[0], args[0].detach())
         if func == SET_DATA:
+            for alias in self._aliases.take(args[0]):
+                alias.data = alias.clone()
             args[0].detach().copy_(args[1].detach())
             return None
         if func is Tensor.cuda:
@@ -45,7 +69,9 @@ class OnOneDevice(TorchFunctionMode):
         if func is not torch.device:
             args = [self.device if _is_cuda(value) else value for value in args]
             kwargs = {k: self.device if _is_cuda(v) else v for k, v in (kwargs or {}).items()}
-        return self.call(func, args, kwargs or {})
+        result = self.call(func := out_of_place(func, args), args, kwargs or {})
+        plain = isinstance(result, Tensor) and is_arithmetic_on_numbers(func, args)
+        return as_number(result) if plain else result
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
@@ -79,13 +105,6 @@ class WithoutChance(Smoothed):
         return result
 
 
-def _number(tensor: Tensor) -> Tensor:
-    """Enough for a log, a sample size or arithmetic. An `if` still needs the value, and fails."""
-    number: Any = tensor.detach().reshape(())
-    number.is_number = True
-    return number
-
-
 def _in_place_of(kind: type) -> type:
     """`float(x)` has to return a float, unless the name means something else."""
 
@@ -95,7 +114,7 @@ def _in_place_of(kind: type) -> type:
 
         def __call__(cls, *args: Any) -> Any:
             if args and on_devices(args[0]):
-                return _number(args[0].to(torch.float32 if kind is float else torch.int64))
+                return as_number(args[0].to(torch.float32 if kind is float else torch.int64))
             return kind(*args)
 
     return Like(kind.__name__, (), {"dtype": np.dtype(kind)})
@@ -137,7 +156,7 @@ class InTrace(OnOneDevice):
         ):
             return func(*args, **kwargs)
         if func is Tensor.item or (func is Tensor.tolist and args[0].dim() == 0):
-            return _number(args[0])
+            return as_number(args[0])
         if func is Tensor.cpu:
             return args[0]
         if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor):

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
@@ -18,9 +19,10 @@ from torch.utils import _pytree as pytree
 
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.modules.static_model import StaticModel
+from fairseq_tpu.patches import replaced
 from fairseq_tpu.step.blame import users_line
 from fairseq_tpu.step.device_state import Weights
-from fairseq_tpu.step.gpu_habits import GET_DATA, SET_DATA, is_device
+from fairseq_tpu.step.gpu_habits import GET_DATA, SET_DATA, Aliases, is_device
 from fairseq_tpu.xla.program import Policy, Traced
 
 logger = logging.getLogger(__name__)
@@ -79,18 +81,29 @@ class HostCode(TorchFunctionMode):
 
     def _start(self) -> None:
         self._tape: list[_Operation] = []
-        self._writes = False
+        self._writes, self._aliases = False, Aliases()
         self._constants: list[Tensor] = []
         self._results: list[weakref.ref[Tensor]] = []
         self._before: list[Tensor] | None = None
         """The host's tensors as they were downloaded, once the hook has needed a value."""
 
     @contextlib.contextmanager
-    def running(self, rehearsal: bool = False, compiling: bool = True) -> Iterator[None]:
+    def running(
+        self, seed: Sequence[int], rehearsal: bool = False, compiling: bool = True
+    ) -> Iterator[None]:
         """A rehearsal compiles the graphs, and changes no tensor."""
         self._rehearsal, self._compiling = rehearsal, compiling
+        self._chance, new_weight = np.random.default_rng(seed), torch.nn.Parameter.__new__
+
+        def with_values(kind: Any, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+            """torch wraps `data` without telling any mode, as in a `deepcopy` of a module."""
+            if isinstance(data, Tensor) and "_result" in vars(data):
+                with _pop_mode_temporarily():
+                    self._go_on_the_host()
+            return new_weight(kind, data, *args, **kwargs)
+
         try:
-            with self:
+            with self, replaced(torch.nn.Parameter, "__new__", staticmethod(with_values)):
                 yield
             self._finish()
         except _NeedsValues:
@@ -109,34 +122,42 @@ class HostCode(TorchFunctionMode):
         return self._refs.get(id(value)) or vars(value).get("_result")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        leaves, structure = pytree.tree_flatten((args, kwargs or {}))
+        leaves = pytree.tree_leaves((args, kwargs or {}))
         ours = any(isinstance(x, Tensor) and self._ref(x) for x in leaves)
         if ours and func in _GRADIENT:
             raise UnsupportedError(f"{users_line()} uses a gradient, which only the devices have")
         name = getattr(func, "__name__", "")
         passive = name in _WITHOUT_VALUES and func not in (*_VIEWS, SET_DATA)
         if ours and not passive and self._before is None:
-            if func == GET_DATA:
-                func = Tensor.detach
-            elif func == SET_DATA:
-                func, name = Tensor.copy_, "__setitem__"
-            elif func in (Tensor.cpu, Tensor.cuda):
+            if func in (Tensor.cpu, Tensor.cuda):
                 return args[0]
             with contextlib.suppress(NotImplementedError, RuntimeError, TypeError):
-                return self._write_down(func, name, args, leaves, structure)
+                if func == GET_DATA:
+                    return self._aliases.note(args[0], self._write_down(Tensor.detach, args))
+                if func == SET_DATA:
+                    return self._set_data(*args)
+                return self._write_down(func, args, kwargs)
             self._go_on_the_host()
         return func(*args, **(kwargs or {}))
 
-    def _write_down(
-        self, func: Any, name: str, args: Any, leaves: list[Any], structure: Any
-    ) -> Any:
+    def _set_data(self, tensor: Tensor, values: Tensor) -> None:
+        for alias in self._aliases.take(tensor):
+            vars(alias)["_result"] = self._ref(self._write_down(Tensor.clone, (alias,)))
+        self._write_down(Tensor.copy_, (tensor, values))
+
+    def _write_down(self, func: Any, args: Any, kwargs: Any = None) -> Any:
         """Raises one of torch's errors if the operation cannot do without values."""
+        leaves, structure = pytree.tree_flatten((args, kwargs or {}))
+        name = getattr(func, "__name__", "")
+        if name == "__deepcopy__":
+            raise NotImplementedError
         if name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")):
-            if not all(map(self._ref, pytree.tree_leaves(args[0]))):
+            target = args[0] if args else leaves[0]  # torch.nn.init passes it by name.
+            if not all(map(self._ref, pytree.tree_leaves(target))):
                 raise NotImplementedError  # Into a tensor that only the host has.
             self._append(func, leaves, structure)
             self._writes = True
-            return None if name == "__setitem__" else args[0]
+            return None if name == "__setitem__" else target
         hollow = [
             torch.empty_like(x, device="meta") if isinstance(x, Tensor) else x for x in leaves
         ]
@@ -213,10 +234,11 @@ class HostCode(TorchFunctionMode):
         self._holders = sorted({weights.holder_of(x.index) for x in refs if x.kind == "state"})
         constants = self._devices.upload([x[None] for x in self._constants])
         inputs = {str(n): constant for n, constant in enumerate(constants)}
+        seed = int(self._chance.integers(2**62))
         variant = (*self._holders, *(operation.func for operation in tape))
 
         def run(tensors: list[Tensor]) -> dict[int, Tensor]:
-            outputs = self._program(tensors, inputs, variant=variant)
+            outputs = self._program(tensors, inputs, seed=seed, variant=variant)
             return {} if self._rehearsal else dict(zip(self._program.note, outputs, strict=True))
 
         weights.change(self._holders, run)

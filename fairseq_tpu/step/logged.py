@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from fairseq_tpu.modules.numbers import is_number
 from fairseq_tpu.xla.devices import Devices, on_devices
 
 
@@ -34,7 +35,7 @@ class Template:
         for place, leaf in enumerate(leaves):
             if on_devices(leaf):
                 dtype = torch.float32 if leaf.is_floating_point() else leaf.dtype
-                leaves[place] = _Slot(dtype, hasattr(leaf, "is_number"), leaf.dim() == 0)
+                leaves[place] = _Slot(dtype, is_number(leaf), leaf.dim() == 0)
                 (others if leaf.dim() else scalars).append(
                     leaf.to(dtype if leaf.dim() else torch.float32)
                 )

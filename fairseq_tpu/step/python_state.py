@@ -9,6 +9,7 @@ from types import CodeType, FrameType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from fairseq_tpu.modules.foreign import MODULE_INTERNALS, containers, entries, is_foreign_file
@@ -32,7 +33,11 @@ def _label(owner: Any, key: Any) -> str:
 
 def _generators() -> tuple[Any, ...]:
     state: Any = np.random.get_state()
-    return random.getstate(), (state[1].tobytes(), *state[2:])
+    return (
+        random.getstate(),
+        (state[1].tobytes(), *state[2:]),
+        torch.get_rng_state().numpy().tobytes(),
+    )
 
 
 class Snapshot:
@@ -43,7 +48,8 @@ class Snapshot:
         self._copies = [
             (owner, held, dict(entries(held))) for owner, held in reached if type(held) is not tuple
         ]
-        self._numpy, self._generators = np.random.get_state(), _generators()
+        self._numpy, self._torch = np.random.get_state(), torch.get_rng_state()
+        self._generators = _generators()
 
     def _changes(self) -> Iterator[tuple[Any, Any, Any, Any, Any]]:
         for owner, held, before in self._copies:
@@ -73,6 +79,7 @@ class Snapshot:
         self._undo(lambda new: True)
         random.setstate(self._generators[0])
         np.random.set_state(self._numpy)
+        torch.set_rng_state(self._torch)
 
     def forget_tensors(self) -> str | None:
         """After a trace, whose tensors have no values. Returns what else it has changed."""

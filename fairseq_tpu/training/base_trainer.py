@@ -65,7 +65,7 @@ class BaseTrainer(Trainer):
         """`train_iterator`, or fairseq's own if we cannot make the batches."""
         self._gathered_optim_state = None  # fairseq sets it only at the first save.
         scored = wants_bleu(task) and not self.cfg.dataset.disable_validation
-        self.bleu = Bleu(self.cfg, task, model) if scored else None
+        self.bleu = Bleu(self.cfg, task, model, self.replicas) if scored else None
         self._unscored: str | None = None
         """The subset in validation, until its BLEU has been counted."""
         self.started = False

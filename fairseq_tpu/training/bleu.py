@@ -1,6 +1,7 @@
 """`--eval-bleu`, on stock's own validation batches: `max_len_a` counts a batch's width."""
 
 import functools
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Callable
@@ -28,8 +29,8 @@ def wants_bleu(task: Any) -> bool:
 
 
 class Bleu:
-    def __init__(self, cfg: Any, task: Any, model: Any) -> None:
-        self._cfg, self._task, self._model = cfg, task, model
+    def __init__(self, cfg: Any, task: Any, model: Any, replicas: int) -> None:
+        self._cfg, self._task, self._model, self._replicas = cfg, task, model, replicas
         self.subsets: list[str] = cfg.dataset.valid_subset.split(",")
         self._batches: dict[str, list[Any]] = {}
         self.on_devices: standing_in.OnDevices | None = None
@@ -50,7 +51,13 @@ class Bleu:
                 disable_iterator_cache=True,
             )
             batches = epochs.next_epoch_itr(shuffle=False, set_dataset_epoch=False)
-            self._batches[subset] = list(filter(None, batches))
+            # fairseq takes one step more than the flag says.
+            most = (
+                None
+                if data.max_valid_steps is None
+                else (data.max_valid_steps + 1) * self._replicas
+            )
+            self._batches[subset] = list(itertools.islice(filter(None, batches), most))
         return self._batches[subset]
 
     def _all_batches(self) -> list[Any]:

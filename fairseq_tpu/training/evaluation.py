@@ -98,7 +98,7 @@ def validate(
         task.load_dataset(subset, combine=False, epoch=1, task_cfg=saved.task)
     evaluator = _Evaluator(cfg, task, model, objective_for(criterion, model), devices, settings)
     surveys = [evaluator.surveyor.survey(subset, training=False) for subset in subsets]
-    bleu = Bleu(cfg, task, model) if wants_bleu(task) else None
+    bleu = Bleu(cfg, task, model, evaluator.replicas) if wants_bleu(task) else None
     evaluator.start(saved, surveys, bleu.longest() if bleu else 0)
     if bleu is not None:
         bleu.move_to_devices(evaluator.forward, may_gather=not settings.shard_weights)

@@ -122,11 +122,14 @@ class XlaTrainer(BaseTrainer):
             make_static(self.get_model(), Settings())
         self._reasons.raise_any()
 
+    def _hooks_seed(self, between_updates: bool = False) -> list[int]:
+        return [self.cfg.common.seed, self.get_num_updates(), between_updates]
+
     def _hooks_running(self) -> contextlib.AbstractContextManager[None]:
         if not (self.started and self.forward.has_own_code):
             return contextlib.nullcontext()
         self._host_weights_at = -1
-        return self._host_code.running()
+        return self._host_code.running(self._hooks_seed(between_updates=True))
 
     def begin_epoch(self, epoch: int) -> None:
         with self._hooks_running():
@@ -201,7 +204,7 @@ class XlaTrainer(BaseTrainer):
         """Those of the next two updates, since many do nothing in the first."""
         with Snapshot([*self.forward.static.roots(), self.task]):
             for ahead in range(2 * self.forward.has_own_code):
-                with self._host_code.running(rehearsal=True, compiling=compiling):
+                with self._host_code.running(self._hooks_seed(), True, compiling):
                     self._step(
                         self.get_num_updates() + ahead, self._host_code.paused()(lambda: None)
                     )
@@ -211,7 +214,7 @@ class XlaTrainer(BaseTrainer):
             return self.updater.update(groups, rehearsal)
 
         def around(work: Callable[[], None]) -> dict[str, Any]:
-            with self._host_code.running(rehearsal):
+            with self._host_code.running(self._hooks_seed(), rehearsal):
                 return self._step(self.forward.num_updates, self._host_code.paused()(work))
 
         self._set_seed()

@@ -81,6 +81,32 @@ register_criterion("halved_masked_lm", dataclass=MaskedLmConfig)(_halved(MaskedL
 register_criterion("halved_ctc", dataclass=CtcCriterionConfig)(_halved(CtcCriterion))
 
 
+@register_criterion("word_dropout", dataclass=MaskedLmConfig)
+class WordDropout(MaskedLmLoss):
+    def forward(self, model, sample, reduce=True):
+        tokens = sample["net_input"]["src_tokens"]
+        sample["net_input"]["src_tokens"] = tokens.masked_fill(tokens % 3 == 2, 3)
+        return super().forward(model, sample, reduce)
+
+
+@register_criterion("both_sides", dataclass=Config)
+class BothSides(Smoothed):
+    def forward(self, model, sample, reduce=True):
+        loss, _, logged = super().forward(model, sample, reduce)
+        size = both = 0 + sample["target"].ne(self.padding_idx).sum().item()
+        both += sample["net_input"]["src_tokens"].ne(self.padding_idx).sum().item()
+        halved = sample["ntokens"]
+        halved /= 2
+        return loss * (both / both), size, {**logged, "sample_size": size}
+
+
+@register_criterion("warms_up", dataclass=Config)
+class WarmsUp(Smoothed):
+    def forward(self, model, sample, reduce=True):
+        loss, size, logged = super().forward(model, sample, reduce)
+        return loss + min(1, model.told / 10) * sample["target"].size(1), size, logged
+
+
 @register_criterion("counts_padding", dataclass=Config)
 class CountsPadding(Smoothed):
     def forward(self, model, sample, reduce=True):

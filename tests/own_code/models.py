@@ -1,3 +1,4 @@
+import copy
 import os
 import random
 
@@ -63,6 +64,17 @@ class OwnModel(TransformerModel):
             self.teacher = 0.5 * self.teacher + 10 * column
         if "clamp" in PARTS:
             self.decoder.layers[0].fc1.weight.data.clamp_(-0.1, 0.1)
+        first, second = self.decoder.layers[0].fc2.bias, self.encoder.layers[0].fc2.bias
+        if "swap" in PARTS:
+            first.data, second.data = second.data, first.data
+        if "snapshot" in PARTS and num_updates == 1:
+            vars(self)["kept"] = copy.deepcopy(self.decoder.layers[0].fc1)
+        if "snapshot" in PARTS and num_updates == 2:
+            self.decoder.layers[0].fc1.reset_parameters()
+            self.decoder.layers[0].fc1.load_state_dict(self.kept.state_dict())
+        if "noise" in PARTS:
+            self.teacher.copy_(self.teacher.roll(1))
+            self.teacher[0] = torch.randn_like(self.teacher)[0]
         if "reads" in PARTS:
             self.teacher.add_(column / column.norm().item())
 
@@ -70,6 +82,8 @@ class OwnModel(TransformerModel):
         scores, extra = super().forward(src_tokens, src_lengths, prev_output_tokens)
         if "coin" in PARTS and self.training:
             scores = scores * random.uniform(0.5, 0.9)
+        if "torch_coin" in PARTS and self.training:
+            scores = scores * (0.5 + torch.rand(1).item())
         if "constants" in PARTS:
             pair = torch.tensor([0.3, 0.7], device=scores.device)
             scores = scores * (1 + (scores[..., [4, 5]].tanh() * pair).sum(-1, keepdim=True))

@@ -99,7 +99,12 @@ class Bart(EncoderDecoder):
         task = _translating(vocabulary)
         job.advise("to fine-tune it", start | model | task)
         path = {"path": job.folder / "model.pt"}
-        job.advise("to generate with it", path | task | vocabulary.flags | _search_options(job))
+        search = path | task | vocabulary.flags | _search_options(job)
+        sides = {"source_lang": "source", "target_lang": "target"}
+        if vocabulary.languages:
+            job.advise("to generate with it, with your --source-lang and --target-lang", search)
+        else:
+            job.advise("to generate with it", search | sides)
         if vocabulary.languages:
             task = {
                 "task": "multilingual_denoising",
@@ -112,7 +117,7 @@ class Bart(EncoderDecoder):
             task |= _NOISE
             job.advise("to go on pretraining", start | model | task)
         else:
-            task |= {"source_lang": "source", "target_lang": "target"}
+            task |= sides
         for side in ("source", "target"):
             shutil.copyfile(job.folder / "dict.txt", job.folder / f"dict.{side}.txt")
         return fairseq_config(job.folder, model | task)

@@ -1,7 +1,7 @@
 import pytest
 import transformers
 from support import hub
-from support.commands import train
+from support.commands import run, train
 from support.hub import SENTENCES, command
 from support.jobs import ADAM, BART
 from transformers.models.mbart.tokenization_mbart import FAIRSEQ_LANGUAGE_CODES
@@ -93,6 +93,32 @@ def test_the_printed_flags_fine_tune_in_stock(architecture, text, tmp_path, caps
     command(capsys, "export", tmp_path / "checkpoint_last.pt", "--out", tmp_path / "out")
     lines = (text / "test.es").read_text().splitlines()
     assert_serves(tmp_path / "checkpoint_last.pt", tmp_path / "out", lines)
+
+
+@pytest.mark.slow
+def test_the_printed_flags_generate(text, tmp_path, capsys):
+    saved(tmp_path / "hub", text, "BartForConditionalGeneration")
+    said = command(capsys, "import", tmp_path / "hub", "--out", tmp_path / "in")
+    job = (tmp_path / "in", hub.advice(said, "to generate"), "--max-len-b 4 --input")
+    assert run("interactive", job, text / "test.en").output.count("\nD-") == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "given", "message"),
+    [
+        ("pytorch_model.bin", "version 1 of a pointer", "", "Git LFS pointer"),
+        ("tokenizer.json", '{"version": ', "", "the tokenizer of"),
+        ("other.safetensors", "", "other.safetensors", "would not take other.safetensors"),
+    ],
+)
+def test_bad_files_are_named(text, tmp_path, capsys, name, content, given, message):
+    saved(folder := tmp_path / "hub", text, "BartForConditionalGeneration")
+    (folder / name).write_text(content)
+    if name.endswith(".bin"):
+        (folder / "model.safetensors").unlink()
+    out = ("--out", tmp_path / "out")
+    assert message in command(capsys, "import", folder / given, out, fails=True)
+    assert "is no checkpoint" in command(capsys, "export", folder / name, out, fails=True)
 
 
 @pytest.mark.slow

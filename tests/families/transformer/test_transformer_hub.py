@@ -53,3 +53,33 @@ def test_what_has_no_counterpart_is_named(flags, named, pairs, tmp_path, capsys)
     checkpoint = tmp_path / "checkpoint_last.pt"
     assert named in command(capsys, "export", checkpoint, "--out", tmp_path / "out", fails=True)
     assert not list(tmp_path.glob("*out*"))
+
+
+@pytest.mark.parametrize("tags", ["", "--lang-tok-replacing-bos-eos"])
+def test_a_multilingual_model_is_framed_as_its_task_frames_it(tags, text, tmp_path, capsys):
+    splits = ("--train", text / "test", "--valid", text / "test", "--out", tmp_path / "data")
+    command(capsys, "prepare pairs --lang-pairs en-es --vocab-size 200", splits)
+    task = f"--task translation_multi_simple_epoch --encoder-langtok src --decoder-langtok {tags}"
+    lists = (
+        "--lang-pairs",
+        tmp_path / "data/pairs.txt",
+        "--lang-dict",
+        tmp_path / "data/langs.txt",
+    )
+    job = (tmp_path / "data", task, lists, MODEL, PRE_NORM, JOB, "--max-update 1 --save-dir")
+    train(job, tmp_path, plugin="")
+    _, task = hub.stock_model(tmp_path / "checkpoint_last.pt")
+    task.load_dataset("valid")
+    fed = task.dataset("valid").collater([task.dataset("valid")[0]])["net_input"]
+
+    moved = (tmp_path / "data").rename(tmp_path / "moved")
+    out = tmp_path / "out"
+    command(capsys, "export", tmp_path / "checkpoint_last.pt", "--data", moved, "--out", out)
+    lines = (text / "test.en").read_text().splitlines()
+    assert (
+        fed["src_tokens"][0].tolist()
+        in transformers.AutoTokenizer.from_pretrained(out)(lines).input_ids
+    )
+    search = transformers.GenerationConfig.from_pretrained(out)
+    start = list(filter(None, [search.decoder_start_token_id, search.forced_bos_token_id]))
+    assert fed["prev_output_tokens"][0, : 1 if tags else 2].tolist() == start
