@@ -46,6 +46,8 @@ def framing_of(job: Outgoing) -> Framing:
     dictionary, task = job.task.source_dictionary, _task_options(job)
     bos, eos = (dictionary.bos(),), (dictionary.eos(),)
     pair = (getattr(task, "source_lang", None), getattr(task, "target_lang", None))
+    first: tuple[int, ...]
+    second: tuple[int, ...]
     if hasattr(task, "init_token"):
         first, second = (() if x is None else (x,) for x in (task.init_token, task.separator_token))
         return Framing(first, eos, eos + second, eos)
