@@ -218,9 +218,10 @@ def take_xla_settings(cfg: DictConfig) -> XlaSettings:
             "--tpu does not support --model-parallel-size; "
             "--ddp-backend fully_sharded spreads the weights over the devices"
         )
-    # With these, fairseq could not even build the model.
+    # With these, fairseq could not even build the model, or our checks would only add noise.
+    noisy = any(_QUANT_NOISE in reason for reason in refused)
     unbuildable = distributed.pipeline_model_parallel or cfg.common.quantization_config_path
-    if unbuildable or cfg.common.model_parallel_size > 1:
+    if unbuildable or noisy or cfg.common.model_parallel_size > 1:
         raise UnsupportedError(*refused)
     halves = [name for name in _AS_BF16 if cfg.common[name]]
     for name in (
