@@ -135,6 +135,9 @@ class Loader:
         while True:
             with contextlib.suppress(queue.Empty):
                 group = self._ready.get(timeout=_POLL_SECONDS)
+                if isinstance(group, ConnectionError | EOFError):
+                    for worker in self._made._workers if self._workers else ():
+                        worker.join(2 / self._workers)  # A dying one closes its sockets first.
                 if isinstance(group, BaseException):
                     self._check_workers()  # The likelier cause, and a clearer message.
                 return group
