@@ -144,6 +144,7 @@ def test_the_demo_learns_and_its_model_is_fine_tuned(tmp_path):
     assert float(output.split()[-1]) > 1.4 * commonest
 
     task = "--task hubert_pretraining --fine-tuning --single-target --pad-audio --batch-size 1"
+    task += " --labels \"['ltr']\""
     job = (
         *(tmp_path / "hubert/data", task, "--arch hubert_ctc --criterion ctc --zero-infinity"),
         "--apply-mask --mask-length 2 --mask-prob 0.2 --freeze-finetune-updates 1",
