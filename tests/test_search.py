@@ -16,10 +16,12 @@ from hypothesis import strategies as st
 from fairseq_tpu.batching.search_shapes import STEPS_PER_READ, SearchShapes
 from fairseq_tpu.batching.shapes import Limits
 from fairseq_tpu.generation import beams as beaming
-from fairseq_tpu.generation.choosing import best, draw
+from fairseq_tpu.generation.choosing import Blocks, draw
 from fairseq_tpu.generation.rules import Rules
 
-WORDS, PAD, END = 140, 1, 2
+WORDS, PAD, END = 700, 1, 2
+TAG = 690
+"""An end in the last block of words, as mBART has."""
 SAMPLE = {"net_input": {"src_tokens": torch.full((3, 6), 7), "src_lengths": torch.full((3,), 6)}}
 
 
@@ -29,7 +31,7 @@ class Table(BaseFairseqModel):
     def __init__(self, seed):
         super().__init__()
         self.tables = torch.randn(3, WORDS, WORDS, generator=torch.Generator().manual_seed(seed))
-        self.tables[0, :, [END, 3, 5, 130]] += 4
+        self.tables[0, :, [PAD, END, 3, 130, 300, TAG]] += 5
 
     def forward(self, tokens):
         last, before = tokens[:, -1], tokens[:, -2:][:, 0]
@@ -58,7 +60,7 @@ def our_search(generator, model, sample, prefix=None):
     given = beaming.conditions(rules, sentences, steps)
     for step in range(steps):
         logits = model(beams.words.flatten(0, 1)[:, : step + 1].long())[0] / rules.temperature
-        scores = logits.log_softmax(dim=-1).view(len(sentences), rules.beam, -1)
+        scores = logits.view(len(sentences), rules.beam, -1)
         beams = beaming.advance(
             rules, beams, scores, {k: torch.tensor(x) for k, x in given.items()}
         )
@@ -68,6 +70,7 @@ def our_search(generator, model, sample, prefix=None):
 OPTIONS = st.fixed_dictionaries(
     {
         "beam_size": st.integers(1, 5),
+        "eos": st.sampled_from([END, TAG]),
         "max_len_a": st.sampled_from([0, 0.5]),
         "max_len_b": st.integers(5, 9),
         "min_len": st.integers(0, 5),
@@ -78,7 +81,7 @@ OPTIONS = st.fixed_dictionaries(
         "no_repeat_ngram_size": st.sampled_from([0, 2, 3]),
     }
 )
-PREFIXES = [None, [[9], [10], [11]], [[9, 12, 13], [10, PAD, PAD], [11, END, PAD]]]
+PREFIXES = [None, [[9], [400], [695]], [[9, 600, 13], [10, PAD, PAD], [11, END, PAD]]]
 
 
 @settings(max_examples=120)
@@ -121,7 +124,10 @@ def test_a_sentence_that_starts_again_draws_the_same():
 @given(st.integers(1, 700), st.integers(1, 4), st.integers(1, 12))
 def test_the_best_by_blocks_are_the_best(words, beam, count):
     scores = torch.randn(2, beam, words, generator=torch.Generator().manual_seed(words))
-    top, parents, chosen = (x[:, : beam * words] for x in best(scores, count))
+    blocks = Blocks(scores)
+    torch.testing.assert_close(blocks.log_total(), scores.logsumexp(dim=-1))
+    found = blocks.best(count, blocks.tops, lambda own, *unused: own)
+    top, parents, chosen = (x[:, : beam * words] for x in found)
     assert top.equal(scores.flatten(1).topk(min(count, beam * words)).values)
     assert top.equal(scores[torch.arange(2)[:, None], parents, chosen])
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from fairseq_tpu.batching.padding import pad_to
-from fairseq_tpu.generation.choosing import best, draw, places, take
+from fairseq_tpu.batching.shapes import TILE
+from fairseq_tpu.generation.choosing import Blocks, draw, places, take
 from fairseq_tpu.generation.repeats import without_repeats
 from fairseq_tpu.generation.rules import NOTHING, Hypothesis, Rules, Sentence, hypothesis
 
@@ -71,18 +72,44 @@ def conditions(rules: Rules, sentences: Sequence[Sentence], steps: int) -> dict[
 
 
 def _allowed(
-    rules: Rules, beams: Beams, scores: Tensor, forced: Tensor, unending: Tensor
+    rules: Rules, scores: Tensor, words: Tensor, forced: Tensor, unending: Tensor
 ) -> Tensor:
-    words = places(scores.size(-1), scores)
+    """`scores` are those of `words`, and have three axes, with the sentences first."""
+    forced, unending = forced[..., None], unending[..., None]
     barred = (words == rules.pad) | (unending & (words == rules.end))
     barred = barred | ((forced != NOTHING) & (words != forced))
     if rules.unk_penalty:
         scores = scores - torch.where(words == rules.unk, rules.unk_penalty, 0.0).float()
-    scores = torch.where(barred[:, None] | (scores != scores), -math.inf, scores)
+    return torch.where(barred | (scores != scores), -math.inf, scores)
+
+
+def _unrepeated(rules: Rules, beams: Beams, scores: Tensor) -> Tensor:
     if not rules.ngram:
         return scores
     flat = without_repeats(scores.flatten(0, 1), beams.words.flatten(0, 1), beams.step, rules.ngram)
     return flat.view_as(scores)
+
+
+def _candidates(
+    rules: Rules, beams: Beams, logits: Tensor, forced: Tensor, unending: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Most of a step goes to passes over the vocabulary, so the rules see only a few blocks."""
+    offsets = beams.scores - Blocks(logits).log_total()
+    blocks = Blocks(_unrepeated(rules, beams, logits))
+
+    def totals(scores: Tensor, parents: Tensor, words: Tensor) -> Tensor:
+        return _allowed(rules, scores + take(offsets, parents)[..., None], words, forced, unending)
+
+    numbers, tops = places(blocks.tops.size(-1), logits), blocks.tops + offsets[..., None]
+    within = forced[..., None] - numbers * TILE
+    is_open = (forced[..., None] == NOTHING) | ((within >= 0) & (within < TILE))
+    tops = torch.where(is_open & (tops == tops), tops, -math.inf)
+    everyone = places(rules.beam, logits).expand_as(offsets)
+    for block in sorted({word // TILE for word in (rules.pad, rules.unk, rules.end)}):
+        scores, words = blocks.at(everyone, torch.full_like(everyone, block))
+        top = totals(scores, everyone, words).amax(dim=-1, keepdim=True)
+        tops = torch.where(numbers == block, top, tops)
+    return blocks.best(2 * rules.beam, tops, totals)
 
 
 def _filling(first: Tensor | int, chosen: Tensor, slots: int) -> tuple[Tensor, Tensor]:
@@ -101,18 +128,19 @@ def _finish(beams: Beams, ends: Tensor, scores: Tensor, parents: Tensor) -> Tens
     return torch.where(filled[..., None, None], ended, beams.finished)
 
 
-def advance(rules: Rules, beams: Beams, scores: Tensor, given: dict[str, Tensor]) -> Beams:
-    """`scores` are the log-probabilities of each hypothesis's next word."""
+def advance(rules: Rules, beams: Beams, logits: Tensor, given: dict[str, Tensor]) -> Beams:
+    """`logits` are those of each hypothesis's next word."""
     beam, step = rules.beam, beams.step
     forced, unending = (given[name].index_select(1, step) for name in ("forced", "unending"))
-    scores = _allowed(rules, beams, scores, forced, unending)
     if rules.sampling:
+        scores = _unrepeated(rules, beams, logits.log_softmax(dim=-1))
+        scores = _allowed(rules, scores, places(scores.size(-1), scores), forced, unending)
         draws = given["draws"].index_select(1, step).reshape(-1, 2)
         drawn = draw(scores.flatten(0, 1), draws, rules.top_k, rules.top_p)
         totals, words = (x.view_as(beams.scores) for x in drawn)
         totals, parents = totals + beams.scores, places(beam, scores).expand_as(words)
     else:
-        totals, parents, words = best(scores + beams.scores[..., None], 2 * beam)
+        totals, parents, words = _candidates(rules, beams, logits, forced, unending)
         # fairseq copies the one hypothesis of a prefix that ends into every slot.
         copies = given["copied"].index_select(1, step) & (places(2 * beam, step) < beam)
         totals, parents, words = (

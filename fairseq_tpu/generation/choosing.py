@@ -3,7 +3,9 @@
 Both first choose blocks of words, so that only a few hundred numbers are ever sorted or added up.
 """
 
+import functools
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -33,17 +35,56 @@ def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return take(values, chosen), chosen
 
 
-def best(scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Of [sentence, hypothesis, word]: the best scores in order, their hypotheses and words."""
-    blocks = _in_blocks(scores, -math.inf)
-    beam, size = blocks.size(1), blocks.size(2) * TILE
-    blocks = blocks.flatten(1, 2)
-    _, chosen = _largest(blocks.amax(dim=-1), count)
-    top, among = _largest(take(blocks, chosen).flatten(1), count)
-    found = take((chosen[..., None] * TILE + places(TILE, scores)).flatten(1), among)
-    # By comparison, since XLA divides integers as floats.
-    parents = (found[..., None] >= (places(beam, scores) + 1) * size).sum(dim=-1).int()
-    return top, parents, (found - parents * size).clamp(max=scores.size(-1) - 1)
+def _quarters(blocks: Tensor, join: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """XLA:CPU stores whatever it reduces, so this leaves it a quarter to store."""
+    return functools.reduce(join, blocks.chunk(4, dim=-1))
+
+
+def _quotient(numbers: Tensor, divisor: int, most: int) -> Tensor:
+    """By comparison, since XLA divides integers as floats."""
+    return (numbers[..., None] >= (places(most, numbers) + 1) * divisor).sum(dim=-1).int()
+
+
+class Blocks:
+    """Scores of [sentence, hypothesis, word]. The last block is apart, so only it is padded."""
+
+    def __init__(self, scores: Tensor) -> None:
+        self._words = scores.size(-1)
+        scores = F.pad(scores, (0, max(0, TILE + 1 - self._words)), value=-math.inf)
+        whole = (scores.size(-1) - 1) // TILE * TILE
+        self._parts = [_in_blocks(x, -math.inf) for x in (scores[..., :whole], scores[..., whole:])]
+        self.tops = torch.cat([_quarters(x, torch.maximum).amax(dim=-1) for x in self._parts], -1)
+        """[sentence, hypothesis, block]."""
+
+    def log_total(self) -> Tensor:
+        """What turns each hypothesis's logits into log-probabilities."""
+        top = self.tops.amax(dim=-1)
+        chances = (_quarters((x - top[..., None, None]).exp(), torch.add) for x in self._parts)
+        return torch.add(*(x.sum(dim=-1).sum(dim=-1) for x in chances)).log() + top
+
+    def at(self, parents: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
+        """For [sentence, choice] of hypotheses and blocks: their scores, and their words."""
+        whole, last = self._parts
+        count = whole.size(2)
+        inner = take(whole.flatten(1, 2), parents * count + blocks.clamp(max=count - 1))
+        scores = torch.where(blocks[..., None] == count, take(last[:, :, 0], parents), inner)
+        return scores, blocks[..., None] * TILE + places(TILE, blocks)
+
+    def best(
+        self, count: int, tops: Tensor, adjusted: Callable[[Tensor, Tensor, Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The best scores in order, their hypotheses and their words.
+
+        Scores count as `adjusted(scores, hypotheses, words)`, which sees the chosen blocks alone.
+        `tops` are therefore each block's best after that.
+        """
+        _, beam, blocks = tops.shape
+        _, chosen = _largest(tops.flatten(1), count)
+        parents = _quotient(chosen, blocks, beam)
+        scores, words = self.at(parents, chosen - parents * blocks)
+        top, among = _largest(adjusted(scores, parents, words).flatten(1), count)
+        parents = take(parents, _quotient(among, TILE, parents.size(1)))
+        return top, parents, take(words.flatten(1), among).clamp(max=self._words - 1)
 
 
 def _landing(chances: Tensor, draws: Tensor) -> Tensor:
@@ -62,7 +103,10 @@ def _least_allowed(scores: Tensor, top_k: int, top_p: float) -> Tensor | float:
         before = (totals.cumsum(dim=-1) - totals)[..., None] + (chances.cumsum(dim=-1) - chances)
         needed = before.flatten(1)[:, : scores.size(1)] < top_p
         return torch.where(needed, ranked, math.inf).amin(dim=-1, keepdim=True)
-    return best(scores[:, None], top_k)[0][:, -1:] if top_k > 0 else -math.inf
+    if top_k <= 0:
+        return -math.inf
+    blocks = Blocks(scores[:, None])
+    return blocks.best(top_k, blocks.tops, lambda own, *unused: own)[0][:, -1:]
 
 
 def draw(scores: Tensor, draws: Tensor, top_k: int, top_p: float) -> tuple[Tensor, Tensor]:

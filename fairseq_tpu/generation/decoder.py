@@ -103,15 +103,16 @@ class _Step:
             yield
 
 
-def log_probabilities(static: StaticModel, output: Any, temperature: float = 1.0) -> Tensor:
-    """From the first of a decoder's outputs."""
-    if isinstance(output, Projection):
-        dtype, bias = static.settings.dtype, output.bias
-        features = output.features.flatten(0, 1).to(dtype)
-        logits = wide_product("nc,vc->nv", features, output.weight.to(dtype))
-        output = (logits if bias is None else logits + bias).unflatten(0, output.features.shape[:2])
-    output = output.float() if temperature == 1 else output.float() / temperature
-    return static.root.get_normalized_probs((output, None), log_probs=True, sample=None).float()
+def logits_of(static: StaticModel, output: Any, temperature: float = 1.0) -> Tensor:
+    """From the first of a decoder's outputs. An adaptive softmax's are log-probabilities."""
+    if not isinstance(output, Projection):
+        output = (output.float() / temperature, None)
+        return static.root.get_normalized_probs(output, log_probs=True, sample=None).float()
+    dtype, bias = static.settings.dtype, output.bias
+    features = output.features.flatten(0, 1).to(dtype)
+    logits = wide_product("nc,vc->nv", features, output.weight.to(dtype))
+    logits = (logits if bias is None else logits + bias).unflatten(0, output.features.shape[:2])
+    return logits if temperature == 1 else logits / temperature
 
 
 def decode(
@@ -121,11 +122,11 @@ def decode(
     caches: list[Tensor],
     temperature: float,
 ) -> tuple[Tensor, list[Tensor]]:
-    """The log-probabilities of each hypothesis's next word, and the caches with this step."""
+    """The logits of each hypothesis's next word, and the caches with this step."""
     decoder, step = static.root.decoder, _Step(static, beams, memory, caches)
     # A layer only asks whether there is an encoder's output.
     encoded = {"encoder_out": memory[:1], "encoder_padding_mask": []}
     with step.within(decoder):
         output, _ = decoder(beams.last_words().reshape(-1, 1), encoded, incremental_state={})
-    scores = log_probabilities(static, output, temperature)
+    scores = logits_of(static, output, temperature)
     return scores.reshape(*beams.scores.shape, -1), step.caches

@@ -13,7 +13,7 @@ from fairseq_tpu.batching.padding import pad_to
 from fairseq_tpu.batching.search_shapes import SearchShape, SearchShapes, on_grid
 from fairseq_tpu.criterions.cross_entropy import net_input
 from fairseq_tpu.generation.choosing import places
-from fairseq_tpu.generation.decoder import log_probabilities
+from fairseq_tpu.generation.decoder import logits_of
 from fairseq_tpu.generation.resident import each_with_its_state, states_of, upload_by_rows
 from fairseq_tpu.generation.rules import Hypothesis, hypothesis
 from fairseq_tpu.generation.work import Work, of_ensemble, padded_sources
@@ -82,7 +82,7 @@ class Scoring:
         own = {name: devices.enter(tensor, 0) for name, tensor in inputs.items()}
         for model, weights in each_with_its_state(self.work.models, iter(state)):
             with model.on_one_device(weights, own) as root:
-                of_all = log_probabilities(model.static, root(**net_input(own))[0])
+                of_all = logits_of(model.static, root(**net_input(own))[0]).log_softmax(dim=-1)
             wanted = own["target"][..., None] == places(of_all.size(-1), of_all)
             scores.append(torch.where(wanted, of_all, 0.0).sum(dim=-1))
         return [devices.leave(of_ensemble(scores))]

@@ -137,5 +137,7 @@ class Search:
             scores.append(its)
             caches += new
         given = {name: devices.enter(tensor, 0) for name, tensor in inputs.items()}
-        beams = beaming.advance(rules, beams, of_ensemble(scores), given)
+        if len(scores) > 1:
+            scores = [of_ensemble([logits.log_softmax(dim=-1) for logits in scores])]
+        beams = beaming.advance(rules, beams, scores[0], given)
         return [devices.leave(tensor) for tensor in (*beams, *caches)]
