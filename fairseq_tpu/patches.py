@@ -112,7 +112,7 @@ MENDS = (
         "fairseq.options:parse_args_and_arch",
         "parser input_args parse_known suppress_defaults modify_parser",
         "compat.user_dir:switching_on",
-        "stock's --tpu crashes, and fairseq takes only one user dir",
+        "stock's --tpu crashes, fairseq takes only one user dir, and every task takes our flags",
     ),
     Patch(
         "fairseq.dataclass.initialize:hydra_init",
@@ -134,12 +134,6 @@ PLUGIN = (
         None,
         "family:with_our_tasks",
         "the stock names resolve to the families' subclasses",
-    ),
-    Patch(
-        "fairseq.options:parse_args_and_arch",
-        "parser input_args parse_known suppress_defaults modify_parser",
-        "compat.command_line:with_plugin_flags",
-        "every task takes our flags",
     ),
     Patch(
         "fairseq.dataclass.utils:override_module_args",

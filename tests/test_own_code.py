@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from fairseq.tasks import FairseqTask
 from support.commands import PLUGIN, reference, run, train, xla
 from support.comparisons import (
     assert_parity,
@@ -26,6 +27,7 @@ from support.jobs import (
 )
 
 from fairseq_tpu.step.gpu_habits import OnOneDevice
+from fairseq_tpu.training.task_hooks import TrainStep
 
 slow = pytest.mark.slow
 OWN = ["--user-dir", Path(__file__).parent / "own_code"]
@@ -120,6 +122,23 @@ def test_numbers_and_tensors_under_several_names(pairs):
 def test_a_hook_draws_other_numbers_at_each_update(pairs, tmp_path):
     train(pairs, JOB, SHORT, xla(1), "--disable-validation --save-dir", tmp_path, **parts("noise"))
     assert len(set(load(tmp_path)["model"]["teacher"].tolist()) - {0}) == 5
+
+
+def test_each_step_acts_as_if_it_called_train():
+    class Counting(torch.nn.Module):
+        calls = 0
+
+        def train(self, mode=True):
+            self.calls += 1
+
+    model = torch.nn.Sequential(torch.nn.Sequential(dropout := torch.nn.Dropout().eval()))
+    model.set_num_updates = lambda number: None
+    step = TrainStep(FairseqTask(None), model, torch.nn.Module(), None)
+    step(0, lambda: None)
+    assert dropout.training
+    model[0].append(counting := Counting())
+    step(1, lambda: None)
+    assert counting.calls == 1
 
 
 def test_setting_data_leaves_its_old_names_alone():

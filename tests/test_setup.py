@@ -82,6 +82,16 @@ def test_only_one_package_reaches_torch_xla():
         assert ways_to_torch_xla(line)
 
 
+def test_a_script_that_imported_fairseqs_parser_first_takes_our_flags():
+    code = """
+import sys
+from fairseq.options import get_training_parser, parse_args_and_arch
+sys.argv[1:] = "data --user-dir fairseq_tpu --arch transformer --pack".split()
+print(parse_args_and_arch(get_training_parser()).fairseq_tpu_pack)
+"""
+    assert python(code).splitlines()[-1] == "True"
+
+
 def test_every_change_to_fairseq_is_listed():
     code = """
 import inspect, sys, fairseq_cli.train, fairseq_tpu

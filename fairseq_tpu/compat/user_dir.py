@@ -50,13 +50,15 @@ def _without_plugin_dir(words: Sequence[str]) -> list[str]:
 def switching_on(parse: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(parse)
     def mended(parser: Any, input_args: list[str] | None = None, *args: Any, **kwargs: Any) -> Any:
-        was_active = fairseq_tpu.is_active()
         words = _without_plugin_dir(sys.argv[1:] if input_args is None else input_args)
         for flag in {"--tpu", "--bf16", "--memory-efficient-bf16"}.intersection(words):
             _switch_on_for(flag)  # fairseq takes the other two to mean --tpu.
-        # The plugin has wrapped this function by now, and that wrapper has to see the words first.
-        now = parse if was_active == fairseq_tpu.is_active() else options.parse_args_and_arch
-        return now(parser, words, *args, **kwargs)
+        if not fairseq_tpu.is_active():
+            return parse(parser, words, *args, **kwargs)
+        # No patch of its own: a script may have looked this function up before the plugin was on.
+        from fairseq_tpu.compat.command_line import with_plugin_flags
+
+        return with_plugin_flags(parse)(parser, words, *args, **kwargs)
 
     return mended
 

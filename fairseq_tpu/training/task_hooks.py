@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from fairseq.tasks import FairseqTask
 from fairseq.tasks.audio_finetuning import AudioFinetuningTask
 from fairseq.tasks.translation import TranslationTask
+from torch import nn
 
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.patches import replaced
@@ -63,6 +64,13 @@ class _Added(dict[str, Any]):
         return self[key]
 
 
+def _is_training(module: nn.Module) -> bool:
+    """Whether `train()` would do nothing. Asking is several times as fast as calling it."""
+    plain = type(module).train is nn.Module.train and "train" not in vars(module)
+    children = (child for child in module._modules.values() if child is not None)
+    return plain and module.training and all(map(_is_training, children))
+
+
 class TrainStep:
     def __init__(self, task: Any, model: Any, criterion: Any, optimizer: Any) -> None:
         self._task, self._model, self._criterion = task, model, criterion
@@ -72,7 +80,8 @@ class TrainStep:
         """`work` takes the criterion's place. Returns what the task adds to the log."""
         self._criterion.train()
         if not self._own:
-            self._model.train()
+            if not _is_training(self._model):
+                self._model.train()
             self._model.set_num_updates(number)
             work()
             return {}

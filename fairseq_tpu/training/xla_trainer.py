@@ -68,7 +68,7 @@ class XlaTrainer(BaseTrainer):
             check_hooks(task, cfg.ema.store_ema)
         with replaced(torch.cuda, "is_available", lambda: False):
             super().__init__(cfg, task, model, criterion, quantizer)
-        self.summary = Summary()
+        self.summary, self._seed = Summary(), cfg.common.seed
         self._profile = Profile(self.options.profile_dir, self.devices)
         self._pending: list[tuple[int, Report]] = []
         """The reports of the updates since the last log point. The newest are on the devices."""
@@ -123,7 +123,7 @@ class XlaTrainer(BaseTrainer):
         self._reasons.raise_any()
 
     def _hooks_seed(self, between_updates: bool = False) -> list[int]:
-        return [self.cfg.common.seed, self.get_num_updates(), between_updates]
+        return [self._seed, self.get_num_updates(), between_updates]
 
     def _hooks_running(self) -> contextlib.AbstractContextManager[None]:
         if not (self.started and self.forward.has_own_code):
@@ -167,7 +167,7 @@ class XlaTrainer(BaseTrainer):
 
     def move_to_devices(self, policy: Policy | None = None) -> None:
         rules, model, now = self._rules(), self.get_model(), self.get_num_updates()
-        clip_norm, seed = self.cfg.optimization.clip_norm, self.cfg.common.seed
+        clip_norm, seed = self.cfg.optimization.clip_norm, self._seed
         sparse = (
             len(rules) == 1 and rules[0].is_sparse and not (clip_norm or self.cfg.ema.store_ema)
         )
@@ -217,7 +217,8 @@ class XlaTrainer(BaseTrainer):
             with self._host_code.running(self._hooks_seed(), rehearsal):
                 return self._step(self.forward.num_updates, self._host_code.paused()(work))
 
-        self._set_seed()
+        # As stock's `_set_seed`, less the GPUs' generators, for which torch formats a stack trace.
+        torch.default_generator.manual_seed(self._seed + self.get_num_updates())
         return self.updater.update(groups, rehearsal, around)
 
     def compile_all(self) -> None:

@@ -1,3 +1,5 @@
+from concurrent.futures import ProcessPoolExecutor
+
 import pytest
 from documented import made_up_data
 from support.commands import _context
@@ -14,5 +16,6 @@ def made_up(tmp_path_factory):
 @pytest.fixture(scope="module")
 def elsewhere():
     """Calls a function in one other process, where the plugin may change fairseq."""
-    with _context.Pool(1) as pool:
-        yield lambda function, *args: pool.apply(function, args)
+    # A multiprocessing pool would wait for ever if the function exited.
+    with ProcessPoolExecutor(1, _context) as pool:
+        yield lambda function, *args: pool.submit(function, *args).result()
