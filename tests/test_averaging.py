@@ -1,6 +1,8 @@
 import gc
+import math
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from fairseq import checkpoint_utils
@@ -8,6 +10,7 @@ from support.commands import run, train, words
 from support.jobs import TRANSLATION
 
 from fairseq_tpu.cli.main import main
+from fairseq_tpu.saving.averaging import choose
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +44,14 @@ def test_the_last_the_best_and_named_ones(saved, pairs, tmp_path):
         assert main(words("average", flags, "--out", out)) == 0
         assert_mean(out, folder, updates)
     assert "BLEU" in run("generate", pairs, "--cpu --max-len-b 4 --path", out).output
+
+
+def test_a_score_may_be_any_kind_of_number_or_missing(saved, tmp_path):
+    for update, score in enumerate([2.0, np.float64(1), None, torch.tensor(1.5), math.nan], 1):
+        state = torch.load(saved[0] / f"checkpoint_1_{update}.pt", weights_only=False)
+        state["extra_state"]["val_loss"] = score
+        torch.save(state, tmp_path / f"checkpoint_1_{update}.pt")
+    assert [path[-4] for path in choose(str(tmp_path), 3, best=True)] == ["2", "4", "1"]
 
 
 def test_one_checkpoint_is_in_memory_beside_the_sum(saved, tmp_path, monkeypatch):

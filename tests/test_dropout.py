@@ -42,7 +42,7 @@ def test_a_chain_of_dropouts_keeps_and_scales_as_stocks_does():
     assert first.unique().tolist() == pytest.approx(expected.unique().tolist())
     assert float((first > 0).float().mean()) == pytest.approx(kept, abs=3e-3)
     assert float((first * second > 0).float().mean()) == pytest.approx(kept**2, abs=3e-3)
-    static.root.eval()
+    stock.eval()
     assert torch.equal(ours(), ones)
 
 

@@ -1,6 +1,7 @@
 """`fairseq-tpu average`: the mean of several checkpoints' weights."""
 
 import functools
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -11,11 +12,18 @@ from torch import Tensor
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.saving import storage
-from fairseq_tpu.saving.catalog import Saved, checkpoints_in, require_whole
+from fairseq_tpu.saving.catalog import Saved, checkpoints_in, require_whole, score_in
 from fairseq_tpu.saving.contents import plain_config
 
 _KEPT = ("train_iterator", "metrics", "previous_training_time")
 """Of `extra_state`. The rest describes one checkpoint, and is untrue of a mean."""
+
+
+def _score(file: Saved) -> float:
+    if file.header.score is not None:
+        return file.header.score
+    state = checkpoint_utils.load_checkpoint_to_cpu(storage.local_path(file.path))
+    return math.nan if (score := score_in(state)) is None else score
 
 
 def choose(save_dir: str, count: int, best: bool) -> list[str]:
@@ -23,15 +31,15 @@ def choose(save_dir: str, count: int, best: bool) -> list[str]:
     saved = checkpoints_in(save_dir, "")
     for file in (file for file in saved if file.header.updates < 0):
         raise UsageError(f"{file.path} is damaged; remove it, or name the checkpoints one by one")
-    usable = [file for file in saved if not best or file.header.score is not None]
+    scores = {file: _score(file) if best else 0 for file in saved}
+    usable = [file for file in saved if not math.isnan(scores[file])]
     distinct = sorted({x.header.updates: x for x in usable}.values(), key=lambda x: -x.updates)
     if len(distinct) < count:
         raise UsageError(
             f"{save_dir} has {len(distinct)} different checkpoints"
             f"{' with a validation score' * best}, and not {count}"
         )
-    if best:
-        distinct.sort(key=lambda file: -(file.header.score or 0))
+    distinct.sort(key=lambda file: -scores[file])
     return [file.path for file in distinct[:count]]
 
 

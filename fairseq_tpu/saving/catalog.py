@@ -8,6 +8,7 @@ import re
 import shlex
 import zipfile
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -60,15 +61,22 @@ class Header:
     """How many runs have led to it: fairseq adds an entry to its history at each start."""
     has_optimizer: bool = False
     command: str | None = None
-    score: float | None = None
-    """In the validation at that save. Higher is better."""
+    score: float | None = math.nan
+    """See `score_in`."""
 
 
-def _score(state: dict[str, Any]) -> float | None:
+def score_in(state: dict[str, Any]) -> float | None:
+    """That of the validation at the save, with higher being better, and NaN if there was none.
+
+    None if it is a tensor or a NumPy number, which skimming does not read.
+    """
     score, cfg = state["extra_state"].get("val_loss"), state.get("cfg")
-    if not isinstance(score, float | int) or not isinstance(cfg, dict) or math.isnan(score):
+    if score is None:
+        return math.nan
+    if isinstance(score, _Anything) or not isinstance(cfg, Mapping):
         return None
-    return score if cfg.get("checkpoint", {}).get("maximize_best_checkpoint_metric") else -score
+    highest = cfg.get("checkpoint", {}).get("maximize_best_checkpoint_metric")
+    return float(score) if highest else -float(score)
 
 
 def _format(path: str) -> str | None:
@@ -114,7 +122,7 @@ class Saved:
                         len(history),
                         state.get("last_optimizer_state") is not None,
                         state["extra_state"].get(GROUP, {}).get("command"),
-                        _score(state),
+                        score_in(state),
                     )
                 except _DAMAGE:
                     return Header()

@@ -16,7 +16,7 @@ from fairseq_tpu.families.masked_lm.objective import MaskedLm
 from fairseq_tpu.families.masked_lm.tasks import MaskedSource
 from fairseq_tpu.family import Family
 from fairseq_tpu.modules.static_model import StaticModel
-from fairseq_tpu.tasks.source import Sample
+from fairseq_tpu.tasks.source import Arrays, Sample
 
 
 class _Languages(MultiCorpusSampledDataset):
@@ -50,6 +50,14 @@ class _LanguageSource(MaskedSource):
     def collate(self, batch: Batch, shape: Shape, seed: tuple[int, ...]) -> Sample:
         with data_utils.numpy_seed(*seed, 0):
             return super().collate(batch, shape, seed)
+
+    def pad(self, sample: Sample | None, batch: Batch, shape: Shape) -> list[Arrays]:
+        """Padding and filler get the first segment, which every model has."""
+        turns = super().pad(sample, batch, shape)
+        for own in turns:
+            real = (np.arange(shape.rows) < len(batch.examples))[:, None]
+            own["net_input.segment_labels"] *= real & (own["src_tokens"] != self.pad_index)
+        return turns
 
 
 class TpuCrossLingualLMTask(CrossLingualLMTask):

@@ -12,7 +12,10 @@ from support.training import assert_same_training
 # With the cutoff at 5, a frequent word has the pad's number in its band.
 LOSS = "--criterion adaptive_loss --ddp-backend legacy_ddp --adaptive-softmax-cutoff 5,150"
 INPUT = "--adaptive-input --adaptive-input-cutoff 5,150 --adaptive-input-factor 2"
-TIED = f"{INPUT} --adaptive-softmax-factor 2 --tie-adaptive-weights"
+TIED = (
+    f"{INPUT} --adaptive-softmax-factor 2 --tie-adaptive-weights "
+    "--decoder-input-dim 16 --decoder-output-dim 16"
+)
 CONV = (
     f"--task language_modeling --tokens-per-sample 32 --arch fconv_lm {ADAM} "
     "--decoder-embed-dim 16 --decoder-layers '[(16, 4)]'"
@@ -23,7 +26,7 @@ CONV = (
     ("data", "job"),
     [
         ("lm", f"{LM} {LOSS} {TIED} --sample-break-mode eos --pack --sentence-avg"),
-        ("lm", f"{LM} {LOSS} {TIED} --decoder-input-dim 8 --decoder-output-dim 8"),
+        ("lm", f"{LM} {LOSS} {INPUT} --decoder-input-dim 8 --decoder-output-dim 8"),
         ("lm", f"{LM} {INPUT} --sample-break-mode complete"),
         ("lm", f"{CONV} {LOSS} --sample-break-mode eos"),
         ("mt", f"--arch transformer {ENCODER} {DECODER} {LOSS}"),

@@ -33,4 +33,5 @@ def test_an_even_kernel_is_named(elsewhere, made_up):
 
 @pytest.mark.slow
 def test_training_is_stocks(made_up, tmp_path):
-    assert_same_training(tmp_path, made_up / "mt", JOB, "--encoder-conv-type lightweight")
+    flags = "--encoder-conv-type lightweight --input-dropout 0"
+    assert_same_training(tmp_path, made_up / "mt", JOB, flags)
