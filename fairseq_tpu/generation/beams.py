@@ -170,10 +170,13 @@ def are_full(finished: np.ndarray) -> np.ndarray:
 
 def hypotheses(rules: Rules, finished: np.ndarray) -> list[Hypothesis]:
     """From one sentence's slots, with the best first."""
+    read, sums = finished[:, 0], finished[:, 1]
+    words, steps = np.roll(read, -1, axis=1).astype(np.int64), sums.copy()
+    steps[:, 1:] -= sums[:, :-1]
     found = []
-    for words, sums in finished:
-        if length := int((words >= 0).sum()):
-            score = sums[length - 1] / np.float32(length**rules.length_penalty)
-            scores = np.diff(sums[:length], prepend=np.float32(0))
-            found.append((np.append(words[1:length], rules.end), scores, score))
+    for slot, length in enumerate((read >= 0).sum(axis=1).tolist()):
+        if length:
+            words[slot, length - 1] = rules.end
+            score = sums[slot, length - 1] / np.float32(length**rules.length_penalty)
+            found.append((words[slot, :length], steps[slot, :length], score))
     return [hypothesis(*own) for own in sorted(found, key=lambda own: -own[2])]
