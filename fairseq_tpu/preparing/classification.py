@@ -6,6 +6,7 @@ import json
 import math
 import re
 import tempfile
+import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -84,15 +85,18 @@ def _read(split: str, path: Path, columns: Columns, scratch: Path) -> _Split:
     if split == "train" and columns.has_header:
         print(f"the text is in {' and '.join(repr(table.names[n]) for n in of_texts)}")
     copies = [scratch / f"{split}{place}" for place in range(len(of_texts))]
-    labels = []
+    labels, empty = [], set(of_texts)
     with contextlib.ExitStack() as stack:
         files = [stack.enter_context(copy.open("w")) for copy in copies]
         for number, fields in table.rows():
             for file, place in zip(files, of_texts, strict=True):
                 file.write(json.dumps(fields[place]) + "\n")
+            empty = {place for place in empty if not fields[place].strip()}
             labels.append((number, [tidied(fields[place]) for place in of_labels]))
     if not labels:
         raise UsageError(f"{table.path} has a header and no example; see --no-header")
+    if empty:
+        raise UsageError(f"column {min(empty) + 1} of {table.path} has no text; see --text")
     texts: list[Text] = [_Fields(table.path, copy, len(labels), len(labels)) for copy in copies]
     # Public test sets keep their labels to themselves, and leave the column empty or at -1.
     hidden = split == "test" and {"".join(own) for _, own in labels} in ({""}, {"-1"})
@@ -122,6 +126,19 @@ def _class_of(split: _Split, number: int, label: str) -> str:
     return re.sub(r"^(-?\d+)\.0+$", r"\1", label)  # As pandas writes a column of integers.
 
 
+def _warn_of_twins(train: _Split) -> None:
+    """They stay apart, since `A` and `a` may really be two classes."""
+    lines = {_class_of(train, n, label): n for n, (label,) in reversed(train.labels)}
+    firsts: dict[str, str] = {}
+    for name in sorted(lines, key=lines.__getitem__):
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if (first := firsts.setdefault(plain, name)) != name:
+            print(
+                f"warning: {train.path}, line {lines[name]}: {name!a} and {first!a} become two "
+                "classes; if they are one, spell them alike"
+            )
+
+
 def _in_order(classes: Collection[str], model: Path | None) -> list[str]:
     """A head that knows these classes keeps their numbers."""
     if model and (path := model / "label" / "dict.txt").exists():
@@ -139,6 +156,7 @@ def _write_classes(splits: dict[str, _Split], folder: Path, model: Path | None) 
             f"{train.path} has {len(counts)} different labels in {len(train.labels)} rows; see "
             "--label, or add --regression for scores"
         )
+    _warn_of_twins(train)
     for name in _in_order(counts, model):
         print(f"class {len(names) - names.nspecial}: {name} ({counts[name]} examples)")
         names.add_symbol(name, counts[name])

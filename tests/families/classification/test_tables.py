@@ -47,11 +47,19 @@ def test_columns_go_by_their_names_and_labels_keep_theirs(tmp_path, capsys):
     assert "+1 (1 examples)" in said and ": 1 (2 examples)" in said
 
 
+@pytest.mark.parametrize("twin", ["Caf\xe9", "caf\xe9.", "cafe\u0301", "\uff43af\xe9"])
+def test_labels_that_look_alike_are_named(tmp_path, capsys, twin):
+    train = [("text", "label"), ("a cat", "caf\xe9"), ("a dog", "bar"), ("a bird", twin)]
+    said = prepare(capsys, tmp_path, train, train)
+    assert said.count("two classes") == 1 and f"line 4: {twin!a} and 'caf" in said
+
+
 @pytest.mark.parametrize(
     ("valid", "message"),
     [
         ([("text", "label"), ("a", "maybe")], "valid, line 2"),
         ([("text", "label"), ("a", "yes", "b")], "line 2 has 3 columns"),
+        ([("text", "label"), (" ", "yes")], "has no text; see --text"),
         ([("words", "label"), ("a", "yes")], "has no column 'text'"),
     ],
 )
