@@ -81,6 +81,7 @@ def parts(pairs, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize(
     "flags",
@@ -102,6 +103,7 @@ def test_pairs(parts, flags, left, packed):
 MASKED_LM = "--task masked_lm --criterion masked_lm --arch roberta_base --tokens-per-sample 48"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize(
     ("flags", "whole_words"),

@@ -22,6 +22,7 @@ def stock(pairs, tmp_path_factory):
     return folder, train(pairs, WHOLE_SET, "--cpu --max-epoch 6 --save-dir", folder, plugin="")
 
 
+@pytest.mark.slow
 def test_stock_fairseq_reads_our_checkpoint(pairs, tmp_path):
     ours = train(pairs, TRANSLATION, ONE_SHAPE, xla(8), "--max-update 5 --save-dir", tmp_path)
     path = tmp_path / "checkpoint_last.pt"
@@ -97,6 +98,7 @@ def test_a_newer_format_is_refused_and_other_data_restarts_the_epoch(pairs, tmp_
     assert "newer fairseq_tpu" in refusal(*job, "--max-update 3")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_could_run_code_needs_an_opt_in(stock, tmp_path, monkeypatch):
     state = torch.load(stock[0] / "checkpoint_last.pt", weights_only=False)
     torch.save({**state, "extra": fractions.Fraction(1, 3)}, tmp_path / "checkpoint_last.pt")

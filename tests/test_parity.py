@@ -128,7 +128,8 @@ def test_layer_drop_skips_the_layers_that_fairseq_skips(pairs, tmp_path, backend
     assert (len(set(steps[0].values())) > 1) == (backend == "pytorch_ddp")
 
 
-@pytest.mark.parametrize("batching", [pytest.param("--num-batch-buckets 2", marks=slow), "--pack"])
+@slow
+@pytest.mark.parametrize("batching", ["--num-batch-buckets 2", "--pack"])
 def test_the_whole_data_set_gives_stocks_gradient(pairs, batching):
     job = (
         pairs,

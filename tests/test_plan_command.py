@@ -78,6 +78,7 @@ def test_largest_only_takes_the_shape_with_the_most_attention_too(plan, pairs):
     assert "only the largest shapes were compiled" in compiled["notices"][-1]
 
 
+@pytest.mark.slow
 def test_shapes_only(plan, pairs):
     job = json.loads(
         plan(

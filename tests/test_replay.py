@@ -40,6 +40,7 @@ def test_each_update_has_its_own_dropout():
     assert len(set(train(job, xla(2), "--dropout 0.3").losses())) == 8
 
 
+@slow
 def test_a_value_that_keeps_changing_is_traced_each_time(pairs):
     ours = train(pairs, HABITUAL, "--parity", xla(2), **habit("anneals"))
     assert "every update is traced anew, which is slower: HabitualModel" in ours.output

@@ -117,6 +117,9 @@ def test_pipes_give_what_files_give(text, tmp_path, capsys):
     assert f"{empty} has no text" in capsys.readouterr().err
     assert sorted(os.listdir(tmp_path)) == ["a", "b"]
 
+
+@pytest.mark.family("dlrm")
+def test_clicks_come_through_a_pipe(tmp_path):
     demo_clicks.write(tmp_path / "clicks", 20)
     with piped(lzma.compress((tmp_path / "clicks").read_bytes())) as clicks:
         assert prepared(tmp_path / "d", "criteo", clicks) == prepared(

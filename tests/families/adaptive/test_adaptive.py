@@ -22,6 +22,7 @@ CONV = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "job"),
     [

@@ -21,6 +21,7 @@ def saved(folder, text, architecture, missing=0, **options):
     return hub.save_random(folder, architecture, tokenizer, **options), tokenizer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "options"),
     [

@@ -46,6 +46,7 @@ def figures(source, clean, mask):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "whole_words"),
     [

@@ -37,6 +37,7 @@ def test_several_scores_in_a_file_from_windows(elsewhere, made_up, tmp_path):
     elsewhere(assert_same_as_stock, data, GLUE, ROBERTA, SCORES, "--num-classes 2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "job", "labels", "message"),
     [

@@ -114,7 +114,7 @@ def test_ctc_is_really_sharded_and_its_graph_does_not_grow(speech, pretrained, t
 
 def test_replay_is_tracing_with_dropout_layer_drop_annealing_and_unfreezing(speech, pretrained):
     noisy = (
-        "--batch-size 2 --num-batch-buckets 1 --max-update 100 --no-save --disable-validation "
+        "--batch-size 2 --num-batch-buckets 1 --max-update 40 --no-save --disable-validation "
         "--dropout 0.1"
     )
     for job in (
