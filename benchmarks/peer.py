@@ -5,6 +5,7 @@ Both go through one compiler, JAX's XLA:CPU. Ours is traced as `fairseq-tpu plan
 
 import argparse
 import json
+import os
 import shlex
 import statistics
 import subprocess
@@ -75,7 +76,9 @@ def traced(size: Size, checkout: Path) -> list[tuple[bytes, list[int]]]:
     )
     with tempfile.TemporaryDirectory() as folder:
         tracer = [sys.executable, "-m", "fairseq_tpu.planning.tracer", folder, "1", "graphs"]
-        run = subprocess.run([*tracer, *shlex.split(flags)], cwd=checkout, capture_output=True)
+        # The start-up hook imports the package before the working directory is on the path.
+        env = {**os.environ, "PYTHONPATH": str(checkout.resolve())}
+        run = subprocess.run([*tracer, *shlex.split(flags)], env=env, capture_output=True)
         if run.returncode:
             sys.exit(f"tracing failed:\n{run.stderr.decode()[-3000:]}")
         graphs = json.loads(Path(folder, "job.json").read_text())["graphs"]
