@@ -7,6 +7,7 @@ import pytest
 import torch
 from fairseq.modules import MultiheadAttention
 from support.commands import shell
+from support.sharding import matmul_flops, read_graphs
 
 from fairseq_tpu.modules import attention, blockwise, precision
 from fairseq_tpu.modules.static_model import Settings, StaticModel
@@ -69,7 +70,8 @@ from fairseq_tpu.xla.devices import open_devices
 from fairseq_tpu.xla.tracing import trace
 
 blockwise.SCORES_AT_ONCE = 2**14
-device, size = open_devices(1).device, 2 * blockwise.TILE
+devices = open_devices(1)
+device, size = devices.device, 2 * blockwise.TILE
 torch.manual_seed(0)
 queries, keys = (torch.randn(1, 1, size, 4) for _ in range(2))
 upstream = torch.randn(size, size)
@@ -81,7 +83,7 @@ def run():
     output = blockwise.Blockwise(lambda x, *block: x, 1.0, False, 0.25)(*inputs)
     return [output, *torch.autograd.grad(output, inputs, upstream.to(device)[None, None])]
 
-output, *grads = (x.detach().cpu() for x in trace(run))
+output, *grads = devices.download([x.detach() for x in trace(run)])
 kept = (output != 0).float()
 plain = ((queries @ keys.mT).softmax(dim=-1) * kept / 0.75) @ on_host[2]
 expected = torch.autograd.grad(plain, on_host, upstream[None, None])
@@ -92,7 +94,10 @@ print(f"kept {kept.mean():.2f}, and in both blocks {(first * second).mean():.1f}
 
 
 @pytest.mark.slow
-def test_the_backward_pass_draws_the_same_dropout_again(tmp_path):
+def test_the_backward_pass_makes_the_same_scores_and_dropout_again(tmp_path):
     (tmp_path / "dropout.py").write_text(DROPOUT)
-    output = shell(sys.executable, tmp_path / "dropout.py").output
+    dump = {"XLA_FLAGS": f"--xla_dump_to={tmp_path}"}
+    output = shell(sys.executable, tmp_path / "dropout.py", env=dump).output
     assert "kept 0.75, and in both blocks 0.6" in output
+    asked, compiled = (matmul_flops(read_graphs(tmp_path, x)) for x in ("before", "after"))
+    assert compiled == asked > 0

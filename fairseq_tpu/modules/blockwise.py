@@ -115,6 +115,8 @@ class _Attention(torch.autograd.Function):
             own, grad, seed, *sums = barrier(
                 [queries[:, :, block[0]], upstream[:, :, block[0]], seed, *sums]
             )
+            # XLA:CPU drops barriers too early. This changes only rows whose gradient is NaN anyway.
+            own = torch.where(grad[..., :1].isnan(), 0, own)
             seen_keys, seen_values = keys[:, :, block[1]], values[:, :, block[1]]
             scores = how.scores(own, seen_keys, block)
             chances = (scores - top).exp() * total.reciprocal()
