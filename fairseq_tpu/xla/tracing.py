@@ -17,7 +17,10 @@ from fairseq_tpu.xla.library import load_torch_xla
 
 
 def barrier(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """In a trace: the same values. XLA computes all before it uses any, and reuses nothing."""
+    """In a trace: the same values. XLA computes all before it uses any, and reuses nothing.
+
+    XLA:CPU drops barriers before it merges equal work, so there a repeat needs other operands too.
+    """
     copies = [tensor.detach().clone() for tensor in tensors]
     if copies[0].device.type == "xla":
         load_torch_xla().core.xla_model.optimization_barrier_(copies)
