@@ -21,7 +21,8 @@ def build_parser() -> argparse.ArgumentParser:
     parity.add_parser(commands)
     doctor.add_parser(commands)
     weights.add_parsers(commands)
-    for module in (f"{families.__name__}.{name}.commands" for name in families.BUILT_IN):
+    for name in (*families.SHARED, *families.BUILT_IN):
+        module = f"{families.__name__}.{name}.commands"
         if find_spec(module):
             import_module(module).add_parsers(commands, kinds)
     return parser

@@ -2,6 +2,9 @@
 `fairseq-tpu` commands. The command line reads this file too, so it imports nothing.
 """
 
+SHARED = ("speech",)
+"""Folders that several families use. They may have commands, but have no `FAMILY`."""
+
 BUILT_IN = (
     "transformer",
     "bart",
