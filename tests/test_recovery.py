@@ -187,13 +187,14 @@ def test_ctc_saves_after_pretraining_with_adafactor(speech, tmp_path):
     assert len(run("validate", speech, flags, path).values("valid", "loss"))
 
 
-def test_spawned_ranks_fall_back_together_and_wait_for_the_last_save(pairs, tmp_path):
+@pytest.mark.parametrize("order", [{}, {"FIRST_RANK_LINGERS": "1"}], ids=["any", "first-last"])
+def test_spawned_ranks_fall_back_together_and_wait_for_the_last_save(pairs, tmp_path, order):
     flags = "--cpu --distributed-world-size 2 --distributed-backend gloo --disable-validation"
     flags += " --ddp-backend legacy_ddp"
     job = ("fairseq-train", FAULTY, pairs, JOB, flags, "--save-interval-updates 2 --save-dir")
     train(*job[2:4], reference(2), "--save-interval-updates 2 --max-update 2 --save-dir", tmp_path)
     (tmp_path / "checkpoint_last.pt").unlink()
-    env = {"GLOO_RANKS": "2", "MOST_BYTES": "50000"}
+    env = {"GLOO_RANKS": "2", "MOST_BYTES": "50000", **order}
     result = shell(*job, tmp_path, "--max-update 3", env=env, fails=True)
     assert updates(result) == [3], result.output[-3000:]
     assert "error: could not write a checkpoint" in result.output

@@ -1,8 +1,10 @@
 """Where fairseq's commands enter the plugin."""
 
 import contextlib
+import ctypes
 import functools
 import math
+import multiprocessing
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,11 +12,11 @@ from typing import Any
 
 from fairseq.trainer import Trainer
 from omegaconf import DictConfig
-from torch.multiprocessing import ProcessExitedException
+from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 import fairseq_tpu
 from fairseq_tpu import job
-from fairseq_tpu.errors import Reasons, UnsupportedError, without_traceback
+from fairseq_tpu.errors import Reasons, Refusal, UnsupportedError, without_traceback
 from fairseq_tpu.options import PluginConfig
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.saving.lock import lock_save_dir
@@ -125,11 +127,26 @@ def _without_traceback() -> Iterator[None]:
         sys.exit(error.exit_code if error.exit_code > 0 else f"error: {error}")
 
 
-def _run_rank(main: Main, cfg: DictConfig, **kwargs: Any) -> None:
+def _run_rank(main: Main, refused: ctypes.c_bool, cfg: DictConfig, **kwargs: Any) -> None:
     """Without `--tpu`. With several GPUs, fairseq calls this in each process that it spawns."""
     fairseq_tpu.activate()
-    with _without_traceback():
-        _run(Process(), main, cfg, **kwargs)
+    try:
+        with _without_traceback():
+            _run(Process(), main, cfg, **kwargs)
+    except Refusal:
+        refused.value = True
+        raise
+
+
+def _run_ranks(call_main: Main, cfg: DictConfig, main: Main, **kwargs: Any) -> None:
+    refused = multiprocessing.RawValue(ctypes.c_bool)
+    try:
+        call_main(cfg, functools.partial(_run_rank, main, refused), **kwargs)
+    except ProcessRaisedException:
+        # torch reports the first rank to exit, which may only have lost the one that said why.
+        if refused.value:
+            sys.exit(1)
+        raise
 
 
 def in_one_process(call_main: Main) -> Main:
@@ -140,6 +157,6 @@ def in_one_process(call_main: Main) -> Main:
             if cfg.common.tpu:
                 _run_on_xla(cfg, main, **kwargs)
             else:
-                call_main(cfg, functools.partial(_run_rank, main), **kwargs)
+                _run_ranks(call_main, cfg, main, **kwargs)
 
     return launch

@@ -1,7 +1,10 @@
 """A machine with the fault, or the build, that the environment names."""
 
+import atexit
+import contextlib
 import os
 import signal
+import socket
 import time
 
 import torch
@@ -86,6 +89,19 @@ if "COUNT_REPORTS" in os.environ:
 
 if "GLOO_RANKS" in os.environ:
     torch.cuda.device_count = lambda: int(os.environ["GLOO_RANKS"])
+
+if "FIRST_RANK_LINGERS" in os.environ:
+
+    @atexit.register
+    def hang_up_and_linger():
+        """The other ranks lose their connections, and exit before this one."""
+        if torch.distributed.is_initialized() and torch.distributed.get_rank() == 0:
+            for number in map(int, os.listdir("/proc/self/fd")):
+                with contextlib.suppress(OSError), socket.socket(fileno=os.dup(number)) as own:
+                    own.getpeername()  # gloo aborts if its listener goes.
+                    own.shutdown(socket.SHUT_RDWR)
+            time.sleep(60)
+
 
 if "POD" in os.environ or "MOST_BYTES" in os.environ:
     import user_plugin  # noqa: F401
