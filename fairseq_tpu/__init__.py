@@ -14,7 +14,7 @@ _PUBLIC = {
     "tasks.source": ("Source",),
     "criterions.objective": ("Objective",),
     "modules.static_model": ("Allows", "StaticModel", "override"),
-    "batching.deal": ("Batch",),
+    "batching.steps": ("Batch",),
     "batching.shapes": ("Shape",),
     "batching.padding": ("pad_to",),
     "errors": ("UnsupportedError", "UsageError"),

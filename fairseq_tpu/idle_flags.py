@@ -19,13 +19,14 @@ def _paths(group: str, names: str) -> list[str]:
     return [f"{group}.{name}" for name in names.split()]
 
 
+WITH_OUR_LOADER: Table = {
+    "has no effect on our loader, which has a buffer of its own": ["dataset.data_buffer_size"],
+}
+
 WITH_OUR_BATCHES: Table = {
     "has no effect on our batches, which each epoch deals anew": [
         *_paths("dataset", "grouped_shuffling update_epoch_batch_itr update_ordered_indices_seed"),
         "distributed_training.fix_batches_to_gpus",
-    ],
-    "has no effect on our batches, whose loader has a buffer of its own": [
-        "dataset.data_buffer_size"
     ],
     "drops only an epoch's last, incomplete --update-freq group of our batches": [
         "optimization.skip_remainder_batch"

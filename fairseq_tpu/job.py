@@ -171,7 +171,7 @@ def settle_options(cfg: DictConfig) -> PluginConfig:
     if options.input_shapes:
         if options.num_batch_buckets:
             raise UsageError("--input-shapes names the shapes itself; drop --num-batch-buckets")
-        shapes = parse_shapes(options.input_shapes, fields=2)
+        shapes = parse_shapes(options.input_shapes, field_count=2)
         if cfg.dataset.max_tokens is None:
             cfg.dataset.max_tokens = max(shape.rows * max(shape.lengths) for shape in shapes)
             cfg.dataset.max_tokens_valid = cfg.dataset.max_tokens_valid or cfg.dataset.max_tokens
@@ -205,7 +205,9 @@ def _announce_batch_flags(cfg: DictConfig, options: PluginConfig) -> None:
         logger.warning(
             "with --pack, --curriculum keeps the data's order; it does not sort by length"
         )
-    idle_flags.announce(cfg, idle_flags.WITH_OUR_BATCHES)
+    idle_flags.announce(cfg, idle_flags.WITH_OUR_LOADER)
+    if options.pack or options.input_shapes:
+        idle_flags.announce(cfg, idle_flags.WITH_OUR_BATCHES)
 
 
 def take_xla_settings(cfg: DictConfig) -> XlaSettings:
@@ -256,39 +258,13 @@ def take_xla_settings(cfg: DictConfig) -> XlaSettings:
     return settings
 
 
-def count_replicas(options: PluginConfig, devices: int) -> int:
-    if options.emulate_replicas % devices:
-        raise UsageError(
-            f"--emulate-replicas {options.emulate_replicas} must be a multiple of the "
-            f"{devices} devices"
-        )
-    return options.emulate_replicas or devices
-
-
 def settle_replicas(cfg: DictConfig, present: int) -> None:
-    """More replicas than there are devices take turns on them."""
-    requested, emulated = (
-        cfg.distributed_training.distributed_world_size,
-        cfg[GROUP].emulate_replicas,
-    )
-    if not requested or requested == present:
-        return
-    if requested % present == 0:
-        cfg[GROUP].emulate_replicas = emulated or requested
+    """`--distributed-world-size` names the GPU run, whose updates any number of devices makes."""
+    requested = cfg.distributed_training.distributed_world_size
+    if requested and requested != present:
+        cfg[GROUP].emulate_replicas = cfg[GROUP].emulate_replicas or requested
         logger.warning(
-            "--distributed-world-size is %d, and there are %d devices: each works through %d "
-            "replicas' batches in turn, for the same updates",
-            *(requested, present, (emulated or requested) // present),
+            "--distributed-world-size is %d, and there are %d devices: they share the batches of "
+            "%d replicas, for the same updates",
+            *(requested, present, cfg[GROUP].emulate_replicas),
         )
-        return
-    fix = f"To keep the update's size, scale --update-freq by {requested}/{present}."
-    if present % requested == 0:
-        fix = (
-            f"--update-freq {present // requested} on {requested} equals --update-freq 1 here, so "
-            f"divide --update-freq (or the batch) by {present // requested} to keep the "
-            "update's size."
-        )
-    raise UsageError(
-        f"--distributed-world-size is {requested}, but this TPU has {present} devices, and --tpu "
-        f"uses all of them. Leave the flag out, or set it to {present}. {fix}"
-    )

@@ -26,15 +26,17 @@ class PluginConfig:
     )
     input_shapes: Any = flag(
         None,
-        "name the batch shapes of one replica, as in 256x64 512x32",
+        "batches of our own, in these shapes for each replica, as in 256x64 512x32",
         "--input_shapes",
         nargs="+",
         metavar="ROWSxLENGTH",
     )
-    pack: bool = flag(False, "let several examples share a row", action="store_true")
+    pack: bool = flag(
+        False, "fill every row, with batches of our own in place of fairseq's", action="store_true"
+    )
     emulate_replicas: int = flag(
         0,
-        "make the updates of N replicas on fewer devices, which work through their batches in turn",
+        "make the updates of N replicas on another number of devices",
         type=int,
         metavar="N",
     )

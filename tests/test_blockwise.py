@@ -50,7 +50,7 @@ def test_output_and_gradients_are_stocks(blocks, causal, packed, dtype):
     hidden = segments[:, :, None] != segments[:, None] if packed else padding[:, None]
     whole = hidden.expand(ROWS, LENGTH, LENGTH).repeat_interleave(2, dim=0) * -1e9
     whole = whole + future if causal else whole
-    static.inputs = {"source_segments": segments}
+    static.inputs = {"source_segments": segments} if packed else {}
 
     expected = results(lambda x: stock(x, x, x, attn_mask=whole)[0], stock, x, upstream)
     ours = static.root

@@ -11,13 +11,15 @@ from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from support.commands import words
 from support.jobs import NOISE
 
-from fairseq_tpu.batching.deal import Layout, deal_out
+from fairseq_tpu.batching.deal import Dealing, deal_out
+from fairseq_tpu.batching.layout import Kind, Layout
 from fairseq_tpu.batching.packing import packed_shapes
-from fairseq_tpu.batching.shapes import Census, Limits, choose_shapes
+from fairseq_tpu.batching.shapes import Census, Limits, Shape
 from fairseq_tpu.families.bart.denoising import TpuDenoisingTask, TpuMultilingualDenoisingTask
 from fairseq_tpu.families.bart.finetuning import TpuTranslationFromPretrainedBARTTask
 from fairseq_tpu.family import source_for
 from fairseq_tpu.feeding.groups import GroupMaker
+from fairseq_tpu.feeding.survey import Survey
 from fairseq_tpu.tasks.tokens import TokenSource
 
 _OURS = {
@@ -47,8 +49,13 @@ def compare(source, packed, multiple=1, most=(256, 256)):
     lengths, limits = source.lengths(most), Limits(400, length_multiple=multiple)
     examples = np.flatnonzero(lengths.max(axis=1) <= most[0])
     census = [Census.of(lengths[examples])]
-    shapes = packed_shapes(census, limits) if packed else choose_shapes(census, 2, limits, 4)
-    replicas, ways, pad_in_bulk = np.arange(4).reshape(2, 2), [], source.pad_in_bulk
+    bounds = (np.median(lengths[examples], axis=0).astype(int), lengths[examples].max(axis=0))
+    named = dict.fromkeys(map(limits.padded_lengths, bounds))
+    shapes = tuple(Shape(limits.rows_for(max(own)), own) for own in named)
+    shapes = packed_shapes(census, limits) if packed else shapes
+    survey = Survey("train", source, lengths, examples, most)
+    layout = Layout(Kind.PACKED if packed else Kind.FILLED, shapes, 2, limits)
+    ways, pad_in_bulk = [], source.pad_in_bulk
 
     def noting(*args):
         ways.append(pad_in_bulk(*args))
@@ -56,10 +63,10 @@ def compare(source, packed, multiple=1, most=(256, 256)):
 
     source.pad_in_bulk = noting
     for own in (examples[:: len(examples) // 90 + 1], examples[-3:]):  # The last leaves filler.
-        deal = deal_out(own, lengths, Layout(shapes, 4, packed=packed), (1,))
+        deal = deal_out(own, lengths, Dealing(shapes, 4, packed=packed), (1,))
         for step in range(len(deal)):
             ours, stock = (
-                GroupMaker(replicas, True, keep_samples).group(source, deal, step, (1, 2))
+                GroupMaker(2, range(2), keep_samples).group(survey, deal, step, layout, (1, 2))
                 for keep_samples in (False, True)
             )
             assert list(map(list, ours.samples)) == list(map(list, stock.samples))

@@ -92,8 +92,8 @@ def test_a_newer_format_is_refused_and_other_data_restarts_the_epoch(pairs, tmp_
     train(*job, "--max-update 2")
     state = torch.load(tmp_path / "checkpoint_last.pt", weights_only=False)
     assert "so epoch 1 starts again" in train(*job, "--max-update 3 --seed 9").output
-    assert state["extra_state"]["train_iterator"]["fairseq_tpu"]["version"] == 2
-    state["extra_state"]["train_iterator"]["fairseq_tpu"]["version"] = 3
+    assert state["extra_state"]["train_iterator"]["fairseq_tpu"]["version"] == 3
+    state["extra_state"]["train_iterator"]["fairseq_tpu"]["version"] = 4
     torch.save(state, tmp_path / "checkpoint_last.pt")
     assert "newer fairseq_tpu" in refusal(*job, "--max-update 3")
 

@@ -6,7 +6,16 @@ import re
 import numpy as np
 import pytest
 from fairseq.optim.lr_scheduler import LR_SCHEDULER_REGISTRY
-from support.commands import LOGGING, PLUGIN, Started, reference, refusal, run, shell, train, xla
+from support.commands import (
+    PLUGIN,
+    gloo_ranks,
+    reference,
+    refusal,
+    run,
+    shell,
+    train,
+    xla,
+)
 from support.jobs import ADAM, DECODER, ENCODER, ONE_SHAPE, PRE_NORM, SMOOTHED, TRANSLATION
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -77,25 +86,7 @@ def test_two_processes_without_tpu_make_the_same_updates(pairs, tmp_path):
         "--train-subset test --valid-subset test --max-epoch 3 --required-batch-size-multiple 1",
     )
     emulated = train(*job, reference(4))
-    distributed = (
-        "--cpu --distributed-world-size 2 --emulate-replicas 4 --distributed-no-spawn "
-        f"--distributed-backend gloo --ddp-backend legacy_ddp --distributed-init-method file://{tmp_path}/meeting"
-    )
-
-    ranks = [
-        Started(
-            "train",
-            PLUGIN,
-            LOGGING,
-            *job,
-            distributed,
-            f"--distributed-rank {rank}",
-            env={"GLOO_SOCKET_IFNAME": "lo"},
-        )
-        for rank in range(2)
-    ]
-    first, second = (rank.result() for rank in ranks)
-    assert (first.status, second.status) == (0, 0), first.output[-3000:]
+    first = gloo_ranks(2, tmp_path, PLUGIN, *job, "--emulate-replicas 4")
     np.testing.assert_allclose(first.raw(), emulated.raw(), rtol=1e-5)
     np.testing.assert_allclose(
         first.values("valid", "loss"), emulated.values("valid", "loss"), 1e-5
@@ -131,7 +122,7 @@ def test_two_starts_give_the_same_cache_keys(pairs, tmp_path):
     first, second = (
         {p.name for p in (tmp_path / s / "highest/host0").iterdir()} for s in ("first", "second")
     )
-    assert len(first) == 2
+    assert len(first) == 3
     assert first == second
 
 
@@ -168,7 +159,6 @@ def test_the_other_schedulers(pairs, schedule):
             pytest.param(*case, marks=slow)
             for case in [
                 ("--use-bmuf", "--tpu does not support --use-bmuf"),
-                ("--emulate-replicas 3", "a multiple of the 2 devices"),
                 ("--max-source-positions 10", "--skip-invalid-size-inputs-valid-test"),
                 ("--valid-subset dev", "Dataset not found: dev"),
                 ("--criterion nat_loss", "--criterion nat_loss"),

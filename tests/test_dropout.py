@@ -66,7 +66,8 @@ def test_xla_overflows_to_the_same_masks(tmp_path):
 @pytest.mark.slow
 def test_fp32_draws_less_often_than_it_drops(pairs, tmp_path):
     def draws(name, flags):
-        dump_graphs(tmp_path / name, pairs, TRANSLATION, ONE_SHAPE, "--dropout 0.3", flags, xla(2))
+        short_rows = f"{ONE_SHAPE} --rawloss-per-replica"  # Packed ones have a larger causal mask.
+        dump_graphs(tmp_path / name, pairs, TRANSLATION, short_rows, "--dropout 0.3", flags, xla(2))
         gradient = read_graphs(tmp_path / name, "before")[0]
         assert all(math.prod(i.shapes[0]) < 999 for i in gradient if i.type.startswith("s64"))
         return [instruction.operation for instruction in gradient].count("rng-bit-generator")

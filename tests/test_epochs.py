@@ -1,110 +1,19 @@
-"""What happens around an epoch: its place in a checkpoint, shards, and planning ahead."""
+"""What happens around an epoch: shards, and planning ahead."""
 
 import os
 import shutil
 import signal
 import threading
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from fairseq.data import indexed_dataset
 from support.commands import reference, train
-from support.jobs import MBART, ONE_SHAPE, ROBERTA, TRANSLATION
+from support.jobs import MBART, ROBERTA, TRANSLATION
 
-from fairseq_tpu.batching.deal import Layout
-from fairseq_tpu.batching.shapes import Shape
 from fairseq_tpu.compat import data_checks
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.feeding.ahead import Ahead
-from fairseq_tpu.feeding.iterator import GroupIterator
 from fairseq_tpu.feeding.remembered import remembered
-from fairseq_tpu.feeding.survey import Survey
-
-LENGTHS = (np.arange(48, dtype=np.int32).reshape(24, 2) * 7) % 11 + 1
-LENGTHS[5] = 20
-
-
-def iterator_for(layout):
-    survey = Survey("train", SimpleNamespace(shuffled=True), LENGTHS, np.arange(24), None)
-    maker = SimpleNamespace(
-        group=lambda source, deal, step, seed: [deal.batch(step, n).examples for n in range(2)]
-    )
-    return GroupIterator(survey, layout, maker, map, seed=1, epoch=2)
-
-
-def rest_of(iterator):
-    return [np.concatenate(group).tolist() for group in iterator.next_epoch_itr()]
-
-
-# As release 6ee4ac3 stored its place after two steps, and the steps that it would have gone on to.
-RELEASED = [
-    [
-        {
-            "version": 2,
-            "epoch": 2,
-            "iterations_in_epoch": 2,
-            "shuffle": True,
-            "fairseq_tpu": {
-                "version": 1,
-                "data": 392810487,
-                "history": [
-                    {
-                        "layout": {
-                            "shapes": [[3, 12, 12], [2, 20, 20]],
-                            "replicas": 2,
-                            "row_multiple": 1,
-                            "packed": False,
-                            "alike": False,
-                        },
-                        "steps": 2,
-                    }
-                ],
-            },
-        },
-        [[5], [17, 3, 20, 15, 9, 14], [13, 4, 16, 22, 6, 19]],
-    ],
-    [
-        {
-            "version": 2,
-            "epoch": 2,
-            "iterations_in_epoch": 2,
-            "shuffle": True,
-            "fairseq_tpu": {
-                "version": 1,
-                "data": 392810487,
-                "history": [
-                    {
-                        "layout": {
-                            "shapes": [[1, 20, 20]],
-                            "replicas": 2,
-                            "row_multiple": 1,
-                            "packed": True,
-                            "alike": False,
-                        },
-                        "steps": 2,
-                    }
-                ],
-            },
-        },
-        [[11, 9, 0, 22], [10, 13, 12, 7, 1], [20, 15, 4, 3, 14]],
-    ],
-]
-
-
-@pytest.mark.parametrize(("state", "rest"), RELEASED)
-def test_the_first_releases_place_in_an_epoch(state, rest):
-    stored = Layout.from_plain_data(state["fairseq_tpu"]["history"][0]["layout"] | {"dealing": 2})
-    same, other = iterator_for(stored), iterator_for(Layout((Shape(2, (20, 20)),), 2))
-    for iterator in (same, other):
-        iterator.deal(shuffle=True)  # As for the log's first lines.
-        iterator.load_state_dict(state)
-    assert rest_of(same) == rest
-    first = next(other.next_epoch_itr())
-    again = iterator_for(other.layout)
-    again.load_state_dict(other.state_dict())
-    seen = np.concatenate([*first, *rest_of(again)])
-    assert sorted(seen) == sorted(np.concatenate(rest))
 
 
 def test_a_wait_for_the_plan_heeds_signals_and_outlasts_its_failure():
@@ -163,7 +72,8 @@ def test_an_epoch_that_is_planned_ahead_is_the_same(request, tmp_path, data, job
     for file in folders[1].glob("valid.*") if shards > 1 else ():
         shutil.copy(file, file.with_name(file.name.replace("valid", "train")))
     env = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
-    job = ([os.pathsep.join(map(str, folders))], job, ONE_SHAPE, "--batch-size 64", reference(2))
+    job = ([os.pathsep.join(map(str, folders))], job, "--batch-size 64", reference(2))
+    job += ("--pack",) * (data == "pairs")
     job += ("--disable-validation --max-epoch 2 --save-dir", tmp_path)
     whole = train(*job, env=env)
     rest = train(
@@ -178,4 +88,4 @@ def test_an_epoch_that_is_planned_ahead_is_the_same(request, tmp_path, data, job
     assert "could not prepare" not in whole.output
     assert "loading train data for epoch 2" not in whole.output
     scans = [own.output.count("reading the lengths of shard") for own in (whole, rest)]
-    assert scans == [shards - 1, 0]
+    assert scans == [data == "pairs", 0], "only shapes need the lengths of each shard"

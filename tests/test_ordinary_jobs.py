@@ -15,7 +15,7 @@ import torch
 from fairseq import checkpoint_utils
 from fairseq.dataclass.configs import FairseqConfig
 from fairseq.logging import meters
-from omegaconf import OmegaConf
+from omegaconf import OmegaConf, open_dict
 from support.commands import refusal, run, train, xla
 from support.jobs import ADAM, BART, DECODER, ENCODER, ONE_SHAPE, SMOOTHED, TRANSLATION
 
@@ -171,9 +171,11 @@ def test_the_old_forks_flags_get_a_hint(pairs):
         assert hint in message
 
 
-def notices(caplog, **groups):
+def notices(caplog, ours=None, **groups):
     cfg = OmegaConf.merge(OmegaConf.structured(FairseqConfig), groups)
     OmegaConf.set_struct(cfg, False)
+    with open_dict(cfg):
+        cfg.fairseq_tpu = ours or {}
     with caplog.at_level(logging.WARNING):
         caplog.clear()
         job.settle_options(cfg)
@@ -183,12 +185,14 @@ def notices(caplog, **groups):
 
 def test_flags_without_effect_are_announced(caplog):
     assert not notices(caplog)
-    assert notices(caplog, dataset={"grouped_shuffling": True}) == ["--grouped-shuffling"]
+    grouped = {"dataset": {"grouped_shuffling": True}}
+    assert not notices(caplog, **grouped)
+    assert notices(caplog, {"pack": True}, **grouped) == ["--grouped-shuffling"]
     assert notices(
         caplog,
         dataset={"data_buffer_size": 0, "update_epoch_batch_itr": True},
         distributed_training={"ddp_comm_hook": "fp16"},
-    ) == ["--update-epoch-batch-itr", "--data-buffer-size", "--ddp-comm-hook"]
+    ) == ["--data-buffer-size", "--ddp-comm-hook"]
 
 
 WORKING = {
@@ -210,7 +214,7 @@ WORKING = {
 
 @pytest.mark.parametrize("group", WORKING)
 def test_each_stock_flag_works_or_is_refused_or_announced(group):
-    tables = (idle_flags.WITH_OUR_BATCHES, idle_flags.ON_XLA)
+    tables = (idle_flags.WITH_OUR_LOADER, idle_flags.WITH_OUR_BATCHES, idle_flags.ON_XLA)
     told = {*job._REFUSED, *job._ANNOUNCED, *(p for t in tables for ps in t.values() for p in ps)}
     told = {path.partition(".")[2] for path in told if path.startswith(f"{group}.")}
     names = {field.name for field in dataclasses.fields(getattr(FairseqConfig, group))}

@@ -9,7 +9,6 @@ import torch
 from fairseq.tasks import FairseqTask
 from support.commands import PLUGIN, reference, run, train, xla
 from support.comparisons import (
-    assert_parity,
     assert_same_tensors,
     assert_same_updates,
     assert_whole_set_parity,
@@ -61,20 +60,13 @@ def test_a_criterion_with_its_own_logs_and_a_teacher_on_8_devices(pairs):
 def test_two_forward_passes_packed(pairs):
     job = (pairs, MODEL, "--criterion r_drop --max-tokens 512")
     ours = assert_as_stock(job, having="adapter constants", ours="--pack")
-    assert "logged 'nsentences' depends on padding" in ours.output
+    assert_same_logs(ours, "train", "bsz")
 
 
 @slow
 def test_a_mean_for_each_sentence_with_weights_from_the_task(pairs):
     ours = assert_as_stock(pairs, MODEL, "--criterion by_sentence --task weighted", having="clamp")
     assert ours.values("train", "rows").tolist() == [600] * 3
-
-
-@slow
-def test_without_filler_rows_both_sides_make_the_same_updates(pairs):
-    job = "--criterion by_sentence --batch-size 56 --num-batch-buckets 2 --max-epoch 1"
-    ours, _ = assert_parity(pairs, MODEL, job, devices=2, **parts(""))
-    assert sum(size for *_, size in ours.raw()) == 600
 
 
 @slow
@@ -242,7 +234,7 @@ def test_a_gpu_command_as_it_is(pairs):
     ours = train(*job, flags, plugin=OWN)
     for notice in ("switches fairseq_tpu on", "becomes --bf16", "becomes adam", "is dropped"):
         assert ours.output.count(notice) == 1
-    assert "each works through 2 replicas' batches" in ours.output
+    assert "they share the batches of 16 replicas" in ours.output
     assert ours.raw() == train(*job, xla(8), "--amp --emulate-replicas 16").raw()
 
 

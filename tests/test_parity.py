@@ -59,7 +59,11 @@ def test_bf16_is_close(pairs, stock_fifty):
 @slow
 def test_bf16_is_for_matmuls_alone(pairs, tmp_path):
     dump_graphs(
-        tmp_path, pairs, TRANSLATION, ONE_SHAPE, xla(8), "--bf16 --update-freq 2 --no-sharding"
+        tmp_path,
+        pairs,
+        TRANSLATION,
+        xla(8),
+        "--input-shapes 4x64 --bf16 --update-freq 2 --no-sharding",
     )
     gradient, optimizer = read_graphs(tmp_path, "before")
     wide = [i.shapes[0] for i in gradient if i.operation == "dot" and i.type[:4] != "bf16"]
@@ -94,7 +98,7 @@ def test_each_optimizer_with_clipping_and_accumulation(pairs, tmp_path, optimize
     stock = train(*job, reference(8), "--save-dir", tmp_path / "stock")
     assert_same_updates(ours, stock)
     assert ours.values("train_inner", "clip").any()
-    assert ours.graphs() == (3, 0)
+    assert ours.graphs() == (len(ours.shapes()) + 1, 0)
     ours, stock = load(tmp_path / "ours"), load(tmp_path / "stock")
     assert_same_tensors(ours["model"], stock["model"])
     states = [checkpoint["last_optimizer_state"]["state"] for checkpoint in (ours, stock)]
@@ -129,14 +133,13 @@ def test_layer_drop_skips_the_layers_that_fairseq_skips(pairs, tmp_path, backend
 
 
 @slow
-@pytest.mark.parametrize("batching", ["--num-batch-buckets 2", "--pack"])
-def test_the_whole_data_set_gives_stocks_gradient(pairs, batching):
+def test_the_whole_data_set_in_our_own_batches_gives_stocks_gradient(pairs):
     job = (
         pairs,
         TRANSLATION,
         "--max-tokens 512 --update-freq 999 --dropout 0 --max-update 4 --no-save",
     )
-    ours, stock = train(*job, batching, xla(8)), train(*job, "--cpu", plugin="")
+    ours, stock = train(*job, "--pack", xla(8)), train(*job, "--cpu", plugin="")
     assert not stock.raw()
     for tag, key in [("train", "loss"), ("train", "gnorm"), ("train", "wpb"), ("valid", "loss")]:
         assert len(ours.values(tag, key)) == 4
@@ -169,7 +172,7 @@ def test_validation_has_no_dropout(pairs):
     job += ("--max-update 2 --validate-interval-updates 1",)
     ours, stock = train(*job, xla(2)), train(*job, reference(2))
     np.testing.assert_allclose(ours.values("valid", "loss"), stock.values("valid", "loss"), 1e-5)
-    assert ours.graphs() == (2, 0)
+    assert ours.graphs() == (3, 0)
 
 
 def test_37_pairs_on_8_devices_count_once(prepare, text, tmp_path):

@@ -1,11 +1,12 @@
 import contextlib
 import io
 import json
+import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.commands import TEST_PLUGIN, shell, words
+from support.commands import TEST_PLUGIN, reference, shell, train, words
 from support.jobs import ONE_SHAPE, TRANSLATION, WAV2VEC
 
 from fairseq_tpu.cli import doctor
@@ -202,6 +203,62 @@ def test_exit_status_json_and_plot(tmp_path, capsys):
     assert main(words("parity", a, b, "--json")) == 1
     assert json.loads(capsys.readouterr().out)["first_divergence"] == 2
     assert main(words("parity", a, tmp_path / "gone.log")) == 2
+
+
+def progress(update, form, loss=5.123, gnorm=0.812, wpb=3500.5):
+    figures = {"loss": loss, "nll_loss": 1, "wpb": wpb, "bsz": 96, "num_updates": update}
+    figures = {name: f"{value:g}" for name, value in {**figures, "gnorm": gnorm}.items()}
+    if form == "json":
+        return "INFO | train_inner | " + json.dumps({"epoch": 1, "update": 0.5, **figures}) + "\n"
+    listed = ", ".join(f"{name}={value}" for name, value in figures.items())
+    return f"[train_inner][INFO] - epoch 001:  {update} / 17 {listed}\n"
+
+
+@pytest.mark.parametrize("forms", [("simple", "json"), ("json", "simple")])
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"loss": 5.124, "gnorm": 0.811}, None),
+        ({"loss": 5.126}, "rounding"),
+        ({"gnorm": 0.82}, "sudden jump"),
+        ({"wpb": 3501}, "different batches: the sample sizes are wpb 3501 with bsz 96 and"),
+        ({"loss": float("nan")}, "first run's loss is not finite at update 20"),
+    ],
+)
+def test_a_plain_log_is_judged_beyond_its_rounding(forms, change, cause):
+    gpu = logs.parse([progress(10, forms[0]), progress(20, forms[0], **change)])
+    tpu = logs.parse([line(10, 99), progress(10, forms[1]), line(20, 98), progress(20, forms[1])])
+    verdict = compare(*logs.on_common_ground(gpu, tpu), 1e-4)
+    assert verdict.passed == (cause is None)
+    assert cause is None or re.search(cause, verdict.cause)
+
+
+def test_means_over_other_updates_are_not_compared():
+    a, b = (logs.parse(progress(n, "json") for n in range(step, 21, step)) for step in (5, 10))
+    assert "one --log-interval" in compare(*logs.on_common_ground(a, b), 1e-4).cause
+
+
+@pytest.mark.slow
+def test_the_log_of_fairseq_without_the_plugin(pairs, tmp_path, capsys):
+    job = (pairs, TRANSLATION, "--max-tokens 300 --dropout 0 --max-update 12 --no-save")
+    job += ("--log-interval 3 --num-workers 0",)
+    stock = shell("fairseq-train", *job, "--cpu --update-freq 4 --log-format simple")
+    (tmp_path / "gpu").write_text(stock.output)
+    for replicas, status in ((4, 0), (3, 1)):
+        (tmp_path / "ours").write_text(train(*job, reference(replicas)).output)
+        assert main(words("parity", tmp_path / "gpu", tmp_path / "ours")) == status
+    passed, failed = capsys.readouterr().out.split("FAIL")
+    assert "updates compared:     4, from 3 to 12" in passed and "loss on valid" in passed
+    assert "different batches" in failed
+
+
+@pytest.mark.slow
+def test_run_keeps_the_precision_and_says_what_it_left_out(pairs, tmp_path):
+    job = (pairs, TRANSLATION, ONE_SHAPE, "--fp16 --dropout 0.3 --encoder-layerdrop 0.1")
+    result = shell("fairseq-tpu parity --updates 3 --json --run", *job, "--disable-validation")
+    verdict = json.loads(result.output[result.output.index("{") :])
+    assert verdict["tolerance"] == 1e-2 > verdict["largest"] > 1e-5, "bf16 has run"
+    assert [what.split()[0] for what in verdict["not_tested"]] == ["dropout", "layer", "fp16"]
 
 
 @pytest.mark.slow

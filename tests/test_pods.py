@@ -68,7 +68,7 @@ def test_both_hosts_finish(pod):
     ("flags", "message"),
     [
         ("--batch-size 8", "differ in their --batch-size: host 0 has 4, and host 1 has 8"),
-        ("--num-batch-buckets 2", "differ in their shapes"),
+        ("--num-batch-buckets 2", "differ in their --num-batch-buckets"),
         ("--dropout 0.3", "differ in their --dropout"),
         ("--seed 5", "differ in their data"),
         ("--save-dir elsewhere", "host 1 does not see in its --save-dir elsewhere"),

@@ -87,7 +87,7 @@ def test_an_unplanned_compile_warns_once(pairs, name, devices, reason):
 def test_what_cannot_keep_its_loss_is_refused(pairs, name, flags, message):
     refused = refusal(pairs, HABITUAL, flags, xla(2), **habit(name))
     assert message in refused
-    assert ("user_plugin/__init__.py:" in refused) == ("on the host" in message)
+    assert ("user_plugin/__init__.py:" in refused) == ("--pack" not in message)
 
 
 @slow

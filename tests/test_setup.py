@@ -165,10 +165,5 @@ def replicas(requested):
     return cfg.fairseq_tpu.emulate_replicas or 8
 
 
-@pytest.mark.parametrize(
-    ("requested", "fix"), [(2, r"divide --update-freq .* by 4"), (12, "by 12/8")]
-)
-def test_another_world_size_is_emulated_or_names_the_update_freq(requested, fix):
-    assert [replicas(0), replicas(8), replicas(64)] == [8, 8, 64]
-    with pytest.raises(UsageError, match=f"is {requested}, but this TPU has 8 devices.*{fix}"):
-        replicas(requested)
+def test_the_world_size_names_the_replicas_whatever_the_devices():
+    assert list(map(replicas, (0, 8, 64, 2, 12))) == [8, 8, 64, 2, 12]

@@ -1,6 +1,7 @@
-"""Which examples go in which shape, to which replica, at which step.
+"""Batches of our own, for `--pack` and `--input-shapes`: which examples go in which shape, to which
+replica, at which step.
 
-A deal is a pure function of the lengths, the layout, the seed and the epoch. It deals out groups:
+A deal is a pure function of the lengths, the dealing, the seed and the epoch. It deals out groups:
 one batch per replica, all of one shape.
 """
 
@@ -14,15 +15,16 @@ from numpy.random import Generator
 from fairseq_tpu.batching.first_fit import pack_first_fit
 from fairseq_tpu.batching.packing import pack, row_count
 from fairseq_tpu.batching.shapes import Shape, assign, fits, round_up, sizes_of, totals_of
+from fairseq_tpu.batching.steps import Batch, Steps
 from fairseq_tpu.errors import UsageError
 
-DEALING = 2
-"""A checkpoint names its place by a layout and a step, so any change to what `deal_out` returns
+VERSION = 2
+"""A checkpoint names its place by a dealing and a step, so any change to what `deal_out` returns
 needs a new version. Version 1 packs first-fit, in one shape, and tops up no shape."""
 
 
 @dataclass(frozen=True)
-class Layout:
+class Dealing:
     shapes: tuple[Shape, ...]
     replicas: int
     row_multiple: int = 1
@@ -30,36 +32,23 @@ class Layout:
     alike: bool = False
     """Keep examples of similar length together, for batches that are cropped to their shortest."""
     whole_rows: bool = False
-    """No batch has filler rows: one that is not full runs an example at a time, in `single`."""
-    dealing: int = DEALING
-
-    @property
-    def single(self) -> Shape:
-        return Shape(1, tuple(map(max, zip(*(own.lengths for own in self.shapes), strict=True))))
-
-    def compiled(self) -> tuple[Shape, ...]:
-        singles = self.whole_rows and not self.packed and any(own.rows > 1 for own in self.shapes)
-        return tuple(dict.fromkeys((*self.shapes, *[self.single] * singles)))
+    """Fill as many batches as can be, so that an epoch has few counts of rows."""
+    version: int = VERSION
 
     def as_plain_data(self) -> dict[str, Any]:
-        return {**vars(self), "shapes": [[shape.rows, *shape.lengths] for shape in self.shapes]}
+        data = {**vars(self), "shapes": [shape.as_plain_data() for shape in self.shapes]}
+        data["dealing"] = data.pop("version")
+        return data
 
     @classmethod
-    def from_plain_data(cls, data: dict[str, Any]) -> "Layout":
-        shapes = tuple(Shape(rows, tuple(lengths)) for rows, *lengths in data["shapes"])
-        return cls(**{"dealing": 1, **data, "shapes": shapes})
+    def from_plain_data(cls, data: dict[str, Any]) -> "Dealing":
+        data = {**data, "shapes": tuple(map(Shape.from_plain_data, data["shapes"]))}
+        return cls(version=data.pop("dealing", 1), **data)
 
 
 @dataclass(frozen=True)
-class Batch:
-    examples: np.ndarray
-    rows: np.ndarray | None
-    """In a packed batch, the row of each example, ascending."""
-
-
-@dataclass(frozen=True)
-class Deal:
-    layout: Layout
+class Deal(Steps):
+    dealing: Dealing
     examples: np.ndarray
     rows: np.ndarray | None
     spans: np.ndarray
@@ -70,7 +59,7 @@ class Deal:
         return len(self.spans)
 
     def shape(self, group: int) -> Shape:
-        return self.layout.shapes[self.shape_indices[group]]
+        return self.dealing.shapes[self.shape_indices[group]]
 
     def batch(self, group: int, replica: int) -> Batch:
         span = slice(*self.spans[group, replica])
@@ -79,47 +68,32 @@ class Deal:
             self.examples[span].astype(np.int64), None if rows is None else rows - rows[:1]
         )
 
+    def batches(self, group: int) -> list[Batch]:
+        return [self.batch(group, replica) for replica in range(self.dealing.replicas)]
+
     def examples_from(self, group: int) -> np.ndarray:
-        """What is left once the groups before this one are done, ascending."""
         marks = np.zeros(len(self.examples) + 1, np.int64)
         np.add.at(marks, self.spans[group:, :, 0].ravel(), 1)
         np.add.at(marks, self.spans[group:, :, 1].ravel(), -1)
         return np.sort(self.examples[marks.cumsum()[:-1] > 0])
 
-    def real_share(self, lengths: np.ndarray) -> tuple[float, float]:
-        """The share of slots that hold real tokens: in the rows that are used, and in all rows."""
-        real = int(lengths.sum(dtype=np.int64))
-        if len(self.examples) < len(lengths):
-            left_out = np.ones(len(lengths), bool)
-            left_out[self.examples] = False
-            real -= int(lengths[left_out].sum(dtype=np.int64))
-        starts, ends = self.spans[..., 0], self.spans[..., 1]
-        if self.rows is not None:
-            rows_before = np.append(self.rows, self.rows[-1] + 1)
-            starts, ends = rows_before[starts], rows_before[ends]
-        shapes = self.layout.shapes
-        row_slots = np.array([sum(shape.lengths) for shape in shapes])[self.shape_indices]
-        slots = np.array([shape.slots for shape in shapes])[self.shape_indices]
-        used = (ends - starts).sum(axis=1) @ row_slots
-        return real / used, real / (slots.sum() * self.layout.replicas)
 
-
-def _batch_sizes(count: int, rows: int, layout: Layout) -> np.ndarray:
+def _batch_sizes(count: int, rows: int, dealing: Dealing) -> np.ndarray:
     """Spread rows evenly over the fewest groups that hold them, so that no update is tiny."""
-    groups = -(-count // (rows * layout.replicas))
-    batches = groups * layout.replicas
-    if layout.whole_rows and not layout.packed:
+    groups = -(-count // (rows * dealing.replicas))
+    batches = groups * dealing.replicas
+    if dealing.whole_rows and not dealing.packed:
         full, rest = divmod(count, rows)
         others = max(1, batches - full)
         spread = rest // others + (np.arange(batches - full) < rest % others)
-        return np.concatenate([np.full(full, rows), spread]).reshape(groups, layout.replicas)
-    multiple = layout.row_multiple
+        return np.concatenate([np.full(full, rows), spread]).reshape(groups, dealing.replicas)
+    multiple = dealing.row_multiple
     unit = multiple if rows % multiple == 0 and count >= batches * multiple else 1
     units = -(-count // unit)
     sizes = np.full(batches, units // batches * unit)
     sizes[: units % batches] += unit
     sizes[0] -= units * unit - count
-    return sizes.reshape(layout.replicas, groups).T
+    return sizes.reshape(dealing.replicas, groups).T
 
 
 def _spans(sizes: np.ndarray) -> np.ndarray:
@@ -137,21 +111,21 @@ class _Part:
     rows: np.ndarray | None = None
 
 
-def _buckets(examples: np.ndarray, lengths: np.ndarray, layout: Layout) -> list[np.ndarray]:
+def _buckets(examples: np.ndarray, lengths: np.ndarray, dealing: Dealing) -> list[np.ndarray]:
     """Per shape, the examples that fit no earlier one, in their given order."""
-    chosen = assign(lengths, layout.shapes)[examples]
+    chosen = assign(lengths, dealing.shapes)[examples]
     if len(homeless := examples[chosen < 0]):
         raise UsageError(
             f"example {homeless[0]} (counted from 0), with {lengths[homeless[0]].tolist()} tokens, "
             "fits none of the shapes. If the data has changed since the start, start the run again."
         )
-    return [examples[chosen == index] for index in range(len(layout.shapes))]
+    return [examples[chosen == index] for index in range(len(dealing.shapes))]
 
 
-def _top_up(buckets: list[np.ndarray], lengths: np.ndarray, layout: Layout) -> None:
+def _top_up(buckets: list[np.ndarray], lengths: np.ndarray, dealing: Dealing) -> None:
     """A shape with less than half a group's examples takes the longest of the shorter shapes."""
-    for index, shape in reversed(list(enumerate(layout.shapes))):
-        room = shape.rows * layout.replicas
+    for index, shape in reversed(list(enumerate(dealing.shapes))):
+        room = shape.rows * dealing.replicas
         if not 0 < 2 * len(buckets[index]) <= room:
             continue
         wanted = min(room - len(buckets[index]), sum(map(len, buckets[:index])) // 2)
@@ -164,22 +138,22 @@ def _top_up(buckets: list[np.ndarray], lengths: np.ndarray, layout: Layout) -> N
                 buckets[donor] = np.delete(buckets[donor], taken)
                 wanted -= len(taken)
     for index, bucket in enumerate(buckets):
-        for other, shape in enumerate(layout.shapes if len(bucket) == 1 else ()):
+        for other, shape in enumerate(dealing.shapes if len(bucket) == 1 else ()):
             if other != index and len(buckets[other]) and fits(lengths[bucket], shape).all():
                 buckets[other], buckets[index] = np.append(buckets[other], bucket), bucket[:0]
                 break
 
 
 def _padded_parts(
-    buckets: list[np.ndarray], lengths: np.ndarray, layout: Layout, random: Generator | None
+    buckets: list[np.ndarray], lengths: np.ndarray, dealing: Dealing, random: Generator | None
 ) -> Iterator[_Part]:
-    if layout.dealing > 1 and not layout.alike:
-        _top_up(buckets, lengths, layout)
-    for index, (shape, bucket) in enumerate(zip(layout.shapes, buckets, strict=True)):
+    if dealing.version > 1 and not dealing.alike:
+        _top_up(buckets, lengths, dealing)
+    for index, (shape, bucket) in enumerate(zip(dealing.shapes, buckets, strict=True)):
         if not len(bucket):
             continue
-        spans = _spans(_batch_sizes(len(bucket), shape.rows, layout))
-        if layout.alike or random is None:
+        spans = _spans(_batch_sizes(len(bucket), shape.rows, dealing))
+        if dealing.alike or random is None:
             bucket = bucket[np.argsort(lengths[bucket, 0], kind="stable")]
             if random is not None:
                 # Each replica's batches in an order of their own, so that a group mixes lengths.
@@ -188,10 +162,12 @@ def _padded_parts(
         yield _Part(index, bucket, spans)
 
 
-def _fill_rows(buckets: list[np.ndarray], index: int, lengths: np.ndarray, layout: Layout) -> None:
+def _fill_rows(
+    buckets: list[np.ndarray], index: int, lengths: np.ndarray, dealing: Dealing
+) -> None:
     """Examples of the first shape take the slots that a longer one leaves in its last group."""
-    shape, own, donors = layout.shapes[index], buckets[index], buckets[0]
-    capacity = round_up(row_count(own, lengths, shape.lengths), shape.rows * layout.replicas)
+    shape, own, donors = dealing.shapes[index], buckets[index], buckets[0]
+    capacity = round_up(row_count(own, lengths, shape.lengths), shape.rows * dealing.replicas)
     free = capacity * np.array(shape.lengths) - totals_of(lengths[own])
     able = np.flatnonzero(fits(lengths[donors[: min(len(donors) // 2, free.max())]], shape))
     count = int((lengths[donors[able]].cumsum(axis=0) <= 0.99 * free).all(axis=1).sum())
@@ -202,21 +178,21 @@ def _fill_rows(buckets: list[np.ndarray], index: int, lengths: np.ndarray, layou
 
 
 def _packed_parts(
-    buckets: list[np.ndarray], lengths: np.ndarray, layout: Layout, random: Generator | None
+    buckets: list[np.ndarray], lengths: np.ndarray, dealing: Dealing, random: Generator | None
 ) -> Iterator[_Part]:
-    for index, shape in reversed(list(enumerate(layout.shapes))):
+    for index, shape in reversed(list(enumerate(dealing.shapes))):
         if not len(buckets[index]):
             continue
         if index:
-            _fill_rows(buckets, index, lengths, layout)
-        packer = pack if layout.dealing > 1 else pack_first_fit
+            _fill_rows(buckets, index, lengths, dealing)
+        packer = pack if dealing.version > 1 else pack_first_fit
         examples, rows = packer(buckets[index], lengths, shape.lengths, random)
-        spans = _spans(_batch_sizes(int(rows[-1]) + 1, shape.rows, layout))
+        spans = _spans(_batch_sizes(int(rows[-1]) + 1, shape.rows, dealing))
         yield _Part(index, examples, rows.searchsorted(spans.astype(rows.dtype)), rows)
 
 
 def deal_out(
-    examples: np.ndarray, lengths: np.ndarray, layout: Layout, seed: tuple[int, ...] | None
+    examples: np.ndarray, lengths: np.ndarray, dealing: Dealing, seed: tuple[int, ...] | None
 ) -> Deal:
     """Deal out `examples`, which index `lengths` and must each fit a shape. Unseeded, short
     first."""
@@ -224,23 +200,23 @@ def deal_out(
     examples = examples.astype(np.int32 if len(lengths) < 2**31 else np.int64)
     if random is not None:
         random.shuffle(examples)
-    buckets = _buckets(examples, lengths, layout)
+    buckets = _buckets(examples, lengths, dealing)
     del examples
-    parts_of = _packed_parts if layout.packed else _padded_parts
+    parts_of = _packed_parts if dealing.packed else _padded_parts
     parts, moments = [], []
-    for part in parts_of(buckets, lengths, layout, random):
+    for part in parts_of(buckets, lengths, dealing, random):
         parts.append(part)
         steps = len(part.spans)
-        if random is None or (layout.packed and layout.dealing == 1):
+        if random is None or (dealing.packed and dealing.version == 1):
             moments.append(np.full(steps, part.shape_index))
         else:
             # Each shape is spread over the epoch, so that no stretch sees only short examples.
             moments.append((random.permutation(steps) + random.random(steps)) / steps)
     del buckets
-    return _joined(parts, layout, np.argsort(np.concatenate(moments), kind="stable"))
+    return _joined(parts, dealing, np.argsort(np.concatenate(moments), kind="stable"))
 
 
-def _joined(parts: list[_Part], layout: Layout, order: np.ndarray) -> Deal:
+def _joined(parts: list[_Part], dealing: Dealing, order: np.ndarray) -> Deal:
     spans, rows = [], []
     dealt = rows_dealt = 0
     for part in parts:
@@ -250,14 +226,9 @@ def _joined(parts: list[_Part], layout: Layout, order: np.ndarray) -> Deal:
             rows.append(np.add(part.rows, rows_dealt, out=part.rows))
             rows_dealt = int(part.rows[-1]) + 1
     return Deal(
-        layout,
+        dealing,
         np.concatenate([part.examples for part in parts]),
         np.concatenate(rows) if rows else None,
         np.concatenate(spans)[order],
         np.concatenate([np.full(len(part.spans), part.shape_index) for part in parts])[order],
     )
-
-
-def replicas_of_host(replicas: int, devices: int, host: int, hosts: int) -> np.ndarray:
-    """[turn, device]: the replicas that one host's devices work through."""
-    return np.arange(replicas).reshape(replicas // devices, hosts, devices // hosts)[:, host]

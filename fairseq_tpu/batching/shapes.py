@@ -1,15 +1,12 @@
-"""Choose the few batch shapes that waste the least on a data set.
+"""Batch shapes, the flags that bound them, and the lengths that they must hold.
 
-An example has one length per field (source and target, say), and goes into the first shape that
-holds all of them.
+An example has one length per field: source and target, say.
 """
 
 import functools
-import itertools
-import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -36,6 +33,16 @@ class Shape:
         lengths = self.lengths if len(set(self.lengths)) > 1 else self.lengths[:1]
         return f"{self.rows}x" + "/".join(map(str, lengths))
 
+    def as_plain_data(self) -> list[int]:
+        return [self.rows, *self.lengths]
+
+    @classmethod
+    def from_plain_data(cls, data: Sequence[int]) -> "Shape":
+        return cls(data[0], tuple(data[1:]))
+
+    def holds(self, lengths: Sequence[int]) -> bool:
+        return all(length <= room for length, room in zip(lengths, self.lengths, strict=True))
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -58,8 +65,11 @@ class Limits:
         # As in fairseq, a lone example that fits --max-tokens is padded to the multiple regardless.
         budget = self.max_tokens and max(self.max_tokens, round_up(length, self.length_multiple))
         ceilings = [budget, self.max_lengths and self.max_lengths[field]]
-        rounded = int(_round_to_grid(np.array(length), self.length_multiple))
+        rounded = int(round_to_grid(np.array(length), self.length_multiple))
         return max(length, min([rounded, *(ceiling for ceiling in ceilings if ceiling)]))
+
+    def padded_lengths(self, lengths: np.ndarray) -> tuple[int, ...]:
+        return tuple(self.padded(length, field) for field, length in enumerate(lengths.tolist()))
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -75,7 +85,7 @@ def pieces(count: int) -> list[slice]:
     return [slice(start, start + _AT_ONCE) for start in range(0, count, _AT_ONCE)]
 
 
-def _round_to_grid(lengths: np.ndarray, multiple: int) -> np.ndarray:
+def round_to_grid(lengths: np.ndarray, multiple: int) -> np.ndarray:
     """16 to 32 steps per doubling, so the search is as quick for audio as for sentences."""
     lengths = np.maximum(lengths, 1)
     step = np.maximum(2, 2 ** np.frexp(lengths - 1)[1].astype(np.int64) // 32)
@@ -94,8 +104,6 @@ class Census:
     """Per size, the longest of each field."""
     totals: np.ndarray
     """Per field, the sum of all lengths."""
-    cells: np.ndarray | None = None
-    """For up to two fields: each distinct set of lengths, rounded to the grid, and its count."""
 
     @classmethod
     def of(cls, lengths: np.ndarray, weights: np.ndarray | None = None) -> "Census":
@@ -109,110 +117,45 @@ class Census:
                 np.maximum.at(longest[field], size, column)
         sizes = np.flatnonzero(longest[0] >= 0)
         totals = totals_of(lengths) if weights is None else weights @ lengths
-        return cls(sizes, counts[sizes], longest.T[sizes], totals, _joint(lengths, weights))
+        return cls(sizes, counts[sizes], longest.T[sizes], totals)
 
     def as_plain_data(self) -> dict[str, Any]:
-        return {name: values.tolist() for name, values in vars(self).items() if values is not None}
+        return {name: values.tolist() for name, values in vars(self).items()}
 
     @classmethod
     def from_plain_data(cls, data: dict[str, Any]) -> "Census":
-        return cls(**{name: np.array(values) for name, values in data.items()})
+        return cls(*(np.array(data[field.name]) for field in fields(cls)))
 
-    def batches(self, limits: Limits) -> float:
-        """About how many there are if each holds examples of one size, as fairseq's nearly do."""
-        return float(self.counts @ [1 / limits.rows_for(max(1, n)) for n in self.sizes.tolist()])
+    @classmethod
+    def mean_of(cls, censuses: Sequence["Census"]) -> "Census":
+        """It has the longest examples of them all."""
+        sizes, places = np.unique(np.concatenate([x.sizes for x in censuses]), return_inverse=True)
+        counts = np.bincount(places, np.concatenate([x.counts for x in censuses])) / len(censuses)
+        longest = np.zeros((len(sizes), censuses[0].longest.shape[1]), np.int64)
+        np.maximum.at(longest, places, np.concatenate([x.longest for x in censuses]))
+        return cls(sizes, counts, longest, np.mean([x.totals for x in censuses], axis=0))
 
-
-def _joint(lengths: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
-    if lengths.shape[1] > 2:
-        return None
-    grid, ranks = np.unique(
-        _round_to_grid(np.arange(int(lengths.max()) + 1), 1), return_inverse=True
-    )
-    axes = (len(grid),) * lengths.shape[1]
-    counts = np.zeros(math.prod(axes))
-    for piece in pieces(len(lengths)):
-        places = np.ravel_multi_index(tuple(ranks.take(own) for own in lengths[piece].T), axes)
-        counts += np.bincount(places, None if weights is None else weights[piece], len(counts))
-    found = np.flatnonzero(counts)
-    return np.column_stack([*(grid[own] for own in np.unravel_index(found, axes)), counts[found]])
+    def longest_up_to(self, size: float) -> np.ndarray:
+        """Per field, among the examples of at most that size."""
+        return self.longest[self.sizes <= size].max(axis=0)
 
 
 def totals_of(lengths: np.ndarray) -> np.ndarray:
     return np.array([column.sum(dtype=np.int64) for column in lengths.T])
 
 
-def _cells(censuses: Sequence[Census], multiple: int) -> tuple[np.ndarray, np.ndarray]:
-    """Per occupied grid cell: each census's running count, and the longest of each field."""
-    rounded = [_round_to_grid(census.sizes, multiple) for census in censuses]
-    grid = np.unique(np.concatenate(rounded))
-    counts = np.zeros((len(censuses), len(grid) + 1))
-    longest = np.zeros((len(grid), censuses[0].longest.shape[1]), np.int64)
-    for row, census, sizes in zip(counts, censuses, rounded, strict=True):
-        cells = np.searchsorted(grid, sizes)
-        np.add.at(row, cells + 1, census.counts)
-        np.maximum.at(longest, cells, census.longest)
-    return counts.cumsum(axis=1), longest
-
-
-def row_cost(lengths: Sequence[int]) -> float:
-    # Only attention pays for the rest of a tile, so it counts for a part.
-    return sum(n + (round_up(n, TILE) - n) / 4 if n > TILE else n for n in lengths)
-
-
-def choose_shapes(
-    censuses: Sequence[Census], at_most: int, limits: Limits, replicas: int, snug: bool = False
-) -> tuple[Shape, ...]:
-    """The shapes that leave the fewest empty slots, counting the rows that fill up a last group.
-
-    `snug` is for validation, where batches may have any size: a shape gets no more rows than its
-    examples fill, and a further shape must save enough to be worth its compile.
-    """
-    running, longest = _cells(censuses, limits.length_multiple)
-    cells = len(longest)
-    padded = np.array([[limits.padded(int(n), f) for f, n in enumerate(row)] for row in longest])
-    cost = np.full((cells + 1, cells + 1), np.inf)
-    shape_of: dict[tuple[int, int], Shape] = {}
-    for start in range(cells):
-        for end, lengths in enumerate(np.maximum.accumulate(padded[start:]).tolist(), start + 1):
-            examples = running[:, end] - running[:, start]
-            rows = limits.rows_for(max(lengths))
-            if snug:
-                per_replica = max(1, int(np.ceil(examples.max() / replicas)))
-                per_batch = -(-per_replica // -(-per_replica // rows))
-                rows = min(rows, round_up(per_batch, limits.row_multiple))
-            groups = np.ceil(examples / (rows * replicas)).sum()
-            # A filler row is computed like any other, but padding also shrinks the updates.
-            cost[start, end] = (groups * rows * replicas + examples.sum()) * row_cost(lengths)
-            shape_of[start, end] = Shape(rows, tuple(lengths))
-
-    whole = shape_of[0, cells]
-    price = 4 * whole.slots * replicas if snug else cost[0, cells] * 1e-3
-    best = cost[0] + price
-    cuts: list[list[int]] = [[0] for _ in best]
-    for _ in range(min(at_most, cells) - 1):
-        extended = best[:, None] + cost + price
-        last = extended.argmin(axis=0)
-        better = extended.min(axis=0) < best
-        cuts = [[*cuts[last[end]], int(last[end])] if better[end] else cuts[end]
-                for end in range(cells + 1)]  # fmt: skip
-        best = np.minimum(best, extended.min(axis=0))
-    edges = [*cuts[cells], cells]
-    return tuple(shape_of[span] for span in itertools.pairwise(edges))
-
-
-def parse_shapes(words: Sequence[str] | str, fields: int) -> tuple[Shape, ...]:
+def parse_shapes(words: Sequence[str] | str, field_count: int) -> tuple[Shape, ...]:
     """Read `256x64 512x32`; `128x64/32` gives source and target their own lengths."""
     text = words if isinstance(words, str) else " ".join(map(str, words))
     shapes: dict[tuple[int, ...], Shape] = {}
     for word in text.replace(",", " ").split():
         numbers = re.fullmatch(r"([0-9]+)[xX*]([0-9]+(?:/[0-9]+)*)", word)
         lengths = tuple(map(int, numbers[2].split("/"))) if numbers else ()
-        if not numbers or len(lengths) not in (1, fields) or 0 in (int(numbers[1]), *lengths):
+        if not numbers or len(lengths) not in (1, field_count) or 0 in (int(numbers[1]), *lengths):
             raise UsageError(
                 f"--input-shapes: {word!r} is no shape; write ROWSxLENGTH, as in 256x64"
             )
-        shape = Shape(int(numbers[1]), lengths * (fields // len(lengths)))
+        shape = Shape(int(numbers[1]), lengths * (field_count // len(lengths)))
         if shapes.setdefault(shape.lengths, shape) != shape:
             raise UsageError(
                 f"--input-shapes: {shapes[shape.lengths]} and {shape} have the same length; "

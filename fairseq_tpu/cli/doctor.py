@@ -102,12 +102,12 @@ def self_test(chips: int) -> Iterator[Finding]:
         words = runs.comparable(_SELF_TEST.split(), Path(scratch), updates=5)
         words += [] if chips else ["--distributed-world-size", "8"]
         try:
-            paths, devices = runs.run_both(words, Path(scratch))
+            paths, facts = runs.run_both(words, Path(scratch))
         except UsageError as error:
             fix = "mend the problems above; if another process holds the TPU, end it"
             yield Finding("self-test", str(error), fix)
             return
-        yield Finding("devices", devices)
+        yield Finding("devices", facts["devices"])
         reference, ours = map(logs.read, paths)
     verdict = compare(reference, ours, _SELF_TEST_TOLERANCE)
     found = (

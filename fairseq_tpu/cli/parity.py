@@ -25,6 +25,8 @@ def describe(verdict: Verdict) -> str:
             f"  largest difference:   {verdict.largest:.2e}, at update {worst}",
             f"  median difference:    {verdict.median:.2e}",
         ]
+    if verdict.rounded and updates:
+        lines.append("  note: these are of fairseq's logged loss and gnorm, beyond their rounding")
     if len(set(verdict.last_updates)) > 1:
         lines.append("  note: the logs end at updates {} and {}".format(*verdict.last_updates))
     if verdict.first_divergence is not None:
@@ -49,24 +51,25 @@ def _finite(value: Any) -> Any:
 
 def _compare(args: argparse.Namespace, folder: Path) -> int:
     words = args.fairseq_arguments
-    tolerance = (
-        args.tolerance if args.tolerance is not None else 1e-2 if "--bf16" in words else 1e-4
-    )
+    in_bf16, untested = any(flag in words for flag in runs.HALVES), []
+    tolerance = args.tolerance if args.tolerance is not None else 1e-2 if in_bf16 else 1e-4
     if not 0 <= tolerance < math.inf:
         raise UsageError(f"--tolerance is {tolerance}; it must be 0 or more")
     if args.run_both:
         folder.mkdir(parents=True, exist_ok=True)
         words = runs.comparable(words, folder, args.updates or _RUN_UPDATES)
-        paths, names = runs.run_both(words, folder)[0], ["fairseq's own modules", "XLA"]
+        (paths, facts), names = runs.run_both(words, folder), ["fairseq's own modules", "XLA"]
+        untested = runs.untested(words, facts)
     elif len(words) == 2:
         paths, names = (Path(words[0]), Path(words[1])), words
     else:
         raise UsageError("name two logs, or give --run and the job's fairseq-train arguments")
-    a, b = map(logs.read, paths)
+    a, b = logs.on_common_ground(*map(logs.read, paths))
     if args.updates:
         a, b = a.up_to(args.updates), b.up_to(args.updates)
     verdict = compare(a, b, tolerance)
-    report, text = asdict(verdict), describe(verdict)
+    report = {**asdict(verdict), "not_tested": untested}
+    text = "\n".join([describe(verdict), *(f"  not tested: {what}" for what in untested)])
     if args.run_both and not verdict.passed:
         report["first_module"] = fault = runs.locate(words, folder, tolerance)
         if fault:
@@ -100,7 +103,7 @@ def add_parser(commands: Any) -> None:
             "%(prog)s [options] A.log B.log\n       %(prog)s [options] "
             "--run <fairseq-train arguments>"
         ),
-        description="Compare two runs' RAWLOSS lines and validation losses.",
+        description="Compare two runs' losses. One of two logs may be that of plain fairseq.",
         epilog="Exit status: 0 if they agree, 1 if they do not, 2 if they cannot be read or run.",
     )
     parser.add_argument(
@@ -119,7 +122,7 @@ def add_parser(commands: Any) -> None:
         "--tolerance",
         type=float,
         metavar="X",
-        help="relative (default: 1e-4, or 1e-2 for --run with --bf16)",
+        help="relative (default: 1e-4, or 1e-2 for --run with --bf16 or --fp16)",
     )
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help="draw both curves and their difference"

@@ -1,7 +1,7 @@
 """A criterion that we have not read, run as it is written.
 
-Its batches have no filler rows, which it would count. A replica without examples gets a stand-in
-batch, and a weight of zero.
+The probe finds out what padding it can take. A device without examples gets a stand-in batch, and a
+weight of zero.
 """
 
 import contextlib
@@ -69,6 +69,23 @@ class AsWritten(Objective):
         super().__init__(criterion, model)
         self._parent = parent
         self.details = parent[1].details if parent else ()
+        self._row_counts: set[str | None] = set()
+        """The logged keys that hold the number of rows. None stands for the sample size."""
+
+    def note_stock_log(self, sample_size: float, logged: dict[str, Any], rows: int) -> None:
+        values: dict[Any, Any] = dict(logged)
+        values[None] = sample_size
+        self._row_counts |= {
+            k for k, x in values.items() if isinstance(x, int | float) and x == rows
+        }
+
+    def _without_filler(self, key: str | None, value: Any, batch: dict[str, Tensor]) -> Any:
+        """Most criteria log `target.size(0)`, and that alone should not cost them a layout."""
+        rows = next(
+            (len(batch[name]) for name in ("target", "src_tokens", "source") if name in batch), None
+        )
+        counts_rows = key in self._row_counts and isinstance(value, int | float)
+        return as_number(batch["nsentences"].long()) if counts_rows and value == rows else value
 
     def host_statistics(self, sample: Any, details: Sequence[Tensor]) -> dict[str, Any]:
         return self._parent[1].host_statistics(sample, details) if self._parent else {}
@@ -102,8 +119,8 @@ class AsWritten(Objective):
         return {
             **{name: scores[name] for name in self.details},
             "loss": torch.where(real, loss.float().reshape(()), 0.0),
-            "sample_size": real.float() * size,
-            "logged": logged,
+            "sample_size": real.float() * self._without_filler(None, size, batch),
+            "logged": {key: self._without_filler(key, x, batch) for key, x in logged.items()},
         }
 
 

@@ -14,6 +14,8 @@ class Objective:
     details: tuple[str, ...] = ()
     """Further outputs that validation reads, for `host_statistics`."""
     masked_lm = False
+    sums_rows = True
+    """Whether an example's part in the loss may be the same in any batch. The probe checks that."""
     logs = False
     """Whether it returns the criterion's whole logging output, as `logged`."""
     stock_is_static = False
@@ -25,6 +27,9 @@ class Objective:
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """One replica's details, and the statistics that `batch` lacks."""
         raise NotImplementedError
+
+    def note_stock_log(self, sample_size: float, logged: dict[str, Any], rows: int) -> None:
+        """What the stock criterion has made of a batch in the probe."""
 
     def logging_outputs(self, sums: dict[str, float], batches: int) -> list[dict[str, Any]]:
         """An entry with every key for each batch: some criteria divide by their number."""

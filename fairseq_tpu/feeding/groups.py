@@ -1,16 +1,17 @@
-"""Turn one step of a deal into the batches of this process's replicas."""
+"""Turn one step of an epoch into the batches of this process's replicas."""
 
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fairseq_tpu.batching.deal import Batch, Deal, Layout
+from fairseq_tpu.batching.layout import Kind, Layout, Placement, per_device
 from fairseq_tpu.batching.shapes import Shape
+from fairseq_tpu.batching.steps import NO_EXAMPLES, Batch, Steps
 from fairseq_tpu.errors import UnsupportedError
+from fairseq_tpu.feeding.survey import Survey
 from fairseq_tpu.tasks.source import COUNTS, Arrays, Sample, Source, Stacked
 
 _CARRIED = (*COUNTS, "real")
@@ -22,7 +23,9 @@ Turn = dict[str, Tensor]
 
 @dataclass
 class Group:
-    shape: Shape
+    step: int
+    kind: Kind | None
+    """That of its layout. Without one, it has only the stock batches."""
     samples: list[dict[int, Sample | None]] = field(default_factory=list)
     """For each turn, its replicas, with the stock batch of each that has one, if those are kept."""
     turns: list[Turn] = field(default_factory=list)
@@ -30,71 +33,90 @@ class Group:
 
 @dataclass(frozen=True)
 class GroupMaker:
-    """Which replicas this process serves, and in which form it wants their batches."""
+    """Which devices this process serves, and whether it wants the stock batches too."""
 
-    replicas: np.ndarray
-    """[turn, device]"""
-    padded: bool
+    devices: int
+    local: range
     keep_samples: bool
-    alone: bool = True
-    """Whether there is no other host, which would have to take as many turns."""
 
-    def group(self, source: Source, deal: Deal, index: int, seed: tuple[int, ...]) -> Group:
-        group, layout = Group(deal.shape(index)), deal.layout
-        sizes = np.diff(deal.spans[index]).reshape(len(self.replicas), -1)
-        in_bulk = self.padded and not (self.keep_samples or layout.whole_rows)
-        for replicas, everyones in zip(self.replicas.tolist(), sizes, strict=True):
-            batches = [deal.batch(index, replica) for replica in replicas]
-            for shape, own in _turns(layout, group.shape, batches, everyones):
-                any_examples = any(len(batch.examples) for batch in own)
-                if in_bulk and any_examples and (stacked := source.pad_in_bulk(own, shape)):
-                    group.samples.append(dict.fromkeys(replicas))
-                    group.turns.append(_turn(_with_stacked_counts(stacked, shape), replicas))
-                    continue
-                samples = [
-                    source.collate(batch, shape, (*seed, int(batch.examples[0])))
-                    if len(batch.examples)
-                    else None
-                    for batch in own
-                ]
-                self._add_turns(group, source, layout, shape, replicas, own, samples)
+    def group(
+        self,
+        survey: Survey,
+        steps: Steps,
+        step: int,
+        layout: Layout | None,
+        seed: tuple[int, ...],
+        update_freq: int = 1,
+    ) -> Group:
+        if layout is None:
+            return self._as_collated(survey, steps, step, seed)
+        group = Group(step, layout.kind)
+        for placement in layout.place(steps, step, survey.lengths, update_freq):
+            self._add_turns(group, survey, placement, seed)
         return group
 
-    def filler(self, source: Source, layout: Layout, shape: Shape) -> Group:
+    def filler(self, survey: Survey, layout: Layout, shape: Shape) -> Group:
         """A step without examples, for compiling."""
-        group, replicas = Group(shape), self.replicas[0].tolist()
-        empty = [_no_batch(layout)] * len(replicas)
-        self._add_turns(group, source, layout, shape, replicas, empty, [None] * len(replicas))
+        group = Group(0, layout.kind)
+        empty = Batch(NO_EXAMPLES, NO_EXAMPLES if layout.kind is Kind.PACKED else None)
+        self._add_turns(group, survey, Placement(shape, [empty] * self.devices), ())
+        return group
+
+    def _as_collated(self, survey: Survey, steps: Steps, step: int, seed: tuple[int, ...]) -> Group:
+        group = Group(step, None)
+        for first, batches in per_device(steps.batches(step), self.devices):
+            samples: dict[int, Sample | None] = {}
+            for device in self.local:
+                batch, samples[first + device] = batches[device], None
+                if batch:
+                    shape = steps.shape(step) or survey.roomy_shape(batch)
+                    samples[first + device] = _collate(survey.source, batch, shape, seed)
+            group.samples.append(samples)
         return group
 
     def _add_turns(
-        self,
-        group: Group,
-        source: Source,
-        layout: Layout,
-        shape: Shape,
-        replicas: list[int],
-        batches: list[Batch],
-        samples: list[Sample | None],
+        self, group: Group, survey: Survey, placement: Placement, seed: tuple[int, ...]
     ) -> None:
-        kept = samples if self.keep_samples else [None] * len(samples)
-        group.samples.append(dict(zip(replicas, kept, strict=True)))
-        if not self.padded:
+        source, shape = survey.source, placement.shape
+        batches = [placement.batches[device] for device in self.local]
+        replicas = [placement.first_replica + device for device in self.local]
+        needs_samples = self.keep_samples or source.whole_samples or group.kind is Kind.EXACT
+        if any(batches) and not needs_samples and (stacked := source.pad_in_bulk(batches, shape)):
+            group.samples.append(dict.fromkeys(replicas))
+            group.turns.append(_turn(_with_stacked_counts(stacked, shape), replicas))
             return
-        filler = functools.cache(lambda: _filler(source, layout, shape))
+        samples = [_collate(source, batch, shape, seed) if batch else None for batch in batches]
+        if group.kind is Kind.EXACT:
+            _check_widths(source, samples, shape)
         padded = [
-            [filler()] if sample is None else with_counts(source, sample, batch, shape)
+            [] if sample is None else with_counts(source, sample, batch, shape)
             for sample, batch in zip(samples, batches, strict=True)
         ]
-        turns = max(map(len, padded))
-        if turns > 1:
-            if not self.alone:
-                raise UnsupportedError("a batch overflowed its shape; try another --seed")
-            padded = [own + [filler()] * (turns - len(own)) for own in padded]
-            group.samples += [dict.fromkeys(replicas)] * (turns - 1)
-        for arrays in zip(*padded, strict=True):
-            turn = {name: np.stack([own[name] for own in arrays]) for name in arrays[0]}
-            group.turns.append(_turn(turn, replicas))
+        turns = max(1, *map(len, padded))
+        if turns > 1 and len(self.local) < self.devices:
+            raise UnsupportedError("a batch overflowed its shape; try another --seed")
+        sibling = next((arrays[0] for arrays in padded if arrays), None)
+        packed = batches[0].rows is not None
+        filler = functools.cache(lambda: _filler(survey, shape, packed, sibling))
+        for number in range(turns):
+            rows = [arrays[number] if number < len(arrays) else filler() for arrays in padded]
+            kept = samples if self.keep_samples and not number else [None] * len(samples)
+            group.samples.append(dict(zip(replicas, kept, strict=True)))
+            stacked_rows = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+            group.turns.append(_turn(stacked_rows, replicas))
+
+
+def _collate(source: Source, batch: Batch, shape: Shape, seed: tuple[int, ...]) -> Sample:
+    return source.collate(batch, shape, (*seed, int(batch.examples[0])))
+
+
+def _check_widths(source: Source, samples: list[Sample | None], shape: Shape) -> None:
+    for widths in (source.widths(sample) for sample in samples if sample is not None):
+        if widths != shape.lengths:
+            raise UnsupportedError(
+                f"padding changes the loss, and a batch of {type(source.dataset).__name__} is "
+                f"{list(widths)} wide where size() says {list(shape.lengths)}; make size() exact"
+            )
 
 
 def _turn(stacked: Arrays, replicas: list[int]) -> Turn:
@@ -102,34 +124,19 @@ def _turn(stacked: Arrays, replicas: list[int]) -> Turn:
     return {name: torch.from_numpy(_narrow(values)) for name, values in stacked.items()}
 
 
-def _turns(
-    layout: Layout, shape: Shape, batches: list[Batch], sizes: np.ndarray
-) -> Iterator[tuple[Shape, list[Batch]]]:
-    """`sizes` are those of all hosts' batches, so that each takes the same turns."""
-    if layout.packed or not layout.whole_rows:
-        yield from [(shape, batches)] * bool(sizes.any())
-        return
-    if (sizes == shape.rows).any():
-        yield shape, [x if len(x.examples) == shape.rows else _no_batch(layout) for x in batches]
-    rests = [batch.examples[: len(batch.examples) % shape.rows] for batch in batches]
-    for place in range((sizes % shape.rows).max()):
-        yield layout.single, [Batch(rest[place : place + 1], None) for rest in rests]
-
-
-def _filler(source: Source, layout: Layout, shape: Shape) -> Arrays:
+def _filler(survey: Survey, shape: Shape, packed: bool, sibling: Arrays | None) -> Arrays:
     """A criterion that runs as it is written may divide by a count, so it gets real examples."""
-    if not layout.whole_rows:
-        return with_counts(source, None, _no_batch(layout), shape)[0]
-    examples = np.full(shape.rows, source.shortest)
-    batch = Batch(examples, np.arange(shape.rows) if layout.packed else None)
-    arrays = with_counts(source, source.collate(batch, shape, (0,)), batch, shape)[0]
-    arrays["counts"][_CARRIED.index("real")] = 0
-    return arrays
-
-
-def _no_batch(layout: Layout) -> Batch:
-    nothing = np.zeros(0, np.int64)
-    return Batch(nothing, nothing if layout.packed else None)
+    source = survey.source
+    if not source.whole_samples:
+        empty = Batch(NO_EXAMPLES, NO_EXAMPLES if packed else None)
+        return with_counts(source, None, empty, shape)[0]
+    if sibling is None:
+        examples = np.resize(survey.examples_within(shape), shape.rows)
+        batch = Batch(examples, np.arange(shape.rows) if packed else None)
+        sibling = with_counts(source, source.collate(batch, shape, (0,)), batch, shape)[0]
+    counts = sibling["counts"].copy()
+    counts[_CARRIED.index("real")] = 0
+    return {**sibling, "counts": counts}
 
 
 def _narrow(values: np.ndarray) -> np.ndarray:

@@ -1,8 +1,8 @@
-"""Choose a job's shapes from its data, and say what they are."""
+"""Read the lengths of a job's data, and choose the shapes for batches of our own."""
 
+import contextlib
 import logging
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,10 +10,10 @@ import numpy as np
 from fairseq import utils
 
 from fairseq_tpu.batching import shapes as shaping
-from fairseq_tpu.batching.deal import Deal, Layout
-from fairseq_tpu.batching.ladder import shape_ladder
+from fairseq_tpu.batching.deal import Dealing
 from fairseq_tpu.batching.packing import packed_shapes
-from fairseq_tpu.batching.shapes import Census, Limits
+from fairseq_tpu.batching.shapes import Census, Limits, Shape
+from fairseq_tpu.batching.steps import NO_EXAMPLES, Batch
 from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.family import source_for
 from fairseq_tpu.feeding import shards
@@ -22,9 +22,6 @@ from fairseq_tpu.options import PluginConfig
 from fairseq_tpu.tasks.source import Source
 
 logger = logging.getLogger(__name__)
-
-_FEW_SHAPES = 4
-"""For validation, which is short, and for `whole_rows`, where each shape adds lone examples."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +34,10 @@ class Survey:
     examples: np.ndarray
     """Those that are not too long for the model."""
     max_positions: Any
+    model_positions: Any = None
+    """The limit on them without that of `--max-tokens`. None if no example is left out."""
+    unusable: np.ndarray = field(default_factory=lambda: NO_EXAMPLES)
+    """Those that fairseq would batch, and the model cannot take."""
     _taken: list[Census] = field(default_factory=list, init=False, repr=False)
 
     def census(self) -> Census:
@@ -49,6 +50,18 @@ class Survey:
     def longest(self) -> int:
         return int(self.examples[self.lengths[self.examples].max(axis=1).argmax()])
 
+    def examples_within(self, shape: Shape) -> np.ndarray:
+        """The first that fit it, up to its rows."""
+        for piece in shaping.pieces(len(self.examples)):
+            examples = self.examples[piece]
+            if len(found := examples[shaping.fits(self.lengths[examples], shape)]):
+                return found[: shape.rows]
+        return NO_EXAMPLES
+
+    def roomy_shape(self, batch: Batch) -> Shape:
+        """For a batch that will not be padded. Noise may lengthen its examples."""
+        return Shape(len(batch), tuple((2 * self.lengths[batch.examples].max(axis=0)).tolist()))
+
 
 class Surveyor:
     def __init__(
@@ -58,10 +71,12 @@ class Surveyor:
         task: Any,
         model: Any,
         replicas: int,
-        whole_rows: bool = False,
+        whole_samples: bool = False,
     ) -> None:
-        """`whole_rows` is for a criterion that runs as it is written."""
-        self._whole_rows = whole_rows
+        """`whole_samples` is for a criterion that runs as it is written."""
+        self._whole_samples = whole_samples
+        self.deals = bool(options.pack or options.input_shapes)
+        """Whether the training batches are our own."""
         self.cfg, self.options, self.task, self.model = cfg, options, task, model
         self.replicas = replicas
         self._surveys: dict[tuple[str, bool], Survey] = {}
@@ -69,11 +84,29 @@ class Surveyor:
     def survey(self, split: str, training: bool, epoch: int = 1) -> Survey:
         dataset = self.task.dataset(split)
         dataset.set_epoch(epoch)
+        if training:
+            _draw_sample(dataset, own=self.deals)
         known = self._surveys.get((split, training))
         reusable = not training or self.task.can_reuse_epoch_itr(dataset)
         if known is None or known.source.dataset is not dataset or not reusable:
             known = self._surveys[split, training] = self.survey_of(split, dataset, training)
         return known
+
+    def resampled(self, survey: Survey, own: bool) -> Survey:
+        """The same training survey, unless the data set draws another sample for `own` batches."""
+        dataset = survey.source.dataset
+        if _draw_sample(dataset, own):
+            survey = self._surveys[survey.name, True] = self.survey_of(survey.name, dataset, True)
+        return survey
+
+    @contextlib.contextmanager
+    def sampled_like_stock(self, survey: Survey) -> Iterator[Survey]:
+        dataset = survey.source.dataset
+        if not _draw_sample(dataset, own=False):
+            yield survey
+            return
+        yield self.survey_of(survey.name, dataset, training=True)
+        _draw_sample(dataset, own=True)
 
     def survey_of(self, split: str, dataset: Any, training: bool, filtered: bool = False) -> Survey:
         data = self.cfg.dataset
@@ -84,13 +117,15 @@ class Surveyor:
         except UnsupportedError as error:
             name = lookup(self.cfg, "task._name")
             raise UnsupportedError(f"--task {name} cannot have static shapes: {error}") from None
-        source.whole_samples = self._whole_rows
+        source.whole_samples = self._whole_samples
         limits = [self.task.max_positions(), self.model.max_positions()]
         max_positions = utils.resolve_max_positions(*limits, data.max_tokens if training else None)
         examples = np.arange(len(dataset))
         if max_positions is not None and not filtered:
             examples = self.task.filter_indices_by_size(examples, dataset, max_positions, True)
-        survey = Survey(split, source, source.lengths(max_positions), examples, max_positions)
+        lengths = source.lengths(max_positions)
+        of_model = None if filtered else utils.resolve_max_positions(*limits)
+        survey = Survey(split, source, lengths, examples, max_positions, of_model)
         usable = source.usable(np.asarray(examples, np.int64))
         if not len(usable):
             raise UsageError(
@@ -99,9 +134,8 @@ class Surveyor:
             )
         if not training:
             self._check_nothing_is_lost(survey, data.skip_invalid_size_inputs_valid_test)
-        if self._whole_rows:
-            source.shortest = int(usable[survey.lengths[usable].max(axis=1).argmin()])
-        return replace(survey, examples=usable)
+        unusable = np.setdiff1d(examples, usable) if len(usable) < len(examples) else NO_EXAMPLES
+        return replace(survey, examples=usable, unusable=unusable)
 
     def _check_nothing_is_lost(self, survey: Survey, may_skip: bool) -> None:
         source = survey.source
@@ -120,7 +154,7 @@ class Surveyor:
                 f"may hold; set --max-tokens-valid to {size} or more"
             )
 
-    def _limits(self, survey: Survey, training: bool) -> Limits:
+    def limits(self, survey: Survey, training: bool) -> Limits:
         data = self.cfg.dataset
         return Limits(
             data.max_tokens if training else data.max_tokens_valid,
@@ -130,12 +164,12 @@ class Surveyor:
             survey.source.ceilings(survey.max_positions),
         )
 
-    def training_layout(self, survey: Survey, epoch: int = 1) -> Layout:
-        """One layout for all shards."""
+    def training_censuses(self, survey: Survey, epoch: int = 1) -> list[Census]:
+        """One for each shard, since all share their shapes."""
         self._check_named_shapes(survey)
         folders = shards.folders_of(self.cfg, self.task, survey.name)
         censuses = [self._shard_census(survey, epoch, folders, n + 1) for n in range(len(folders))]
-        return self._layout(survey, censuses or [survey.census()], True, self.options.input_shapes)
+        return censuses or [survey.census()]
 
     def _shard_census(self, survey: Survey, epoch: int, folders: list[str], shard: int) -> Census:
         split, plain = survey.name, shards.loads_plainly(self.task)
@@ -168,18 +202,13 @@ class Surveyor:
         if dataset is None:
             return None
         dataset.set_epoch(epoch)
+        _draw_sample(dataset, own=self.deals)
         return self.survey_of(split, dataset, training=True)
 
     def adopt(self, survey: Survey) -> None:
         """Make a foreseen survey the present one."""
         self.task.datasets[survey.name] = survey.source.dataset
         self._surveys[survey.name, True] = survey
-
-    def validation_layout(self, surveys: Sequence[Survey], named: bool = False) -> Layout:
-        for survey in surveys if named else ():
-            self._check_named_shapes(survey)
-        censuses = [survey.census() for survey in surveys]
-        return self._layout(surveys[0], censuses, False, named and self.options.input_shapes)
 
     def _check_named_shapes(self, survey: Survey) -> None:
         if not self.options.input_shapes:
@@ -196,58 +225,35 @@ class Surveyor:
                 f"{max(shapes[-1].lengths)}."
             )
 
-    def _layout(self, survey: Survey, censuses: list[Census], training: bool, named: Any) -> Layout:
-        source, options = survey.source, self.options
-        limits = self._limits(survey, training)
+    def dealing(self, surveys: Sequence[Survey], censuses: list[Census], training: bool) -> Dealing:
+        """For `--pack` and `--input-shapes`."""
+        source, options = surveys[0].source, self.options
+        limits = self.limits(surveys[0], training)
         if options.pack and not source.packable:
             raise UnsupportedError(
                 f"--pack does not support --task {lookup(self.cfg, 'task._name')}"
             )
-        unbounded = not (options.num_batch_buckets or self._whole_rows)
-        if named:
-            shapes = source.named_shapes(named)
+        if options.input_shapes:
+            for survey in () if training else surveys:
+                self._check_named_shapes(survey)
+            shapes = source.named_shapes(options.input_shapes)
             shaping.check_shapes(shapes, limits)
             if not options.pack:
                 shapes = _within_positions(shapes, limits, censuses)
-        elif options.pack:
-            shapes = packed_shapes(censuses, limits, options.num_batch_buckets or 2)
-        elif training and unbounded and all(census.cells is not None for census in censuses):
-            shapes = shape_ladder(censuses, limits, self.replicas)
         else:
-            at_most = options.num_batch_buckets or _FEW_SHAPES
-            if options.input_shapes:
-                at_most = len(source.named_shapes(options.input_shapes))
-            shapes = shaping.choose_shapes(censuses, at_most, limits, self.replicas, not training)
-        return Layout(
-            shapes, self.replicas, limits.row_multiple, options.pack, source.alike, self._whole_rows
-        )
+            shapes = packed_shapes(censuses, limits, options.num_batch_buckets or 2)
+        manner = options.pack, source.alike, self._whole_samples
+        return Dealing(shapes, self.replicas, limits.row_multiple, *manner)
 
-    def announce(self, survey: Survey, deal: Deal) -> None:
-        layout = deal.layout
-        groups = np.bincount(deal.shape_indices, minlength=len(layout.shapes))
-        used, overall = deal.real_share(survey.lengths)
-        logger.info(
-            "%s shapes for each of %d replicas: %s",
-            "packed" if layout.packed else "batch",
-            layout.replicas,
-            ", ".join(
-                f"{shape} ({n} steps)" for shape, n in zip(layout.shapes, groups, strict=True)
-            ),
-            extra={"facts": {"replicas": layout.replicas}},
-        )
-        logger.info(f"real tokens: {used:.1%} of the rows in use, {overall:.1%} with filler rows")
-        batches = survey.census().batches(self._limits(survey, training=True))
-        update_freq = self.cfg.optimization.update_freq[0]
-        logger.info(
-            "%d updates per epoch, where stock fairseq makes about %d; schedules count updates",
-            math.ceil(len(deal) / update_freq),
-            math.ceil(batches / layout.replicas / update_freq),
-        )
+
+def _draw_sample(dataset: Any, own: bool) -> bool:
+    """Returns whether the data set's examples have changed."""
+    return hasattr(dataset, "draw_sample") and dataset.draw_sample(own)
 
 
 def _within_positions(
-    shapes: Sequence[shaping.Shape], limits: Limits, censuses: list[Census]
-) -> tuple[shaping.Shape, ...]:
+    shapes: Sequence[Shape], limits: Limits, censuses: list[Census]
+) -> tuple[Shape, ...]:
     """A shape cannot be longer than the model's table of positions."""
     if limits.max_lengths is None:
         return tuple(shapes)

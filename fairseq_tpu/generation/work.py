@@ -75,11 +75,7 @@ def padded_sources(
     frames = sources[0].dtype.kind == "f"
     rows = [pad_to(own, (room, *own.shape[1:]), 0 if frames else pad) for own in sources]
     arrays = {"src_tokens": np.stack(rows), "src_lengths": np.array(lengths)}
-    if frames:
-        return arrays | {"stock_widths": np.array(list(map(len, sources)))}
-    # For a model that trains on packed rows, each row is one example.
-    real = (arrays["src_tokens"] != pad).astype(np.int64)
-    return arrays | {"source_segments": real, "source_positions": real.cumsum(axis=1) * real}
+    return arrays | {"stock_widths": np.array(list(map(len, sources)))} if frames else arrays
 
 
 def of_ensemble(scores: list[Tensor]) -> Tensor:

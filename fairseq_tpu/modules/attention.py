@@ -152,11 +152,13 @@ def _attend(
         return scores
 
     size = queries.size(2), keys.size(2)
-    segments = [static.inputs[f"{side}_segments"] for side in sides if static.settings.packed]
+    segments = [static.inputs[f"{side}_segments"] for side in sides if static.packed]
     # Unless a model uses them, a blockwise graph leaves them out.
     weights = _Softmax.apply(masked(_Scores.apply(queries, keys), slice(None), slice(None)))
     rate = _plain_rate(self.dropout_module)
     learned = attn_mask is not None and attn_mask.requires_grad
+    if rate and static.settings.plain_dropout:
+        rate = None
     if rate is not None and not learned and is_worth_it(queries, keys, static.recomputes):
         causal = attn_mask is not None and vars(attn_mask).get("causal_at") == attn_mask._version
         mixed = Blockwise(masked, self.scaling, causal and not extra, rate)(queries, keys, values)

@@ -18,7 +18,7 @@ def _real_places(static: StaticModel) -> list[Tensor]:
     """For the rows, and then for each field."""
     batch = static.inputs
     tokens = [batch[name] for name in ("src_tokens", "prev_output_tokens") if name in batch]
-    if not tokens or static.settings.packed:
+    if not tokens or static.packed:
         raise UnsupportedError("batch norm needs batches of tokens, and no --pack")
     columns = (below(width, x.size(1)) for width, x in zip(batch["widths"], tokens, strict=False))
     return [below(batch["nsentences"], len(tokens[0])), *columns]

@@ -19,7 +19,7 @@ def _embed(
     incremental_state: None = None,
     positions: None = None,
 ) -> Tensor:
-    if static.settings.packed:
+    if static.packed:
         counted = static.inputs[f"{side}_positions"]
     else:
         real = (input != self.padding_idx).int()

@@ -41,6 +41,7 @@ class Settings:
     """What matmuls and convolutions compute in."""
     longest: int = 0
     packed: bool = False
+    """Whether any batch will be."""
     masked_lm: bool = False
     """Whether the loss wants scores for the masked positions alone."""
     sparse_tables: bool = False
@@ -53,6 +54,8 @@ class Settings:
     """The ids of the optimizer's weights, which a hook may freeze for a while."""
     learned: dict[Any, Any] = field(default_factory=dict)
     """What passes find out in the probe's shape, to use in the others."""
+    plain_dropout: bool = False
+    """Whether all dropout must go through torch's function, for which the probe has a stand-in."""
 
 
 @dataclass
@@ -125,6 +128,11 @@ class StaticModel:
         """Modules that see their input in windows, of which the first is its start."""
         self.batch_major: set[nn.Module] = set()
         """Modules whose output has the rows first, where the stock one's has the time."""
+
+    @property
+    def packed(self) -> bool:
+        """Whether the batch in `inputs` is."""
+        return "source_segments" in self.inputs
 
     def original_of(self, twin: nn.Module) -> Any:
         return next(module for module, own, *_ in self._twins if own is twin)

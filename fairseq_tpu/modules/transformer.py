@@ -25,6 +25,7 @@ def drop_fast_path_weights(static: StaticModel) -> None:
     for layer in static.each(TransformerEncoderLayerBase, exact=False):
         for part in ("in_proj", "out_proj", "fc1", "fc2"):
             del layer._parameters[f"{part}_weight"], layer._parameters[f"{part}_bias"]
+        layer.ever_training = True  # Or its first forward pass would say so, and be traced again.
 
 
 def _future_mask(self: Any, x: Tensor) -> Tensor:

@@ -18,7 +18,8 @@ import torch
 from torch import Tensor
 
 import fairseq_tpu
-from fairseq_tpu.batching.deal import Batch
+from fairseq_tpu.batching.shapes import Shape
+from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.family import make_static
 from fairseq_tpu.feeding.groups import unpack_counts, with_counts
 from fairseq_tpu.modules.static_model import Allows, Settings
@@ -109,11 +110,12 @@ class _Locator(XlaTrainer):
         return stock[tuple(map(slice, ours.shape))] if name in self._cropped else stock
 
     def _first_fault(self) -> dict[str, Any] | None:
-        (_, survey, layout), *_ = self.work()
-        assert self.train_iterator is not None
-        deal = self.train_iterator.deal(shuffle=True)
-        first, shape = deal.batch(0, 0), deal.shape(0)
-        batch = Batch(first.examples[:1], np.zeros(1, np.int64) if layout.packed else None)
+        planner = self.planners()[0]
+        survey, steps = planner.splits[0]
+        packed = self.options.pack
+        batch = Batch(steps.examples_in(range(1))[:1], np.zeros(1, np.int64) if packed else None)
+        longest = planner.limits.padded_lengths(planner.census.longest.max(axis=0))
+        shape = Shape(1 if self.objective.logs else 2, longest)
         sample = survey.source.collate(batch, shape, (0,))
         stock_outputs, stock_grads = self._on_host(survey.source, sample)
         outputs, grads = self._on_xla(

@@ -1,12 +1,13 @@
-"""Read RAWLOSS lines and validation losses out of a log, whatever surrounds them."""
+"""Read RAWLOSS lines and fairseq's own figures out of a log, whatever surrounds them."""
 
 import json
+import math
 import re
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from fairseq_tpu.text_files import find, open_text
 
@@ -19,6 +20,9 @@ _RAWLOSS = re.compile(
 _VALIDATION = re.compile(
     rf"valid on '([^']+)' subset \| loss ({_NUMBER}) \|.*\| num_updates ({_NUMBER})"
 )
+_PROGRESS = re.compile(r"epoch [0-9]+:.*?\b(loss=.*)")
+_FIGURE = re.compile(rf"(?:^|, )(\w+)=({_NUMBER})(?=,|\]|\s*$)")
+_FIGURES = ("loss", "gnorm", "wpb", "bsz")
 _FINISHED = re.compile(r"done training in ")
 _FAILED = re.compile(r"Traceback \(most recent call last\)|^(?:\S+: )?error: |Crashed! ")
 _OVERFLOW = re.compile(r"gradient overflow detected|AMP: skipping this batch")
@@ -30,21 +34,29 @@ class Update:
     """One for the whole update, or one for each replica."""
     sample_sizes: list[int] = field(default_factory=list)
     ranks: list[int] = field(default_factory=list)
+    figures: dict[str, float] = field(default_factory=dict)
+    """Only from a line of fairseq's: rounded means over the updates since the line before."""
 
 
 @dataclass
 class Log:
     updates: dict[int, Update] = field(default_factory=dict)
+    logged: dict[int, Update] = field(default_factory=dict)
+    """From fairseq's own lines, which need no plugin."""
     validation: dict[tuple[str, int], float] = field(default_factory=dict)
     """By subset and update."""
     notes: set[str] = field(default_factory=set)
     """Settings that the logged config shows, and that keep devices from agreeing."""
     ending: Literal["finished", "failed"] | None = None
-    """What the log says after its last RAWLOSS line."""
+    """What the log says after its last update."""
     cut: bool = False
     """Whether it breaks off within a line or an update."""
     overflow_after: int | None = None
     """The last update that was logged before fp16 first dropped a batch."""
+
+    @property
+    def is_rounded(self) -> bool:
+        return any(update.figures for update in self.updates.values())
 
     def up_to(self, last: int) -> "Log":
         """What became of the run after update `last` no longer counts."""
@@ -56,22 +68,40 @@ class Log:
         )
 
 
+def _json_record(line: str) -> dict[str, Any]:
+    if (start := line.find('{"epoch"')) < 0:
+        return {}
+    try:
+        return json.JSONDecoder().raw_decode(line[start:])[0]
+    except json.JSONDecodeError:
+        return {}
+
+
 def _read_validation(line: str, log: Log) -> None:
     if found := _VALIDATION.search(line):
         log.validation[found[1], int(float(found[3]))] = float(found[2])
-    elif (start := line.find('{"epoch"')) >= 0:
-        try:
-            record, _ = json.JSONDecoder().raw_decode(line[start:])
-        except json.JSONDecodeError:
-            return
-        for key, updates in record.items():
-            subset = key.removesuffix("_num_updates")
-            if subset not in (key, "train") and f"{subset}_loss" in record:
-                log.validation[subset, int(float(updates))] = float(record[f"{subset}_loss"])
+    record = _json_record(line)
+    for key, updates in record.items():
+        subset = key.removesuffix("_num_updates")
+        if subset not in (key, "train") and f"{subset}_loss" in record:
+            log.validation[subset, int(float(updates))] = float(record[f"{subset}_loss"])
+
+
+def _read_progress(line: str, log: Log) -> None:
+    found = _PROGRESS.search(line)
+    record = dict(_FIGURE.findall(found[1])) if found else _json_record(line)
+    figures = {
+        name: float(record[name])
+        for name in (*_FIGURES, "num_updates")
+        if re.fullmatch(_NUMBER, str(record.get(name)))
+    }
+    if "loss" in figures and math.isfinite(number := figures.pop("num_updates", math.nan)):
+        log.logged[int(number)], log.ending = Update([figures["loss"]], figures=figures), None
 
 
 def _read_config(line: str, log: Log) -> None:
-    if "'parity': False" in line and re.search(r"(?:dropout|layerdrop)(?:': |=)0\.0*[1-9]", line):
+    switched_on = "'model'" in line and "'parity': True" not in line
+    if switched_on and re.search(r"(?:dropout|layerdrop)(?:': |=)0\.0*[1-9]", line):
         log.notes.add("dropout")
     if "'fp16': True" in line:
         log.notes.add("fp16")
@@ -83,7 +113,7 @@ def _read_events(line: str, log: Log, previous: int | None) -> None:
     elif _FAILED.search(line):
         log.ending = log.ending or "failed"
     elif _OVERFLOW.search(line) and log.overflow_after is None:
-        log.overflow_after = previous or 0
+        log.overflow_after = previous or max(log.logged, default=0)
 
 
 def parse(lines: Iterable[str]) -> Log:
@@ -95,6 +125,7 @@ def parse(lines: Iterable[str]) -> Log:
         log.cut = not ended
         if ended:
             _read_validation(line, log)
+            _read_progress(line, log)
         # The date of a log line that is glued to ours would lengthen our last number.
         for found in _RAWLOSS.finditer(_DATE.sub(" ", line)):
             number, size, rank = (int(x) if x else None for x in (found[1], found[3], found[4]))
@@ -139,3 +170,10 @@ def read(path: Path) -> Log:
     # A progress bar redraws itself with carriage returns, which end a line here.
     with open_text(find(path), lone_returns=True) as file:
         return parse(file)
+
+
+def on_common_ground(a: Log, b: Log) -> tuple[Log, Log]:
+    """Both with their RAWLOSS lines, or else both with fairseq's figures."""
+    if a.updates and b.updates:
+        return a, b
+    return replace(a, updates=a.logged), replace(b, updates=b.logged)

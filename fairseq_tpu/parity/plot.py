@@ -23,7 +23,10 @@ def _new_figure() -> Any:
 
 def draw(logs: Sequence[Log], names: Sequence[str], verdict: Verdict, path: Path) -> None:
     figure = _new_figure()
-    curves, differences = figure.subplots(2, sharex=True, height_ratios=(3, 2))
+    has_norms = all("gnorm" in u.figures for log in logs for u in log.updates.values())
+    has_norms = has_norms and verdict.rounded
+    panels = figure.subplots(2 + has_norms, sharex=True, height_ratios=(3, 2, 2)[: 2 + has_norms])
+    curves, differences = panels[0], panels[-1]
     per_sample = all(sum(u.sample_sizes) for log in logs for u in log.updates.values())
     styles = ({"color": "#8fb8de", "linewidth": 4}, {"color": "#b3261e", "linewidth": 1.2})
     lines = []
@@ -33,12 +36,18 @@ def draw(logs: Sequence[Log], names: Sequence[str], verdict: Verdict, path: Path
         lines += curves.plot(
             [n for n, _ in updates], losses, marker="." * (len(losses) < 3), **style
         )
+        if has_norms:
+            panels[1].plot(
+                [n for n, _ in updates], [u.figures["gnorm"] for _, u in updates], **style
+            )
+            panels[1].set_ylabel("gnorm")
     for text in curves.legend(lines, names, frameon=False).get_texts():
         text.set_parse_math(False)  # A file's name may hold dollar signs.
-    curves.set_ylabel("RAWLOSS per sample" if per_sample else "RAWLOSS")
+    curves.set_ylabel("loss" if verdict.rounded else "RAWLOSS" + " per sample" * per_sample)
     largest = (
         "" if verdict.largest is None else f": the largest difference is {verdict.largest:.1e}"
     )
+    largest += " beyond the logs' rounding" * bool(largest and verdict.rounded)
     curves.set_title(("PASS" if verdict.passed else "FAIL") + largest, loc="left")
 
     values = [max(value, _SMALLEST) for value in verdict.differences.values()]
@@ -52,7 +61,7 @@ def draw(logs: Sequence[Log], names: Sequence[str], verdict: Verdict, path: Path
     )
     differences.set(yscale="log", xlabel="update", ylabel="relative difference")
     differences.legend(frameon=False, loc="best")
-    for axes in (curves, differences):
+    for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.2)
     try:

@@ -7,6 +7,10 @@ from typing import Any
 
 from fairseq_tpu.children import run
 
+FP16 = ("--fp16", "--memory-efficient-fp16", "--amp")
+HALVES = (*FP16, "--bf16", "--memory-efficient-bf16")
+"""Each means bf16 on XLA."""
+
 
 def _without(
     words: Sequence[str], switches: Sequence[str], with_value: Sequence[str] = ()
@@ -19,7 +23,7 @@ def _without(
 
 
 def comparable(words: Sequence[str], folder: Path, updates: int) -> list[str]:
-    """The user's job without fp16 and dropout, touching none of its files."""
+    """The user's job without dropout, touching none of its files."""
     outputs = (
         "--tensorboard-logdir",
         "--log-file",
@@ -27,18 +31,14 @@ def comparable(words: Sequence[str], folder: Path, updates: int) -> list[str]:
         "--aim-repo",
         "--profile-dir",
     )
-    words = _without(
-        words,
-        ("--tpu", "--cpu", "--fp16", "--memory-efficient-fp16", "--amp", "--profile"),
-        outputs,
-    )
+    words = _without(words, ("--tpu", "--cpu", "--profile"), outputs)
     words += ["--user-dir", "fairseq_tpu", "--max-update", str(updates)]
     logging = ["--rawloss-interval", "1", "--log-format", "simple"]
     return [*words, *logging, "--parity", "--no-save", "--save-dir", str(folder / "checkpoints")]
 
 
-def run_both(words: Sequence[str], folder: Path) -> tuple[tuple[Path, Path], str]:
-    """Returns the logs of the reference and of the XLA side, and what the latter ran on."""
+def run_both(words: Sequence[str], folder: Path) -> tuple[tuple[Path, Path], dict[str, Any]]:
+    """Returns the logs of the reference and of the XLA side, and the latter's facts."""
     logs = folder / "reference.log", folder / "xla.log"
     facts = run("fairseq_cli.train", [*words, "--tpu"], logs[1], "training on XLA")
     on_devices = (
@@ -47,11 +47,17 @@ def run_both(words: Sequence[str], folder: Path) -> tuple[tuple[Path, Path], str
         "--zero-sharding",
         "--emulate-replicas",
     )
-    plain = _without(words, ("--bf16", "--memory-efficient-bf16", "--cpu-offload"), on_devices)
+    plain = _without(words, (*HALVES, "--cpu-offload"), on_devices)
     plain = ["adam" if word == "cpu_adam" else word for word in plain]
     plain += ["--distributed-world-size", "1", "--emulate-replicas", str(facts["replicas"])]
     run("fairseq_cli.train", plain, logs[0], "training with fairseq's own modules")
-    return logs, facts["devices"]
+    return logs, facts
+
+
+def untested(words: Sequence[str], facts: dict[str, Any]) -> list[str]:
+    """What the job has, and the two runs lacked."""
+    scaling = "fp16 and its loss scaling: a TPU has bf16 in its place, which ran against fp32"
+    return [*facts.get("untested", ()), *[scaling] * any(flag in words for flag in FP16)]
 
 
 def locate(words: Sequence[str], folder: Path, tolerance: float) -> dict[str, Any] | None:

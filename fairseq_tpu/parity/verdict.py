@@ -19,6 +19,8 @@ class Verdict:
     median: float | None = None
     first_divergence: int | None = None
     cause: str | None = None
+    rounded: bool = False
+    """Whether it rests on fairseq's own figures. Then only what exceeds their rounding counts."""
 
 
 def relative(a: float, b: float) -> float:
@@ -28,11 +30,24 @@ def relative(a: float, b: float) -> float:
 
 
 def _logged_step(*losses: float) -> float:
-    """Validation losses are rounded, to three decimals or more."""
-    return next((10.0**-n for n in range(3, 7) if all(round(x, n) == x for x in losses)), 0.0)
+    """fairseq rounds losses and norms, to three decimals or more."""
+    return max(next((10.0**-n for n in range(3, 7) if round(x, n) == x), 0.0) for x in losses)
+
+
+def _beyond_rounding(a: float, b: float, step: float) -> float:
+    """fairseq also prints no more than six digits."""
+    if not (gap := relative(a, b)) or math.isinf(gap):
+        return gap
+    return max(0, gap - max(1.001 * step / max(abs(a), abs(b)), 1e-5))
+
+
+def _both(a: Update, b: Update, *names: str) -> list[tuple[float, float]]:
+    return [(a.figures[x], b.figures[x]) for x in names if x in a.figures and x in b.figures]
 
 
 def _difference(a: Update, b: Update) -> float:
+    if a.figures:
+        return max(_beyond_rounding(*x, _logged_step(*x)) for x in _both(a, b, "loss", "gnorm"))
     if len(a.losses) != len(b.losses):
         return relative(sum(a.losses), sum(b.losses))
     if a.ranks and b.ranks:
@@ -42,7 +57,16 @@ def _difference(a: Update, b: Update) -> float:
 
 
 def _other_batches(a: Update, b: Update) -> bool:
+    if a.figures:
+        return any(_beyond_rounding(*pair, 0.1) for pair in _both(a, b, "wpb", "bsz"))
     return bool(a.sample_sizes and b.sample_sizes) and sum(a.sample_sizes) != sum(b.sample_sizes)
+
+
+def _size(update: Update) -> str:
+    sizes = [
+        f"{name} {update.figures[name]:g}" for name in ("wpb", "bsz") if name in update.figures
+    ]
+    return " with ".join(sizes) or str(sum(update.sample_sizes))
 
 
 def _not_finite(logs: tuple[Log, Log]) -> str | None:
@@ -84,14 +108,15 @@ def _cause(a: Log, b: Log, verdict: Verdict, first: int) -> str:
     if _other_batches(ours, theirs):
         overflow = " With --fp16, an overflow also drops a batch." * ("fp16" in notes)
         return (
-            f"different batches: the sample sizes are {sum(ours.sample_sizes)} and "
-            f"{sum(theirs.sample_sizes)}. "
-            "Use the same data, seed, batch flags and number of replicas (see --emulate-replicas)."
+            f"different batches: the sample sizes are {_size(ours)} and {_size(theirs)}. "
+            "Use the same data, seed, batch flags and --distributed-world-size. With --pack or "
+            "--input-shapes, both runs need the plugin."
             f"{overflow}"
         )
     if "dropout" in notes:
         return (
-            "dropout or layer drop is on, and devices draw differently; add --parity to both runs"
+            "dropout or layer drop is on, and devices draw differently; add --parity to both "
+            "runs, or set the rates to 0"
         )
     if "fp16" in notes:
         return "a run uses --fp16; expect differences of about 1e-3"
@@ -106,7 +131,14 @@ def _cause(a: Log, b: Log, verdict: Verdict, first: int) -> str:
 
 
 def compare(a: Log, b: Log, tolerance: float) -> Verdict:
-    verdict = Verdict(tolerance)
+    verdict = Verdict(tolerance, rounded=a.is_rounded or b.is_rounded)
+    intervals = [math.gcd(*log.updates) for log in (a, b)]
+    if verdict.rounded and all(intervals) and len(set(intervals)) > 1:
+        verdict.cause = (
+            "the logs' figures are means over {} and over {} updates; give both runs one "
+            "--log-interval".format(*intervals)
+        )
+        return verdict
     verdict.last_updates = tuple(max(log.updates, default=0) for log in (a, b))
     common = sorted(a.updates.keys() & b.updates.keys())
     verdict.differences = {n: _difference(a.updates[n], b.updates[n]) for n in common}
@@ -128,8 +160,8 @@ def compare(a: Log, b: Log, tolerance: float) -> Verdict:
     ]
     if not common:
         verdict.cause = (
-            f"no update in common: the logs have RAWLOSS lines of {len(a.updates)} and "
-            f"{len(b.updates)} updates"
+            f"no update in common: the logs have figures of {len(a.updates)} and {len(b.updates)} "
+            "updates. fairseq alone logs them at each --log-interval, in the simple or JSON format"
         )
     elif problem := _not_finite((a, b)):
         verdict.cause = problem

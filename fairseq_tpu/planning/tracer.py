@@ -21,10 +21,11 @@ from fairseq_tpu import job
 from fairseq_tpu.batching.search_shapes import SearchShape
 from fairseq_tpu.modules.static_model import substitute
 from fairseq_tpu.patches import replaced
+from fairseq_tpu.step.building import fillers
 from fairseq_tpu.step.update import GRADIENT, WHOLE_UPDATE
 from fairseq_tpu.training import launch
 from fairseq_tpu.training.hosts import Hosts
-from fairseq_tpu.training.xla_trainer import XlaTrainer, largest_first
+from fairseq_tpu.training.xla_trainer import XlaTrainer
 from fairseq_tpu.xla.recording import EmptyDevices, RecordingPolicy
 
 
@@ -71,32 +72,37 @@ class _Tracer(XlaTrainer):
         return None, self.get_train_iterator(epoch=1)
 
     def begin_epoch(self, epoch: int) -> None:
-        (_, survey, layout), *_ = self.work()
+        policy = RecordingPolicy()
+        if self.shapes_only:
+            self.builder = self.new_builder([])
+            self.builder.choose_layouts(self.planners(), 0).raise_any()
+        else:
+            self.move_to_devices(policy)
+        choice = self.builder.choices[0]
+        usage = choice.planner.usage(choice.layout)
+        shapes = sorted(usage.turns, key=lambda shape: (shape.slots, shape.lengths), reverse=True)
         assert self.train_iterator is not None
-        deal = self.train_iterator.deal(shuffle=True)
-        shapes = largest_first(layout)
-        used, overall = deal.real_share(survey.lengths)
         report: dict[str, Any] = {
-            "replicas": layout.replicas,
+            "replicas": self.replicas,
             "max_tokens": self.cfg.dataset.max_tokens,
             "update_freq": self.cfg.optimization.update_freq[0],
-            "turns": layout.replicas // self.devices.count,
-            "steps_per_epoch": len(deal),
-            "real_share": used,
-            "real_share_with_filler": overall,
+            "turns": -(-self.replicas // self.devices.count),
+            "steps_per_epoch": len(self.train_iterator),
+            "real_share": usage.real_share,
+            "real_share_with_filler": usage.real_share_with_filler,
             "shapes": [
                 {
                     "shape": str(shape),
                     "rows": shape.rows,
                     "length": max(shape.lengths),
-                    "steps": int(sum(deal.shape(step) == shape for step in range(len(deal)))),
+                    "steps": usage.turns[shape],
                 }
                 for shape in shapes
             ],
-            "row_multiple": layout.row_multiple,
+            "row_multiple": choice.layout.limits.row_multiple,
         }
         if not self.shapes_only:
-            report |= self._record(survey, layout, shapes, report["shapes"])
+            report |= self._record(policy, {entry["shape"]: entry for entry in report["shapes"]})
         (self.folder / "job.json").write_text(json.dumps(report))
         sys.exit(0)
 
@@ -130,31 +136,26 @@ class _Tracer(XlaTrainer):
                         graphs.append(graph | {"donated": recorded.donated, "other_bytes": other})
         return graphs
 
-    def _record(
-        self, survey: Any, layout: Any, shapes: list[Any], entries: list[Any]
-    ) -> dict[str, Any]:
-        policy = RecordingPolicy()
-        self.move_to_devices(policy)
+    def _record(self, policy: RecordingPolicy, entries: dict[str, Any]) -> dict[str, Any]:
         static = self.forward.static
         self.forward.num_updates = max([0, *static.phase_starts])  # Unfrozen, which needs the most.
         graphs: list[dict[str, Any]] = []
-        for shape, entry in zip(shapes, entries, strict=True):
-            filler = self.group_maker(True).filler(survey.source, layout, shape)
+        training, *validation = self.builder.choices
+        for number, (shape, filler) in enumerate(fillers(self.devices, training)):
             self.get_model().train()
             self.updater.update([self.forward.upload(filler)], rehearsal=True)
-            entry["model_flops"] = static.flops
+            entries[str(shape)]["model_flops"] = static.flops
             for recorded in policy.recorded:
                 own = recorded.name in (WHOLE_UPDATE, GRADIENT)
-                if own or shape is shapes[0]:
+                if own or not number:
                     path = self.folder / f"{len(graphs)}.hlo"
                     path.write_bytes(recorded.hlo)
                     name = str(shape) if own else recorded.name
                     graphs.append({"name": name, "file": str(path), "donated": recorded.donated})
             policy.recorded.clear()
-        for _, valid, own_layout in self.work()[1:]:
+        for largest, filler in (next(fillers(self.devices, choice)) for choice in validation):
             # Without a backward pass, only a much larger batch can need more memory.
-            if (largest := largest_first(own_layout)[0]).slots > 2 * shapes[0].slots:
-                filler = self.group_maker(False).filler(valid.source, own_layout, largest)
+            if largest.slots > 2 * max(shape.slots for shape in training.layout.shapes):
                 self.get_model().eval()
                 self.forward.start_evaluation(self.forward.upload(filler).turns[0])
                 path = self.folder / "validation.hlo"

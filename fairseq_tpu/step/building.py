@@ -3,26 +3,29 @@
 import contextlib
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from fairseq_tpu.batching.deal import Layout, replicas_of_host
+from fairseq_tpu.batching.layout import Kind
+from fairseq_tpu.batching.shapes import Shape
 from fairseq_tpu.criterions.objective import Objective
 from fairseq_tpu.errors import Reasons, UnsupportedError, UsageError
 from fairseq_tpu.family import make_static
-from fairseq_tpu.feeding.groups import GroupMaker
-from fairseq_tpu.feeding.survey import Survey
+from fairseq_tpu.feeding.groups import Group, GroupMaker
+from fairseq_tpu.feeding.planner import Planner
 from fairseq_tpu.job import XlaSettings, lookup
+from fairseq_tpu.modules.dropout import Rates
 from fairseq_tpu.modules.static_model import Allows, Settings
 from fairseq_tpu.optim.rules import Rule
 from fairseq_tpu.options import PluginConfig
 from fairseq_tpu.step.blame import explained, users_line
+from fairseq_tpu.step.choosing import LayoutChoice, Moments
 from fairseq_tpu.step.device_state import Spread, Weights
 from fairseq_tpu.step.forward import Forward
-from fairseq_tpu.step.probe import Probe
+from fairseq_tpu.step.probe import Hooks, Probe
 from fairseq_tpu.step.python_state import Snapshot
 from fairseq_tpu.xla.devices import Devices
 from fairseq_tpu.xla.diagnostics import blamed_line, silenced
@@ -33,9 +36,6 @@ logger = logging.getLogger(__name__)
 
 _MANY_UPDATES = 100_000
 
-Work = tuple[bool, Survey, Layout]
-"""Whether it trains, its data, and its shapes."""
-
 
 def flag_of(cfg: Any, group: str) -> str:
     """A part of the job, in the words of its command line."""
@@ -45,26 +45,44 @@ def flag_of(cfg: Any, group: str) -> str:
     )
 
 
-def group_maker_for(devices: Devices, replicas: int, training: bool) -> GroupMaker:
-    own = replicas_of_host(replicas, devices.count, devices.host, devices.hosts)
-    return GroupMaker(own, padded=True, keep_samples=not training, alone=devices.hosts == 1)
+def group_maker_for(devices: Devices, training: bool) -> GroupMaker:
+    local = devices.count // devices.hosts
+    first = devices.host * local
+    return GroupMaker(devices.count, range(first, first + local), keep_samples=not training)
+
+
+def fillers(devices: Devices, choice: LayoutChoice) -> Iterator[tuple[Shape, Group]]:
+    """A step without examples in each shape, largest first."""
+    maker = group_maker_for(devices, choice.planner.training)
+    for shape in sorted(choice.layout.shapes, key=lambda x: (x.slots, x.lengths), reverse=True):
+        for survey, _ in choice.planner.splits:
+            if not survey.source.whole_samples or len(survey.examples_within(shape)):
+                yield shape, maker.filler(survey, choice.layout, shape)
+                break
 
 
 @dataclass
 class Builder:
     cfg: Any
+    task: Any
     model: Any
     objective: Objective
     devices: Devices
     settings: XlaSettings
     options: PluginConfig
+    replicas: int
     rules: Sequence[Rule] = ()
+    hooks: Hooks | None = None
     has_hooks: bool = False
     """Whether the task has code of its own that may change the model."""
     longest: int = 0
     """How many positions it needs, if more than the shapes have."""
+    rates: Rates = field(default_factory=list)
+    """Those that `--parity` has switched off."""
+    choices: list[LayoutChoice] = field(default_factory=list)
+    """One for each planner."""
 
-    def model_settings(self, longest: int) -> Settings:
+    def _model_settings(self) -> Settings:
         objective, around = self.objective, Allows.ALL
         if self.has_hooks:
             around &= ~Allows.REPLAY
@@ -73,7 +91,7 @@ class Builder:
         optimized = frozenset(id(x) for rule in self.rules for x in rule.group["params"])
         return Settings(
             torch.bfloat16 if self.settings.bf16 else torch.float32,
-            longest,
+            self.longest,
             self.options.pack,
             objective.masked_lm,
             self.settings.sparse_tables,
@@ -82,13 +100,15 @@ class Builder:
             optimized or None,
         )
 
-    def _suspects(self, own_model: bool) -> str:
+    def _suspects(self) -> str:
+        own_model = bool(self._static.against(Allows.REPLAY))
         groups = ["model"] * (own_model or not self.objective.logs)
         groups += ["criterion"] * self.objective.logs
         return " with ".join(flag_of(self.cfg, group) for group in groups)
 
     @contextlib.contextmanager
-    def _checking(self, suspects: str, own_code: bool) -> Iterator[None]:
+    def _checking(self) -> Iterator[None]:
+        suspects, own_code = self._suspects(), self._static.has_own_code
         try:
             yield
         except HostReadError as error:
@@ -102,52 +122,84 @@ class Builder:
             line = users_line(error) or blamed_line(error)
             raise UnsupportedError(f"{suspects}: {line} fails in the checks: {error!r}") from None
 
-    def build(self, work: list[Work], updates: int, policy: Policy | None = None) -> Forward:
-        """Rewrite the model, check the result against the original, and move it to the devices."""
-        longest = max(max(shape.lengths) for *_, layout in work for shape in layout.shapes)
-        settings, reasons = self.model_settings(max(longest, self.longest)), Reasons()
+    def _make_static(self, settings: Settings) -> None:
+        reasons = Reasons()
         with reasons.about(flag_of(self.cfg, "model")):
-            static = make_static(self.model, settings)
+            self._static = make_static(self.model, settings)
         reasons.raise_any()
+
+    def choose(self, choice: LayoutChoice, moments: Moments = (None,)) -> bool:
+        with self._checking():
+            return choice.choose(moments)
+
+    def _add_choice(
+        self, planner: Planner, settings: Settings, updates: int, reasons: Reasons
+    ) -> None:
+        static, survey, probe = self._static, planner.survey, None
+        least = Kind.PACKED
+        trained = self.choices[0] if self.choices else None
+        # Our own code treats padding alike in training and in validation.
+        known = trained and not (trained.planner.has_own_batches or static.has_own_code)
+        if trained and known:
+            least = trained.layout.kind
+        elif survey.source.probed and not next(self.model.parameters()).is_meta and not reasons:
+            hooks = self.hooks if planner.training else None
+            probe = Probe(self.task, self.model, self.objective, survey, settings, hooks)
+            probe.rates = self.rates
+        choice = LayoutChoice(
+            planner, probe, static, self.objective, least, trained.probe if trained else None
+        )
+        moments = [updates]
+        if planner.training and static.has_own_code:  # A term may begin with a weight of zero.
+            moments.append(max(updates, self.cfg.optimization.max_update or _MANY_UPDATES))
+        with reasons.about():
+            self.choose(choice, moments)
+        if not hasattr(choice, "layout"):  # The run ends, but a trace may find further reasons.
+            choice = LayoutChoice(planner, None, static, self.objective)
+            choice.choose(())
+        self.choices.append(choice)
+
+    def choose_layouts(self, planners: Sequence[Planner], updates: int) -> Reasons:
+        """Rewrite the model, and check the result against the original."""
+        self.longest = max(self.longest, *(planner.longest() for planner in planners))
+        settings, reasons = self._model_settings(), Reasons()
+        self._make_static(settings)
+        for planner in planners:
+            self._add_choice(planner, settings, updates, reasons)
+        layouts = [choice.layout for choice in self.choices]
+        longest = max(max(shape.lengths) for layout in layouts for shape in layout.shapes)
+        packed = any(layout.kind is Kind.PACKED for layout in layouts)
+        self._make_static(replace(settings, longest=max(longest, self.longest), packed=packed))
+        one_graph = self.settings.one_graph and layouts[0].is_one_turn
+        self.settings = replace(self.settings, one_graph=one_graph)
+        return reasons
+
+    def build(
+        self, planners: Sequence[Planner], updates: int, policy: Policy | None = None
+    ) -> Forward:
+        """Choose the layouts, and move the rewritten model to the devices."""
+        reasons = self.choose_layouts(planners, updates)
+        static, policy = self._static, policy or Policy(replay=not self.options.no_replay)
         if self.settings.recompute and not static.recomputes:
             logger.warning("--checkpoint-activations has no effect on this model")
-        (training, survey, layout), *_ = work
-        suspects = self._suspects(bool(static.against(Allows.REPLAY)))
-        policy = policy or Policy(replay=not self.options.no_replay)
-        probe = None
-        if survey.source.probed and not next(self.model.parameters()).is_meta:
-            probe = Probe(self.model, self.objective, survey, settings, training)
-
-        def compare(updates: int) -> None:
-            with self._checking(suspects, static.has_own_code):
-                if probe is not None:
-                    probe.run(updates)
-
-        with reasons.about():
-            compare(updates)
-            if training and static.has_own_code:  # A term may begin with a weight of zero.
-                compare(max(updates, self.cfg.optimization.max_update or _MANY_UPDATES))
         static.separate.move_to(self.devices, self.options.tpu_model_parallel_group_len, policy)
-        turns = layout.replicas // self.devices.count
+        turns = -(-self.replicas // self.devices.count)
         job = self.settings if self.rules else replace(self.settings, shard_optimizer=False)
         spread = Spread.of(job, static, self.devices)
         weights = Weights(static, self.devices, spread, self.rules, turns)
-        forward = Forward(static, self.objective, weights, layout.replicas, policy)
+        forward = Forward(static, self.objective, weights, self.replicas, policy)
         forward.num_updates = updates
-        if forward.has_own_code:
-            # Other operations may do what the probe has not seen.
-            policy.on_late_compile = lambda: compare(forward.num_updates)
-            for own in work:
-                with reasons.about(), self._checking(suspects, static.has_own_code):
-                    self._trace_once(forward, *own)
+        for choice in self.choices if forward.has_own_code else ():
+            with reasons.about(), self._checking():
+                self._trace_once(forward, choice)
         reasons.raise_any()
         return forward
 
-    def _trace_once(self, forward: Forward, training: bool, survey: Survey, layout: Layout) -> None:
+    def _trace_once(self, forward: Forward, choice: LayoutChoice) -> None:
         """What reads the host shows here, before anything is compiled."""
-        maker = group_maker_for(self.devices, layout.replicas, training)
-        (turn,) = forward.upload(maker.filler(survey.source, layout, layout.shapes[0])).turns
-        gates = {"gates": np.ones((layout.replicas, len(forward.static.gates)))}
+        training = choice.planner.training
+        (turn,) = forward.upload(next(fillers(self.devices, choice))[1]).turns
+        gates = {"gates": np.ones((forward.lanes, len(forward.static.gates)))}
         inputs = turn | forward.knobs(**gates if forward.static.gates else {})
 
         def score() -> list[torch.Tensor]:

@@ -80,6 +80,10 @@ class Weights:
         # A tensor without axes gets no sharding, and its graph would differ from its successor's.
         return self.devices.upload([torch.atleast_1d(tensor.detach()) for tensor in tensors])
 
+    @property
+    def has_changed_state(self) -> bool:
+        return bool(self._changed)
+
     def all(self, turn: int = 0) -> list[Tensor]:
         return (self.copies or self.trained) + self.fixed[turn] + self.separate.tensors
 
@@ -141,13 +145,17 @@ class Weights:
 
     def copy_to_host(self, everything: bool = False) -> None:
         """The host's tensors get new memory; a checkpoint that is being written keeps its own."""
-        fixed = range(len(self.host_fixed)) if everything else sorted(self._changed)
         values = self.stacks.download(self.trained)
-        values += self.devices.download([self.fixed[0][index] for index in fixed])
-        tensors = [*self.host_trained, *(self.host_fixed[index] for index in fixed)]
-        for tensor, value in zip(tensors, values, strict=True):
+        for tensor, value in zip(self.host_trained, values, strict=True):
             tensor.data = value.reshape(tensor.shape)
+        self.copy_fixed_to_host(everything)
         self.separate.copy_to_host()
+
+    def copy_fixed_to_host(self, everything: bool = False) -> None:
+        fixed = range(len(self.host_fixed)) if everything else sorted(self._changed)
+        values = self.devices.download([self.fixed[0][index] for index in fixed])
+        for index, value in zip(fixed, values, strict=True):
+            self.host_fixed[index].data = value.reshape(self.host_fixed[index].shape)
 
     def take_from_host(self, before: Sequence[Tensor]) -> None:
         """Upload the tensors that are no longer as they were `before`."""

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fairseq_tpu.batching.shapes import round_up
 from fairseq_tpu.criterions.objective import Objective
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.feeding.groups import Group, Turn, unpack_counts
@@ -16,7 +17,7 @@ from fairseq_tpu.modules.static_model import Allows, StaticModel
 from fairseq_tpu.step.device_state import Weights
 from fairseq_tpu.step.gpu_habits import InTrace, numbers_stay_on_devices
 from fairseq_tpu.step.logged import Template
-from fairseq_tpu.step.python_state import Reads, Snapshot
+from fairseq_tpu.step.python_state import Guards, Reads, Snapshot
 from fairseq_tpu.tasks.source import COUNTS
 from fairseq_tpu.xla.program import Policy, Traced
 
@@ -66,10 +67,16 @@ class Forward:
     ) -> None:
         self.static, self.objective, self.weights = static, objective, weights
         self.devices, self.replicas, self.policy = weights.devices, replicas, policy
+        self.lanes = round_up(replicas, self.devices.count)
+        """The replicas, and after them the devices that idle in a step's last turn."""
         self.columns = tuple(dict.fromkeys((*objective.statistics, *COUNTS, "teraflops")))
         """What a tally holds for each replica."""
         self.has_own_code = static.has_own_code
         """Then the trainer runs the model's hooks, on the original."""
+        self._has_effects: set[bool] = set()
+        """The values of `training` whose latest trace has changed a Python value."""
+        self.magnitudes: dict[tuple[str, int], float] = {}
+        """Of the Python numbers that the latest trace for training may have read."""
         self.num_updates = 0
         self._evaluate = policy.program("validation", self.trace_validation, self.devices)
 
@@ -139,10 +146,18 @@ class Forward:
                 effect = before.forget_tensors() if self.has_own_code else None
         self._add_further_outputs(own, changed, state)
         if not static.allows(Allows.REPLAY):
-            own.outdated = (lambda: effect) if effect else self._guard(originals)
+            guards = self._reads.guards([static.original, self.objective.criterion], originals)
+            own.outdated = (lambda: effect) if effect else self._guard(guards)
+            (self._has_effects.add if effect else self._has_effects.discard)(training)
+            self.magnitudes = guards.magnitudes if training else self.magnitudes
 
-    def _guard(self, originals: list[Tensor]) -> Callable[[], str | None]:
-        guards = self._reads.guards([self.static.original, self.objective.criterion], originals)
+    def restorer(self, training: bool) -> Callable[[], None]:
+        """For each turn of a step, since all replicas begin it with the same Python values."""
+        if training not in self._has_effects:
+            return lambda: None
+        return Snapshot([self.static.original, self.objective.criterion]).restore
+
+    def _guard(self, guards: Guards) -> Callable[[], str | None]:
         trained = self.weights.host_trained
         thawed = [weight.requires_grad for weight in trained]
         return lambda: (
@@ -187,7 +202,7 @@ class Forward:
         """In a trace: [1, replica, column], zero but for this device's replica."""
         row = torch.stack([scores[name].detach().float().reshape(()) for name in self.columns])
         replica = scores["replica"]
-        own = torch.arange(self.replicas, dtype=replica.dtype, device=replica.device) == replica
+        own = torch.arange(self.lanes, dtype=replica.dtype, device=replica.device) == replica
         return torch.where(own[None, :, None], row, 0.0)
 
     def take_further(self, outputs: list[Tensor], note: Note, turn: int | None) -> Logged | None:
@@ -215,6 +230,10 @@ class Forward:
         (values,) = self.devices.download([tally])
         logs = logged[0].unpack(self.devices.download(logged[1])) if logged else []
         return values.double().numpy(), list(map(self.devices.download_rows, details)), logs
+
+    def validation_has_changed(self) -> bool:
+        """Whether any value may be other than when it was traced. The model must be in `eval`."""
+        return self.weights.has_changed_state or self._evaluate.is_outdated()
 
     def totals(self, tally: np.ndarray) -> dict[str, float]:
         return dict(zip(self.columns, tally.sum(axis=0).tolist(), strict=True))

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
@@ -75,34 +74,6 @@ class OnOneDevice(TorchFunctionMode):
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
-
-
-_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, torch.dropout)
-_NOISES = (
-    *(torch.rand, torch.rand_like, torch.randn, torch.randn_like, torch.normal),
-    *(Tensor.uniform_, Tensor.normal_),
-)
-
-
-class Smoothed(OnOneDevice):
-    """Among a million ReLUs, rounding tips a few, and each moves the gradient by a step."""
-
-    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func in (F.relu, torch.relu, Tensor.relu) and not kwargs.get("inplace"):
-            return F.silu(args[0])
-        return func(*args, **kwargs)
-
-
-class WithoutChance(Smoothed):
-    """Noise would differ with the shape, so the probe takes a constant for it."""
-
-    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func in _DROPOUTS:
-            return args[0]
-        result = super().call(func, args, kwargs)
-        if func in _NOISES or func in (torch.bernoulli, Tensor.bernoulli, Tensor.bernoulli_):
-            result.detach().fill_(0.5 if func in _NOISES else 1)
-        return result
 
 
 def _in_place_of(kind: type) -> type:

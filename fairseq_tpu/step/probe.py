@@ -1,17 +1,19 @@
-"""Before anything compiles, check on the host that our model on our batch is the stock one."""
+"""Check on the host that our model, on a few examples in one kind of layout, is the stock one."""
 
+import contextlib
 import copy
-import logging
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fairseq_tpu.batching.deal import Batch
-from fairseq_tpu.batching.shapes import Shape
+from fairseq_tpu.batching.layout import Kind
+from fairseq_tpu.batching.shapes import Shape, sizes_of
+from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.criterions.objective import Objective
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.family import make_static
@@ -20,178 +22,266 @@ from fairseq_tpu.feeding.survey import Survey
 from fairseq_tpu.modules import dropout
 from fairseq_tpu.modules.foreign import is_foreign
 from fairseq_tpu.modules.static_model import Allows, Settings
-from fairseq_tpu.step.gpu_habits import Smoothed, WithoutChance
+from fairseq_tpu.step import differences
+from fairseq_tpu.step.blame import Outputs
+from fairseq_tpu.step.differences import Result
 from fairseq_tpu.step.python_state import Snapshot
+from fairseq_tpu.step.stand_ins import SPANS, Dropout, Smoothed, WithoutChance
+from fairseq_tpu.tasks.source import Sample
 
-logger = logging.getLogger(__name__)
+_MANY_ROWS, _MANY_ROWS_SLOTS = 12, 2048
+_LEAST_TOLERANCE, _OVER_ROUNDING = 1e-4, 30
+"""A user's code may differ by so many times what it does without any padding."""
 
-_TOLERANCE = 1e-4
-_TENSOR_TOLERANCE, _TESTED_TENSOR_TOLERANCE = 3e-3, 5e-2
-"""Of one gradient or buffer. Trained weights amplify rounding, so code that we test gets slack."""
-_ROUNDING_PER_TOKEN = 1e-5
-"""A loss near 0 is a difference of logits, and is rounded as coarsely as they are."""
+Hooks = Callable[[int, Callable[[], None]], Any]
+"""Calls the function amid the model's and the task's hooks of that update."""
+Score = Callable[[], tuple[float, float, list[dict[str, Any]]]]
 
 
 @dataclass
-class _Result:
-    loss: float
-    sample_size: float
-    logged: dict[str, Any]
-    tensors: dict[str, Tensor]
-    """Gradients and state, by what to call them."""
+class Finding:
+    difference: str | None = None
+    """In the loss, the sample size, a gradient or a buffer."""
+    figures: list[str] = field(default_factory=list)
+    """The logged figures that differ."""
 
 
-def _small_batch(survey: Survey, packed: bool, filler: bool, attempt: int) -> tuple[Batch, Shape]:
-    """A few short examples of different lengths, in a shape with room to spare."""
-    lengths = survey.lengths[survey.examples[:100_000]]  # Sorting all would take seconds.
-    _, firsts = np.unique(lengths.max(axis=1), return_index=True)
-    chosen = np.unique(firsts[np.minimum(attempt + np.array([0, 3, 8]), len(firsts) - 1)])
-    if len(chosen) == 1:
-        chosen = np.arange(min(2, len(lengths)))
-    rows = np.zeros(len(chosen), np.int64) if packed else None
-    needed = lengths[chosen].sum(axis=0) if packed else lengths[chosen].max(axis=0)
-    room = needed + np.maximum(5, needed // 8)
-    room[1:] += room[1:] == room[0]  # So that a tensor's size shows which field it runs over.
-    ceilings = survey.source.ceilings(survey.max_positions)
-    if ceilings and not packed:
-        room = np.maximum(np.minimum(room, ceilings), needed)
-    shape = Shape(filler + (1 if packed else len(chosen)), tuple(room.tolist()))
-    return Batch(survey.examples[chosen], rows), shape
+@dataclass(frozen=True)
+class _Part:
+    """A batch of ours."""
 
-
-def _difference(stock: _Result, ours: _Result, tokens: int, tolerance: float) -> str | None:
-    rounding = _ROUNDING_PER_TOKEN * tokens
-    for name, slack in (("loss", rounding), ("sample_size", 0)):
-        expected, found = getattr(stock, name), getattr(ours, name)
-        if not np.isclose(found, expected, _TOLERANCE, slack, equal_nan=True):
-            return f"the {name.replace('_', ' ')} is {found:.7g} where fairseq has {expected:.7g}"
-    norms = {name: float(tensor.norm()) for name, tensor in stock.tensors.items()}
-    # Some gradients are nothing but rounding, such as that of a key's bias.
-    floor = max(rounding, _TOLERANCE * float(np.median([0, *filter(np.isfinite, norms.values())])))
-    nothing = torch.zeros(())
-    for name in {**stock.tensors, **ours.tensors}:
-        gap = float((stock.tensors.get(name, nothing) - ours.tensors.get(name, nothing)).norm())
-        allowed = floor + tolerance * norms.get(name, 0)
-        if not gap <= allowed and np.isfinite(allowed):
-            return f"{name}, of norm {norms.get(name, 0):.4g}, is off by {gap:.4g}"
-    return None
-
-
-def _differs(stock: Any, ours: Any) -> bool:
-    try:
-        torch.testing.assert_close(
-            *(torch.as_tensor(x).double() for x in (ours, stock)),
-            rtol=1e-3,
-            atol=1e-4,
-            equal_nan=True,
-        )
-    except AssertionError:
-        return True
-    except (TypeError, ValueError, RuntimeError):  # It is no number, and was not computed.
-        return False
-    return False
+    batch: Batch
+    shape: Shape
+    sample: Sample
 
 
 class Probe:
     def __init__(
-        self, model: Any, objective: Objective, survey: Survey, settings: Settings, training: bool
+        self,
+        task: Any,
+        model: Any,
+        objective: Objective,
+        survey: Survey,
+        settings: Settings,
+        hooks: Hooks | None,
     ) -> None:
-        self._model, self._objective, self._training = model, objective, training
-        self._survey, self._source = survey, survey.source.for_probe()
-        self._settings = replace(settings, dtype=torch.float32, sparse_tables=False)
-        self._reported: set[str] = set()
-
-    def run(self, updates: int) -> None:
-        """Raises if the two differ. No tensor or attribute of the model is left changed."""
-        model, criterion = self._model, self._objective.criterion
-        with Snapshot([model, criterion]), torch.random.fork_rng(devices=[]):
-            dropout.switch_off(model)
-            model.train(self._training)
-            criterion.train(self._training)
-            difference = self._attempt(0, updates)
-            # Rounding may tip a close choice, such as a quantiser's, and will not do so thrice.
-            for attempt in (1, 2):
-                if difference and self._is_tested:
-                    difference = self._attempt(attempt, updates)
-        if difference is None:
-            return
-        how = f"On {len(self._batch.examples)} examples in the shape {self._shape}, {difference}"
-        if self._settings.packed:
-            names = ", ".join(self._static.against(Allows.PACKING)) or "the criterion"
-            raise UnsupportedError(
-                f"--pack cannot keep examples apart in {names}. {how}; drop --pack"
-            )
-        raise UnsupportedError(
-            f"padding changes its result, or it keeps a tensor that is no buffer. {how}"
+        """Without `hooks`, it validates."""
+        self._task, self._model, self._objective, self._hooks = task, model, objective, hooks
+        self._training = hooks is not None
+        self.take_examples_from(survey)
+        self._span, self._has_drawn = SPANS[0], False
+        self.saw_state = False
+        """Whether a forward pass has changed a tensor, of which each replica then has its own."""
+        self._settings = replace(
+            settings,
+            dtype=torch.float32,
+            sparse_tables=False,
+            around=settings.around & ~Allows.SHARED_DRAWS,
+            plain_dropout=True,
         )
+        self.rates: dropout.Rates = []
+        """Those that `--parity` has switched off, and that are checked all the same."""
 
-    def _attempt(self, number: int, updates: int) -> str | None:
-        packed, learned = self._settings.packed, self._settings.learned
-        filler = packed or not self._objective.logs
-        self._batch, shape = _small_batch(self._survey, packed, filler, number)
-        self._sample = self._source.collate(self._batch, shape, (number,))
-        widths = self._source.widths(self._sample)
-        self._shape = Shape(shape.rows, tuple(map(max, shape.lengths, widths)))
-        settings = replace(self._settings, longest=max(self._shape.lengths))
-        self._static = make_static(self._model, settings)
-        parts = (self._objective, self._objective.criterion, self._source)
-        self._is_tested = not (self._static.has_own_code or any(is_foreign(type(x)) for x in parts))
-        stock = self._rounds(self._stock, updates)
-        difference = self._compare(stock, updates)
-        if difference and learned and "time_major" not in learned:
-            learned.clear()
-            learned["time_major"] = True  # A batch norm's rows may be flattened either way.
-            difference = self._compare(stock, updates) and difference
-        return difference
+    def take_examples_from(self, survey: Survey) -> None:
+        """A task may resample its data set in place, so a survey holds for one epoch."""
+        self._survey, self._source = survey, survey.source.for_probe()
+        examples = survey.examples[:100_000]  # Sorting all would take seconds.
+        sizes = sizes_of(survey.lengths[examples])
+        order = np.argsort(sizes, kind="stable")
+        self._by_size = examples[order], sizes[order]
 
-    def _compare(self, stock: list[_Result], updates: int) -> str | None:
-        for expected, found in zip(stock, self._rounds(self._ours, updates), strict=True):
-            tokens = int(self._sample.get("ntokens", expected.sample_size))
-            tolerance = _TESTED_TENSOR_TOLERANCE if self._is_tested else _TENSOR_TOLERANCE
-            if difference := _difference(expected, found, tokens, tolerance):
-                return difference
-            for key in found.logged.keys() & expected.logged.keys() - self._reported:
-                if _differs(expected.logged[key], found.logged[key]):
-                    self._reported.add(key)
-                    logger.warning(
-                        "the criterion's logged %r depends on padding, so it is not a GPU's; the "
-                        "loss and the gradients are",
-                        key,
+    def check(self, kind: Kind, updates: int | None, regrouped: bool = True) -> Finding:
+        """As at that update, or else as things stand. No tensor or attribute is left changed.
+
+        Batches of our own may be packed without being `regrouped`.
+        """
+        with self._aside(updates):
+            self._in_parts = kind.regroups and regrouped
+            finding = self._attempt(kind, self._few_examples(0), 0)
+            # Rounding may tip a close choice, such as a quantiser's, and will not do so thrice.
+            for number in (1, 2):
+                if finding.difference and self._is_tested:
+                    finding = self._attempt(kind, self._few_examples(number), number)
+            further = [(self._few_examples(0), span) for span in SPANS[1:] if self._has_drawn]
+            # A term may need more examples, such as two of one class.
+            if not self._is_tested and len(many := self._many_examples()):
+                further.append((many, SPANS[0]))
+            for examples, span in further:
+                if not finding.difference:
+                    self._span = span
+                    more = self._attempt(kind, examples, 3)
+                    finding = Finding(
+                        more.difference, [*dict.fromkeys(finding.figures + more.figures)]
                     )
+        return finding
+
+    def line_that_counts_padding(self, updates: int | None) -> str | None:
+        """The first of the user's whose result has no padding left, and still depends on it."""
+        with self._aside(updates):
+            self._in_parts = False
+            self._prepare(Kind.EXACT_ROWS, self._few_examples(0), 0)
+            for span in SPANS:
+                self._span, exact, padded = span, Outputs(), Outputs()
+                for kind, outputs in ((Kind.EXACT, exact), (Kind.EXACT_ROWS, padded)):
+                    self._rounds(outputs.around(functools.partial(self._ours, self._parts(kind))))
+                if (line := exact.first_line_unlike(padded)) or not self._has_drawn:
+                    return line
         return None
 
-    def _rounds(self, score: Callable[[], tuple[Any, ...]], updates: int) -> list[_Result]:
+    @contextlib.contextmanager
+    def _aside(self, updates: int | None) -> Iterator[None]:
+        model, criterion, self._updates = self._model, self._objective.criterion, updates
+        self._span, self._has_drawn = SPANS[0], False
+        with Snapshot([model, criterion, self._task]), torch.random.fork_rng(devices=[]):
+            dropout.set_rates(self.rates)
+            model.train(self._training)
+            criterion.train(self._training)
+            yield
+
+    def _few_examples(self, number: int) -> np.ndarray:
+        """Short ones, of different lengths."""
+        examples, sizes = self._by_size
+        _, firsts = np.unique(sizes, return_index=True)
+        chosen = np.unique(firsts[np.minimum(number + np.array([0, 3, 8]), len(firsts) - 1)])
+        return np.sort(examples[:2] if len(chosen) == 1 else examples[chosen])
+
+    def _many_examples(self) -> np.ndarray:
+        """Of the shorter half, unless that would take long."""
+        examples, sizes = self._by_size
+        half = len(examples) // 2
+        rows = min(_MANY_ROWS, _MANY_ROWS_SLOTS // max(1, sizes[half]), half + 1)
+        return examples[np.linspace(0, half, rows * (rows > 3)).astype(int)]
+
+    def _roomy_shape(self, batch: Batch, filler: bool) -> Shape:
+        lengths = self._survey.lengths[batch.examples]
+        needed = lengths.max(axis=0) if batch.rows is None else lengths.sum(axis=0)
+        room = needed + np.maximum(5, needed // 8)
+        room[1:] += room[1:] == room[0]  # So that a tensor's size shows which field it runs over.
+        ceilings = self._source.ceilings(self._survey.max_positions)
+        if ceilings and batch.rows is None:
+            room = np.maximum(np.minimum(room, ceilings), needed)
+        return Shape(filler + (len(batch) if batch.rows is None else 1), tuple(room.tolist()))
+
+    def _part(self, kind: Kind, examples: np.ndarray) -> _Part:
+        batch = Batch(examples, np.zeros_like(examples) if kind is Kind.PACKED else None)
+        shape = self._roomy_shape(batch, filler=kind <= Kind.FILLED)
+        sample = self._sample
+        if kind.regroups:
+            sample = self._source.collate(batch, shape, (self._number,))
+        widths = self._source.widths(sample)
+        lengths = widths if kind is Kind.EXACT else tuple(map(max, shape.lengths, widths))
+        return _Part(batch, Shape(shape.rows, lengths), sample)
+
+    def _parts(self, kind: Kind) -> list[_Part]:
+        """Apart, each example loses some of its company, which shows whether that counts."""
+        examples = self._examples
+        apart = np.arange(len(examples)) % 3 == 1
+        shares = [examples[~apart], examples[apart]] if self._in_parts else [examples]
+        return [self._part(kind, share) for share in shares if len(share)]
+
+    def _prepare(self, kind: Kind, examples: np.ndarray, number: int) -> list[_Part]:
+        self._examples, self._number, whole = examples, number, Batch(examples, None)
+        self._sample = self._source.collate(whole, self._roomy_shape(whole, True), (number,))
+        parts = self._parts(kind)
+        longest = max(max(part.shape.lengths) for part in parts)
+        settings = replace(self._settings, longest=longest, packed=kind is Kind.PACKED)
+        self._static = make_static(self._model, settings)
+        ours = (self._objective, self._objective.criterion, self._source)
+        self._is_tested = not (self._static.has_own_code or any(is_foreign(type(x)) for x in ours))
+        return parts
+
+    def _attempt(self, kind: Kind, examples: np.ndarray, number: int) -> Finding:
+        parts, learned = self._prepare(kind, examples, number), self._settings.learned
+        stock = self._rounds(self._stock)
+        self.saw_state |= stock[0].has_state
+        if self._in_parts and stock[0].has_state:
+            return Finding("its forward pass keeps state for each replica")
+        self._objective.note_stock_log(stock[0].sample_size, stock[0].logs[0], len(examples))
+        finding = self._compare(kind, stock, parts)
+        if finding.difference and learned and "time_major" not in learned:
+            before = dict(learned)
+            learned.clear()
+            learned["time_major"] = True  # A batch norm's rows may be flattened either way.
+            if not (turned := self._compare(kind, stock, parts)).difference:
+                return turned
+            learned.clear()
+            learned.update(before)
+        if finding.difference:
+            shapes = " and ".join(str(part.shape) for part in parts)
+            finding.difference = (
+                f"On {len(examples)} examples in the shape {shapes}, {finding.difference}"
+            )
+        return finding
+
+    def _compare(self, kind: Kind, stock: list[Result], parts: list[_Part]) -> Finding:
+        tokens = int(self._sample.get("ntokens", stock[0].sample_size))
+        pairs = list(zip(stock, self._rounds(functools.partial(self._ours, parts)), strict=True))
+
+        def difference(tolerance: float) -> str | None:
+            found = (differences.difference(*pair, tokens, tolerance) for pair in pairs)
+            return next(filter(None, found), None)
+
+        tested = self._is_tested
+        tolerance = differences.TESTED_TENSOR_TOLERANCE if tested else differences.TENSOR_TOLERANCE
+        finding = Finding(difference(tolerance))
+        # A light term may hide within that tolerance, unless this model's rounding needs it all.
+        judged = not tested and kind is not Kind.EXACT and self._source.width_multiple()
+        if judged and not finding.difference and difference(_LEAST_TOLERANCE):
+            exact = self._rounds(
+                functools.partial(self._ours, [self._part(Kind.EXACT, self._examples)])
+            )
+            rounding = max(
+                differences.largest_gap(*x, tokens) for x in zip(stock, exact, strict=True)
+            )
+            finding.difference = difference(_LEAST_TOLERANCE + _OVER_ROUNDING * rounding)
+        if not finding.difference and (self._in_parts or not tested):
+            criterion = None if tested else self._objective.criterion
+            finding.figures = differences.other_figures(*pairs[0], self._task, criterion)
+        return finding
+
+    def _run_hooks(self) -> None:
+        """Leaves things as the criterion would find them."""
+        if self._updates is None:
+            return
+        if self._hooks is None:
+            self._model.set_num_updates(self._updates)
+            return
+        roots, within = [*self._static.roots(), self._task], []
+        # A hook that cannot run is refused later, in words of its own.
+        with contextlib.suppress(UnsupportedError):
+            self._hooks(self._updates, lambda: within.append(Snapshot(roots)))
+        for snapshot in within:
+            snapshot.restore()
+
+    def _rounds(self, score: Score) -> list[Result]:
         """Twice for a user's code, so that what it carries from one batch to the next shows."""
-        static, own = self._static, self._static.has_own_code
+        static, has_own_code = self._static, self._static.has_own_code
         self._originals = [*static.trained(), *static.fixed()]
         self._values = [  # A batch norm changes its buffers in place.
-            x.detach().clone() if own or not isinstance(x, torch.nn.Parameter) else x.detach()
+            x.detach()
+            if isinstance(x, torch.nn.Parameter) and not has_own_code
+            else x.detach().clone()
             for x in self._originals
         ]
-        with (
-            Snapshot(static.roots()),
-            Smoothed() if self._is_tested else WithoutChance(),
-            torch.set_grad_enabled(self._training),
-        ):
-            with static.given(self._originals, self._values, {}):
-                self._model.set_num_updates(updates)
-            dropout.switch_off(self._model)  # Again: that may have set a rate.
-            static.updates = updates
-            return [self._round(score) for _ in range(1 + own)]
+        with Snapshot([*static.roots(), self._task]), torch.set_grad_enabled(self._training):
+            with Smoothed(), static.given(self._originals, self._values, {}):
+                self._run_hooks()
+            dropout.switch_off(self._model, layer_drop_only=True)
+            static.updates = self._updates or 0
+            return [self._round(score) for _ in range(1 + has_own_code)]
 
-    def _round(self, score: Callable[[], tuple[Any, ...]]) -> _Result:
+    def _round(self, score: Score) -> Result:
         static, originals, trained = self._static, self._originals, len(self._static.trained())
         values = self._values = [
             value.detach().requires_grad_(self._training and n < trained and original.requires_grad)
             for n, (value, original) in enumerate(zip(self._values, originals, strict=True))
         ]
         with static.given(originals, values, {}) as standing_in:
-            torch.manual_seed(0)
             before = Snapshot(static.roots())
             unchanged = [value.clone() for value in values[trained:] if static.has_own_code]
-            loss, size, logged = score()
+            loss, size, logs = score()
             changed = standing_in.changed()
-            if score == self._ours:
+            if score != self._stock:
                 before.forget_tensors()
             else:  # Not every kernel marks what it changes, and a trace would miss that.
                 pairs = enumerate(zip(values[trained:], unchanged, strict=False), trained)
@@ -209,29 +299,48 @@ class Probe:
             state = zip(names[trained:], values[trained:], strict=True)
             tensors |= {f"the value of {name}": value.clone() for name, value in state}
         found = {name: x.to_dense().float() for name, x in tensors.items() if x is not None}
-        return _Result(float(loss), float(size), logged, found)
+        return Result(float(loss), float(size), logs, found, has_state=bool(changed))
 
-    def _stock(self) -> tuple[Any, ...]:
-        with self._source.for_stock_model(self._sample) as plain:
+    @contextlib.contextmanager
+    def _scoring(self) -> Iterator[Callable[[Tensor], float]]:
+        """For one batch. Gives the function that differentiates its loss."""
+        stand_in = Dropout(tells_passes_apart=not self._is_tested)
+
+        def differentiate(loss: Tensor) -> float:
+            stand_in.recomputing = True
+            if loss.requires_grad:
+                loss.backward()  # fairseq's checkpointing refuses autograd.grad.
+            return loss.item()
+
+        torch.manual_seed(0)
+        noise = WithoutChance(self._span)
+        with stand_in.standing_in(), Smoothed() if self._is_tested else noise:
+            yield differentiate
+        self._has_drawn |= bool(noise.draws)
+
+    def _stock(self) -> tuple[float, float, list[dict[str, Any]]]:
+        with self._scoring() as differentiate, self._source.for_stock_model(self._sample) as plain:
             loss, size, logged = self._objective.criterion(self._model, copy.deepcopy(plain))
-        return _differentiated(loss), size, logged
+            return differentiate(loss), size, [logged]
 
-    def _ours(self) -> tuple[Any, ...]:
-        static, loss, size = self._static, 0.0, 0.0
+    def _ours(self, parts: list[_Part]) -> tuple[float, float, list[dict[str, Any]]]:
+        static, objective, loss, size = self._static, self._objective, 0.0, 0.0
+        logs: list[dict[str, Any]] = []
         knobs = {
             name: torch.tensor([float(knob(static.updates))]) for name, knob in static.knobs.items()
         }
         knobs["gates"] = torch.ones(len(static.gates))
-        for arrays in with_counts(self._source, self._sample, self._batch, self._shape):
-            inputs = {name: torch.from_numpy(values) for name, values in arrays.items()}
-            static.inputs = unpack_counts(inputs) | knobs
-            scores = self._objective(static, static.inputs)
-            loss += _differentiated(scores["loss"])
-            size += float(scores["sample_size"])
-        return loss, size, scores.get("logged", {})
-
-
-def _differentiated(loss: Tensor) -> float:
-    if loss.requires_grad:
-        loss.backward()  # fairseq's checkpointing refuses autograd.grad.
-    return loss.item()
+        for part in parts:
+            for arrays in with_counts(self._source, part.sample, part.batch, part.shape):
+                inputs = {name: torch.from_numpy(values) for name, values in arrays.items()}
+                static.inputs = unpack_counts(inputs) | knobs
+                with self._scoring() as differentiate:
+                    scores: dict[str, Any] = static.inputs | objective(static, static.inputs)
+                    loss += differentiate(scores["loss"])
+                size += float(scores["sample_size"])
+                if objective.logs:
+                    logs.append(scores["logged"])
+                else:
+                    sums = {name: scores[name].item() for name in objective.statistics}
+                    logs += objective.logging_outputs(sums, 1)
+        return loss, size, logs

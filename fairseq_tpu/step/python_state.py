@@ -1,6 +1,7 @@
 """The Python values that a trace reads, which a replay would freeze, and those that it writes."""
 
 import contextlib
+import math
 import operator
 import random
 import sys
@@ -17,6 +18,7 @@ from fairseq_tpu.modules.foreign import MODULE_INTERNALS, containers, entries, i
 _PLAIN = (bool, int, float, str, bytes, np.generic, type(None))
 _MISSING = object()
 _MOST_COMPARED = 4096
+_MOST_WEIGHTS = 64
 
 
 def _same(old: Any, new: Any) -> bool:
@@ -108,6 +110,15 @@ def _content(value: Any) -> Any:
     return frozenset(value) if isinstance(value, set) else tuple(value)
 
 
+def magnitudes(value: Any) -> list[float]:
+    """Of the numbers in it that could weigh a term. Of a large array, how many are not zero."""
+    if isinstance(value, Tensor | np.ndarray):
+        is_small = math.prod(value.shape) <= _MOST_WEIGHTS
+        value = value.reshape(-1).tolist() if is_small else int((value != 0).sum())
+    numbers = value[:_MOST_WEIGHTS] if isinstance(value, list | tuple) else [value]
+    return [abs(float(x)) for x in numbers if isinstance(x, int | float | np.floating | np.integer)]
+
+
 class Reads:
     """The names that the running code mentions. It can have read no attribute by another."""
 
@@ -159,6 +170,12 @@ class Guards:
             keys = held if held is owner else (names & held.keys()) - MODULE_INTERNALS
             self._watch(owner, held, keys, on_devices)
         self._values, self._sizes = self._read(), list(map(len, self._sized))
+        self.magnitudes: dict[tuple[str, int], float] = {}
+        """By the label and the place within its value; the greatest, where several have one."""
+        for label, value in zip(self._labels, self._values, strict=True):
+            if not isinstance(value, Tensor) or (value.is_cpu and id(value) not in on_devices):
+                for place, x in enumerate(magnitudes(value)):
+                    self.magnitudes[label, place] = max(x, self.magnitudes.get((label, place), 0))
 
     def _watch(self, owner: Any, held: Any, keys: Iterable[Any], on_devices: set[int]) -> None:
         for key in keys:

@@ -1,4 +1,4 @@
-"""An update. If it is one batch on each device, it is one graph for each shape.
+"""An update. If it is always one batch on each device, it is one graph for each shape.
 
 Otherwise one graph per shape adds up gradients, which stay on their replica in fp32, and one more
 sums and applies them. So `--update-freq` needs no graph for any mix of shapes, and the replicas
@@ -22,6 +22,7 @@ from fairseq_tpu.optim.rules import Rule
 from fairseq_tpu.step.forward import KNOB, Forward, Logged
 from fairseq_tpu.step.logged import Template
 from fairseq_tpu.step.optimizer import ACTIVE, RATES, OptimizerStep
+from fairseq_tpu.step.rechecking import LayoutChanged, Recheck
 from fairseq_tpu.xla import chance
 from fairseq_tpu.xla.program import Traced
 
@@ -81,8 +82,15 @@ class Updater:
         self._whole = forward.policy.program(WHOLE_UPDATE, self._trace_update, devices)
         self._gradient = forward.policy.program(GRADIENT, self._trace_gradient, devices)
         self._step = forward.policy.program("the optimizer", self._trace_step, devices)
+        self._recheck: Recheck | None = None
+        self._lay_out_again: Callable[[Group], Group] = lambda group: group
         self._carries = not any(weight._backward_hooks for weight in weights.host_trained)
         """Whether the loss may add the gradient so far to its own, which saves memory."""
+
+    def watch(self, recheck: Recheck, lay_out_again: Callable[[Group], Group]) -> None:
+        """`lay_out_again` gives a step in the present layout."""
+        self._recheck, self._lay_out_again = recheck, lay_out_again
+        self._whole.on_change = self._gradient.on_change = recheck.after_trace
 
     @functools.cached_property
     def sums(self) -> list[Tensor]:
@@ -92,7 +100,7 @@ class Updater:
         return [
             devices.zeros(shape, split) if split is not None else devices.zeros_on_each(shape)
             for shape, split in zip(weights.stacks.shapes, weights.splits, strict=True)
-        ] + [devices.zeros_on_each((forward.replicas, len(forward.columns)))]
+        ] + [devices.zeros_on_each((forward.lanes, len(forward.columns)))]
 
     def update(
         self, groups: Sequence[Group], rehearsal: bool = False, around: Around | None = None
@@ -103,14 +111,17 @@ class Updater:
         active = np.full(self.weights.stacks.count, self._zero_for_missing)
         turns: list[tuple[Turn, list[Tensor], Logged | None]] = []
         additions: list[dict[str, Any]] = []
-        at_once = self._one_graph and sum(len(group.turns) for group in groups) == 1
         told: list[Tensor] = []
 
-        def work(step: int, group: Group) -> None:
-            knobs, dropped = self._knobs(generator)
-            entropy = np.random.SeedSequence([self._seed % 2**63, number, step])
-            seed = int(entropy.generate_state(1, np.uint64)[0]) >> 2
-            for turn, replicas in zip(group.turns, group.samples, strict=True):
+        def run(
+            step: int, group: Group, knobs: Turn, dropped: Any, restore: Callable[[], None]
+        ) -> None:
+            at_once = self._one_graph and len(groups) == len(group.turns) == 1
+            for place, (turn, replicas) in enumerate(zip(group.turns, group.samples, strict=True)):
+                restore()
+                # fairseq's replicas all draw from one seed. Regrouped examples have no replica.
+                regrouped = place and group.kind is not None and group.kind.regroups
+                seed = self._seed_of(number, step, *[place] * bool(regrouped))
                 if at_once:
                     may_change = self.optimizer.inputs((active | ~dropped) & (not rehearsal))
                     outputs, logged = self._run_whole(turn | knobs | may_change, seed, rehearsal)
@@ -122,10 +133,22 @@ class Updater:
                 # Like fairseq, leave a weight alone if it got no gradient.
                 active[self._gradient.note.reached & ~dropped] = True
 
+        def work(step: int, group: Group) -> None:
+            if self._recheck is not None:
+                self._recheck.before_step()
+            shared, begun = (*self._knobs(generator), self.forward.restorer(True)), len(turns)
+            try:
+                run(step, self._lay_out_again(group), *shared)
+            except LayoutChanged:
+                if len(turns) > begun:
+                    raise
+                run(step, self._lay_out_again(group), *shared)
+
         for step, group in enumerate(groups):
             own = functools.partial(work, step, group)
-            additions += [around(own) if around else own() or {}] * len(group.turns)
-        if not at_once:
+            added = around(own) if around else own() or {}
+            additions += [added] * (len(turns) - len(additions))
+        if not told:
             inputs = self.optimizer.inputs(active & (not rehearsal))
             told = self.optimizer.take(self._step(self.sums, inputs, self.optimizer.tensors()))
         tally, norm, rate = told
@@ -140,12 +163,17 @@ class Updater:
             self.optimizer.finish_update()
         return report
 
+    def _seed_of(self, *numbers: int) -> int:
+        entropy = np.random.SeedSequence([self._seed % 2**63, *numbers])
+        return int(entropy.generate_state(1, np.uint64)[0]) >> 2
+
     def _knobs(self, generator: torch.Generator | None) -> tuple[Turn, Any]:
         """A step's knobs, and which weights are in layers that every replica drops."""
         if generator is None:
             return self.forward.knobs(), np.False_
         gates = draw_gates(self.forward.static.gates, generator, self.forward.replicas)
-        return self.forward.knobs(gates=gates), self._gated[~gates.any(axis=0)].any(axis=0)
+        of_lanes = np.resize(gates, (self.forward.lanes, gates.shape[1]))
+        return self.forward.knobs(gates=of_lanes), self._gated[~gates.any(axis=0)].any(axis=0)
 
     def _run_whole(
         self, inputs: Turn, seed: int, rehearsal: bool

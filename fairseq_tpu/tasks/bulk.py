@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from fairseq.data import LanguagePairDataset
 
-from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.ragged import Ragged, spread
 from fairseq_tpu.batching.shapes import Shape
+from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.tasks.mapped import is_plain, reader_of
 from fairseq_tpu.tasks.source import Arrays, Stacked
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.shapes import Census, Shape, parse_shapes
+from fairseq_tpu.batching.steps import Batch
 
 Sample = dict[str, Any]
 """A batch as fairseq collates it, which is what a GPU trains on."""
@@ -33,15 +33,14 @@ class Source:
     fields = 1
     """How many lengths an example has."""
     alike = False
-    """Whether a batch should hold examples of similar length."""
+    """Whether an example is cropped, normalised or noised by its batch. Then fairseq's batches
+    stay whole, and our own hold examples of similar length."""
     shuffled = True
     packable = False
     probed = True
     """Whether to compare the padded model with the stock one at the start."""
     whole_samples = False
     """Set for a criterion that runs as it is written, and may read any entry of the stock batch."""
-    shortest = 0
-    """With `whole_samples`, an example that fits every shape."""
     length_flags = "--max-source-positions and --max-target-positions"
     """What limits an example's length."""
 
@@ -96,6 +95,14 @@ class Source:
     def widths(self, sample: Sample) -> tuple[int, ...]:
         """Per field, how wide the stock batch is, or 0 for no wider than its longest example."""
         return (0,) * self.fields
+
+    def width_multiple(self) -> int | None:
+        """If a stock batch is as wide as its longest example, rounded up: to what multiple."""
+        return None
+
+    def packs_whole_samples(self) -> bool:
+        """Whether a packed batch has all that the model and the criterion may read."""
+        return self.packable
 
     def pad(self, sample: Sample | None, batch: Batch, shape: Shape) -> list[Arrays]:
         """The batch in its shape, or filler for None. Rarely, a batch needs several turns."""

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 from fairseq.data import LanguagePairDataset, MonolingualDataset, RoundRobinZipDatasets, data_utils
-from fairseq.tasks import FairseqTask
 
-from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.padding import Packer, pad_to
 from fairseq_tpu.batching.shapes import Shape, round_up
+from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.tasks.bulk import SIDES, BulkReader, examples_of, pair_reader, stack
 from fairseq_tpu.tasks.extras import Extra, flattened
@@ -107,11 +106,22 @@ class TokenSource(Source):
 
     def ceilings(self, max_positions: Any) -> tuple[int, ...] | None:
         """fairseq pads to `--required-seq-len-multiple` even beyond the model's positions."""
-        ceilings, data = super().ceilings(max_positions), self.dataset
+        ceilings, multiple = super().ceilings(max_positions), self._pad_to_multiple()
+        return ceilings and tuple(round_up(ceiling, multiple) for ceiling in ceilings)
+
+    def _pad_to_multiple(self) -> int:
+        data = self.dataset
         while not hasattr(data, "pad_to_multiple") and hasattr(data, "dataset"):
             data = data.dataset
-        multiple = getattr(data, "pad_to_multiple", 1)
-        return ceilings and tuple(round_up(ceiling, multiple) for ceiling in ceilings)
+        return getattr(data, "pad_to_multiple", 1)
+
+    def width_multiple(self) -> int | None:
+        return self._pad_to_multiple()
+
+    def packs_whole_samples(self) -> bool:
+        """A criterion may fall back on a default for an entry that packing has dropped."""
+        by_row = {name for name, extra in self._extras.items() if extra.empty.ndim}
+        return self.packable and by_row <= {"sample.id"}
 
     def items(self, batch: Batch) -> list[dict[str, Any]]:
         return [self.dataset[index] for index in batch.examples.tolist()]
@@ -122,11 +132,15 @@ class TokenSource(Source):
     def join(self, items: list[dict[str, Any]], batch: Batch) -> Sample:
         if batch.rows is None:
             return self.dataset.collater(items)
-        # Collaters sort by length, and ids repeat where examples are resampled.
-        sample = self.dataset.collater([{**item, "id": n} for n, item in enumerate(items)])
-        sample["packing_order"] = np.argsort(sample["id"].numpy())
-        sample["id"] = sample["id"].new_tensor(batch.examples[sample["id"].numpy()])
-        return sample
+        # Collaters sort by length, and the ids show how. They repeat where examples are resampled.
+        ids = np.array([int(item.get("id", 0)) for item in items])
+        names = ids if len(np.unique(ids)) == len(ids) else np.arange(len(ids))
+        sample = self.dataset.collater(
+            [{**x, "id": n} for n, x in zip(names.tolist(), items, strict=True)]
+        )
+        order = np.argsort(sample["id"].numpy())[np.argsort(np.argsort(names))]
+        sample["id"][order] = sample["id"].new_tensor(ids)
+        return {**sample, "packing_order": order}
 
     def widths(self, sample: Sample) -> tuple[int, ...]:
         return tuple(_tensors(sample)[names[0]].size(1) for names in self._aligned)
@@ -214,8 +228,6 @@ class TokenSource(Source):
 
 
 def token_source(task: Any, dataset: Any, model: Any, training: bool) -> Source:
-    if type(task).get_batch_iterator is not FairseqTask.get_batch_iterator:
-        raise UnsupportedError("it makes its batches in a get_batch_iterator of its own")
     if isinstance(dataset, RoundRobinZipDatasets):
         raise UnsupportedError("each of its batches is made of several")
     if getattr(dataset, "supports_prefetch", False):

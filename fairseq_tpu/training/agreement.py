@@ -4,11 +4,13 @@ import os
 import uuid
 import zlib
 from argparse import Namespace
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from omegaconf import OmegaConf
 
+from fairseq_tpu.batching.layout import Layout
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.options import GROUP, flag_name
 from fairseq_tpu.saving import storage
@@ -37,7 +39,6 @@ _OWN = (
     "distributed_rank",
     "device_id",
     "seed",
-    "num_batch_buckets",
 )
 
 
@@ -57,10 +58,12 @@ def _facts(trainer: Any) -> dict[str, str]:
         own = trainer.cfg[group]
         values = vars(own) if isinstance(own, Namespace) else OmegaConf.to_container(own)
         flags |= {
-            flag_name(name): str(value) for name, value in values.items() if _is_shared(name, value)
+            flag_name(name.removeprefix(f"{GROUP}_")): str(value)
+            for name, value in values.items()
+            if _is_shared(name, value)
         }
     valid = zlib.crc32(
-        b"".join(survey.lengths.tobytes() for survey in trainer.validation_surveys())
+        b"".join(survey.lengths.tobytes() for survey, _ in trainer.validation_splits())
     )
     return {
         "checkpoint": (
@@ -71,10 +74,7 @@ def _facts(trainer: Any) -> dict[str, str]:
         "--log-interval": str(trainer.cfg.common.log_interval),
         "data": (
             f"{len(iterator.survey.examples)} examples, checksum "
-            f"{iterator.data_fingerprint:08x}{valid:08x}"
-        ),
-        "shapes": (
-            f"{iterator.layout.replicas} replicas of {' '.join(map(str, iterator.layout.shapes))}"
+            f"{iterator.schedule.fingerprint:08x}{valid:08x}"
         ),
         "weights": f"checksum {weights:08x}",
     }
@@ -96,10 +96,8 @@ def _check_save_dir(hosts: Hosts, save_dir: str) -> None:
             )
 
 
-def confirm_same_job(hosts: Hosts, trainer: Any) -> None:
-    if hosts.count == 1:
-        return
-    first, *others = hosts.gather(_facts(trainer))
+def _confirm(hosts: Hosts, own_facts: dict[str, str]) -> None:
+    first, *others = hosts.gather(own_facts)
     for name, expected in first.items():
         for host, facts in enumerate(others, 1):
             if facts.get(name) != expected:
@@ -107,5 +105,16 @@ def confirm_same_job(hosts: Hosts, trainer: Any) -> None:
                     f"the hosts differ in their {name}: host 0 has {expected}, and host {host} has "
                     f"{facts.get(name)}; {_FIXES.get(name, _SAME_COMMAND)}"
                 )
+
+
+def confirm_same_job(hosts: Hosts, trainer: Any) -> None:
+    if hosts.count == 1:
+        return
+    _confirm(hosts, _facts(trainer))
     if not trainer.cfg.checkpoint.no_save:
         _check_save_dir(hosts, trainer.cfg.checkpoint.save_dir)
+
+
+def confirm_same_layouts(hosts: Hosts, layouts: Sequence[Layout]) -> None:
+    shapes = (f"{x.kind.name.lower()} {' '.join(map(str, x.shapes))}" for x in layouts)
+    _confirm(hosts, {"shapes": " and ".join(shapes)})

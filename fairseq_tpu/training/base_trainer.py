@@ -1,26 +1,35 @@
-"""What a run has with and without `--tpu`: our batches, and checkpoints in stock's format."""
+"""What a run has with and without `--tpu`: our loader, and checkpoints in stock's format."""
 
 import contextlib
 import copy
 import functools
 import logging
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from fairseq import checkpoint_utils, utils
+from fairseq.distributed import utils as distributed_utils
 from fairseq.logging import metrics
 from fairseq.trainer import Trainer
 
-from fairseq_tpu.batching.deal import Layout
+from fairseq_tpu.batching.deal import Dealing
+from fairseq_tpu.batching.layout import Layout
+from fairseq_tpu.batching.shapes import Census
+from fairseq_tpu.batching.steps import Steps
+from fairseq_tpu.errors import UsageError
 from fairseq_tpu.family import runs_as_written
 from fairseq_tpu.feeding.ahead import Ahead
 from fairseq_tpu.feeding.groups import Group, GroupMaker
-from fairseq_tpu.feeding.iterator import GroupIterator
+from fairseq_tpu.feeding.iterator import Feed, GroupIterator
 from fairseq_tpu.feeding.loader import Loader
+from fairseq_tpu.feeding.planner import Planner
+from fairseq_tpu.feeding.schedule import Schedule
+from fairseq_tpu.feeding.stock_batches import Batching, stock_steps
 from fairseq_tpu.feeding.survey import Survey, Surveyor
 from fairseq_tpu.feeding.workers import Workers
-from fairseq_tpu.job import count_replicas, options_of
+from fairseq_tpu.job import options_of
 from fairseq_tpu.modules import dropout
 from fairseq_tpu.optim.stock_state import adopt_mixed_precision
 from fairseq_tpu.options import GROUP
@@ -47,20 +56,22 @@ class BaseTrainer(Trainer):
         self.command = resuming.command_digest(self.cfg)
         self.options = options_of(self.cfg)
         task.plugin_options = self.options
-        if self.options.parity:
-            dropout.switch_off(model)
+        self.rates_switched_off = dropout.switch_off(model) if self.options.parity else []
         self._add_parts_of_subsets()
-        self.replicas = count_replicas(self.options, self.device_count())
+        self.replicas = self.options.emulate_replicas or self.device_count()
         task.replicas = self.replicas
         self.writer, self.stopper = Writer(self.process.lock), Stopper(self)
         self.surveyor = Surveyor(
             self.cfg, self.options, task, model, self.replicas, runs_as_written(criterion, model)
         )
         self.train_iterator: GroupIterator | None = None
-        self._training_layout: Layout | None = None
-        """A resumed epoch may keep an older one."""
-        self._ahead: Ahead[GroupIterator] | None = None
-        self._valid_iterator: GroupIterator | None = None
+        self._dealing: Dealing | None = None
+        """For batches of our own. A resumed epoch may keep an older one."""
+        self._censuses: list[Census] = []
+        self._ahead: Ahead[Schedule] | None = None
+        self._valid_feed: Feed | None = None
+        self._valid_steps: dict[str, tuple[Survey, Steps]] = {}
+        self._loaded_cfg: Any = None
         self.epoch_iterator: Any = None
         """`train_iterator`, or fairseq's own if we cannot make the batches."""
         self._gathered_optim_state = None  # fairseq sets it only at the first save.
@@ -103,6 +114,10 @@ class BaseTrainer(Trainer):
     def group_maker(self, training: bool) -> GroupMaker:
         raise NotImplementedError
 
+    def layout(self, training: bool) -> Layout | None:
+        """None leaves the batches as fairseq collates them."""
+        return None
+
     def open_loader(self, training: bool, make: Callable[[int], Group], steps: range) -> Loader:
         return Loader(make, steps, self.workers(devices=1).count, watcher=self.stopper)
 
@@ -119,7 +134,7 @@ class BaseTrainer(Trainer):
 
     def finish(self) -> None:
         self._hooks.close()
-        for iterator in (self.train_iterator, self._valid_iterator):
+        for iterator in (self.train_iterator, self._valid_feed):
             if iterator is not None:
                 iterator.close()
         try:
@@ -179,72 +194,134 @@ class BaseTrainer(Trainer):
         previous = self.train_iterator
         if previous is not None:
             previous.close()
-        iterator = self._foreseen(epoch)
-        self._ahead = None
-        if iterator is not None and previous is not None and iterator.survey is not previous.survey:
-            self.surveyor.adopt(iterator.survey)
+        schedule, self._ahead = self._foreseen(epoch), None
+        if schedule is not None and previous is not None and schedule.survey is not previous.survey:
+            self.surveyor.adopt(schedule.survey)
         else:
             survey = self.surveyor.survey(split, training=True, epoch=epoch)
-            if iterator is None or iterator.survey is not survey:
-                iterator = self._train_iterator(survey, epoch, self.group_maker(True))
+            if schedule is None or schedule.survey is not survey:
+                schedule = self._schedule(survey, epoch)
+        iterator = GroupIterator(schedule, self._train_feed, self._look_ahead)
         if previous is None:
-            self.surveyor.announce(iterator.survey, iterator.deal(self._shuffles(epoch)))
+            self._announce(schedule)
+        else:
+            iterator.stored_layout = previous.stored_layout
+        iterator.stock_cfg, self._loaded_cfg = self._loaded_cfg, None
         self.train_iterator = self.epoch_iterator = iterator
         return iterator
 
-    def _shuffles(self, epoch: int) -> bool:
-        return epoch > self.cfg.dataset.curriculum
+    def _training_censuses(self, survey: Survey, epoch: int) -> list[Census]:
+        self._censuses = self._censuses or self.surveyor.training_censuses(survey, epoch)
+        return self._censuses
 
-    def _train_iterator(self, survey: Survey, epoch: int, maker: GroupMaker) -> GroupIterator:
-        if self._training_layout is None:
-            self._training_layout = self.surveyor.training_layout(survey, epoch)
-        loader, seed = functools.partial(self.open_loader, True), self.cfg.common.seed
-        update_freq = self.cfg.optimization.update_freq[:epoch][-1]
-        return GroupIterator(
-            survey, self._training_layout, maker, loader, seed, epoch, update_freq, self._look_ahead
+    def training_planner(self, devices: int) -> Planner:
+        assert self.train_iterator is not None
+        schedule, survey = self.train_iterator.schedule, self.train_iterator.survey
+        epochs = {id(steps): (survey, steps) for steps in (schedule.steps, schedule.whole_epoch)}
+        return Planner(
+            list(epochs.values()),
+            Census.mean_of(self._training_censuses(survey, schedule.epoch)),
+            self.surveyor.limits(survey, training=True),
+            devices,
+            self.options.num_batch_buckets,
+            training=True,
+            update_freq=schedule.update_freq,
+            varies=not schedule.keeps_batches,
+            keeps_whole=self.options.rawloss_per_replica,
+            stored=self.train_iterator.stored_layout(),
+        )
+
+    def _schedule(self, survey: Survey, epoch: int) -> Schedule:
+        if self.surveyor.deals and self._dealing is None:
+            censuses = self._training_censuses(survey, epoch)
+            self._dealing = self.surveyor.dealing([survey], censuses, training=True)
+        return Schedule(self.surveyor, survey, epoch, self._dealing)
+
+    def _announce(self, schedule: Schedule) -> None:
+        def updates(steps: int) -> int:
+            whole = self.cfg.optimization.skip_remainder_batch
+            return (math.floor if whole else math.ceil)(steps / schedule.update_freq)
+
+        if not len(schedule.steps):
+            raise UsageError(
+                "--skip-remainder-batch or --grouped-shuffling leaves no step in an epoch, since "
+                f"the data has too few batches for {self.replicas} replicas; drop the flag"
+            )
+        if self.surveyor.deals:
+            logger.info(
+                "%d updates per epoch, where stock fairseq makes %d; schedules count updates",
+                *(updates(len(schedule.steps)), updates(schedule.count_stocks_steps())),
+            )
+            return
+        logger.info(
+            "%d updates per epoch, each with the examples that fairseq gives %d replicas",
+            *(updates(len(schedule.steps)), self.replicas),
+        )
+        if schedule.keeps_batches and self.cfg.dataset.curriculum:
+            logger.warning(
+                "as in fairseq 0.12.2, --curriculum keeps the order in every epoch; add "
+                "--update-epoch-batch-itr to shuffle the later ones"
+            )
+
+    def _feed(
+        self, training: bool, survey: Survey, steps: Steps, epoch: int, update_freq: int
+    ) -> Feed:
+        return Feed(
+            survey,
+            steps,
+            self.group_maker(training),
+            functools.partial(self.open_loader, training),
+            (self.cfg.common.seed, epoch),
+            functools.partial(self.layout, training),
+            update_freq,
+        )
+
+    def _train_feed(self, schedule: Schedule) -> Feed:
+        return self._feed(
+            True, schedule.survey, schedule.steps, schedule.epoch, schedule.update_freq
         )
 
     def _look_ahead(self) -> None:
-        now, limits, maker = self.train_iterator, self.cfg.optimization, self.group_maker(True)
+        now, limits = self.train_iterator, self.cfg.optimization
         assert now is not None
-        left = (len(now) - now.iterations_in_epoch) // limits.update_freq[: now.epoch][-1]
+        left = (len(now) - now.iterations_in_epoch) // now.schedule.update_freq
         if 0 < limits.max_epoch <= now.epoch or 0 < limits.max_update <= self._num_updates + left:
             return
 
-        def following() -> GroupIterator | None:
+        def following() -> Schedule | None:
             epoch = now.epoch + 1
-            if (survey := self.surveyor.foresee(now.survey, epoch)) is None:
+            survey = self.surveyor.foresee(now.survey, epoch)
+            # To batch a data set, fairseq sets its epoch, which would change this one's noise.
+            if survey is None or (survey is now.survey and not self.surveyor.deals):
                 return None
-            iterator = self._train_iterator(survey, epoch, maker)
-            iterator.deal(self._shuffles(epoch))
-            return iterator
+            schedule = self._schedule(survey, epoch)
+            schedule.steps  # noqa: B018 (that is the work)
+            return schedule
 
         self._ahead = Ahead(following)
 
-    def _foreseen(self, epoch: int) -> GroupIterator | None:
-        iterator = self._ahead.result(self.stopper.while_waiting) if self._ahead else None
-        return iterator if iterator is not None and iterator.epoch == epoch else None
+    def _foreseen(self, epoch: int) -> Schedule | None:
+        schedule = self._ahead.result(self.stopper.while_waiting) if self._ahead else None
+        return schedule if schedule is not None and schedule.epoch == epoch else None
 
-    def validation_surveys(self) -> list[Survey]:
+    def validation_split(self, subset: str) -> tuple[Survey, Steps]:
+        survey, known = self.surveyor.survey(subset, training=False), self._valid_steps.get(subset)
+        if known is None or known[0] is not survey:
+            batching = Batching.for_validation(self.cfg, self.replicas)
+            known = self._valid_steps[subset] = survey, stock_steps(self.task, survey, batching, 1)
+        return known
+
+    def validation_splits(self) -> list[tuple[Survey, Steps]]:
         if self.cfg.dataset.disable_validation:
             return []
-        subsets = self.cfg.dataset.valid_subset.split(",")
-        return [self.surveyor.survey(subset, training=False) for subset in subsets]
-
-    @functools.cached_property
-    def validation_layout(self) -> Layout:
-        return self.surveyor.validation_layout(self.validation_surveys())
+        return list(map(self.validation_split, self.cfg.dataset.valid_subset.split(",")))
 
     def get_valid_iterator(self, subset: str, disable_iterator_cache: bool = False) -> Any:
-        if self._valid_iterator is not None:
-            self._valid_iterator.close()
+        if self._valid_feed is not None:
+            self._valid_feed.close()
         self._unscored = subset
-        survey = self.surveyor.survey(subset, training=False)
-        loader, seed = functools.partial(self.open_loader, False), self.cfg.common.seed
-        self._valid_iterator = GroupIterator(
-            survey, self.validation_layout, self.group_maker(False), loader, seed
-        )
-        return self._valid_iterator
+        self._valid_feed = self._feed(False, *self.validation_split(subset), epoch=1, update_freq=1)
+        return self._valid_feed
 
     def bleu_counts(self, index: int, count: int) -> dict[str, int]:
         """One process's share of a whole subset's, at its first batch."""
@@ -271,6 +348,7 @@ class BaseTrainer(Trainer):
 
         def load_and_adapt(*args: Any, **kwargs: Any) -> Any:
             state = load(*args, **kwargs)
+            self._loaded_cfg = state["cfg"]
             if hasattr(self.task, "adapt_checkpoint"):
                 self.task.adapt_checkpoint(state, filename)
             if not (reset_optimizer or common.fp16 or common.bf16 or common.amp):
@@ -289,4 +367,10 @@ class BaseTrainer(Trainer):
                 lambda updates: tell(max(0, updates - (not reset_optimizer))),
             ),
         ):
-            return super().load_checkpoint(filename, reset_optimizer, *args, **kwargs)
+            extra_state = super().load_checkpoint(filename, reset_optimizer, *args, **kwargs)
+        if self.data_parallel_world_size > 1:  # Only the first rank has read the file.
+            group, device = self.data_parallel_process_group, self.device
+            (self._loaded_cfg,) = distributed_utils.broadcast_object(
+                [self._loaded_cfg], 0, group, device
+            )
+        return extra_state

@@ -12,15 +12,19 @@ from fairseq.criterions.cross_entropy import CrossEntropyCriterion
 from fairseq.logging import metrics, progress_bar
 from torch import Tensor
 
+from fairseq_tpu.batching.deal import deal_out
+from fairseq_tpu.batching.steps import Steps
 from fairseq_tpu.criterions.cross_entropy import TokenScores
 from fairseq_tpu.criterions.objective import Objective
 from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.family import objective_for
 from fairseq_tpu.feeding.groups import Group
-from fairseq_tpu.feeding.iterator import GroupIterator
+from fairseq_tpu.feeding.iterator import Feed
 from fairseq_tpu.feeding.loader import Loader
+from fairseq_tpu.feeding.planner import Planner
+from fairseq_tpu.feeding.stock_batches import Batching, stock_steps
 from fairseq_tpu.feeding.survey import Survey, Surveyor
-from fairseq_tpu.job import XlaSettings, count_replicas, options_of, set_everywhere
+from fairseq_tpu.job import XlaSettings, options_of, set_everywhere
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.step.building import Builder, group_maker_for
 from fairseq_tpu.tasks.context_window import Windows
@@ -44,35 +48,41 @@ class _Evaluator:
         settings: XlaSettings,
     ) -> None:
         self.cfg, self.model, self.devices, self.settings = cfg, model, devices, settings
-        self.options, self.objective = options_of(cfg), objective
-        self.replicas = count_replicas(self.options, devices.count)
+        self.task, self.options, self.objective = task, options_of(cfg), objective
+        self.replicas = self.options.emulate_replicas or devices.count
         self.surveyor = Surveyor(cfg, self.options, task, model, self.replicas, objective.logs)
 
+    def _steps_of(self, surveys: Sequence[Survey]) -> list[Steps]:
+        if not self.surveyor.deals:
+            batching = Batching.for_validation(self.cfg, self.replicas)
+            return [stock_steps(self.task, survey, batching, epoch=1) for survey in surveys]
+        dealing = self.surveyor.dealing(surveys, [x.census() for x in surveys], training=False)
+        return [deal_out(survey.examples, survey.lengths, dealing, None) for survey in surveys]
+
     def start(self, job: Any, surveys: Sequence[Survey], longest: int = 0) -> None:
-        self._layout = self.surveyor.validation_layout(surveys, named=True)
-        logger.info(
-            "shapes for each of %d replicas: %s",
-            self.replicas,
-            " ".join(map(str, self._layout.shapes)),
-        )
-        work = [(False, surveys[0], self._layout)]
+        splits = list(zip(surveys, self._steps_of(surveys), strict=True))
+        self._steps = {survey.name: steps for survey, steps in splits}
         builder = Builder(
-            job, self.model, self.objective, self.devices, self.settings, self.options
+            *(job, self.task, self.model, self.objective, self.devices, self.settings),
+            *(self.options, self.replicas),
+            longest=longest,
         )
-        builder.longest = longest
         self.model.eval()
         self.objective.criterion.eval()
-        self.forward = builder.build(work, updates=0)
+        planner = Planner.for_validation(self.surveyor, splits, self.devices.count)
+        self.forward = builder.build([planner], updates=0)
+        self._layout = builder.choices[0].layout
+        planner.announce(self._layout)
 
     def groups(self, survey: Survey) -> Any:
         def open_loader(make: Callable[[int], Group], steps: range) -> Loader:
             return Loader(make, steps, self.cfg.dataset.num_workers, self.forward.upload)
 
-        group_maker = group_maker_for(self.devices, self.replicas, training=False)
-        iterator = GroupIterator(
-            survey, self._layout, group_maker, open_loader, self.cfg.common.seed
+        maker, seed = group_maker_for(self.devices, training=False), (self.cfg.common.seed, 1)
+        feed = Feed(
+            survey, self._steps[survey.name], maker, open_loader, seed, lambda: self._layout
         )
-        return iterator.next_epoch_itr(shuffle=False)
+        return feed.next_epoch_itr()
 
 
 def validate(

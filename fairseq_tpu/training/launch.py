@@ -48,7 +48,6 @@ def start_xla(cfg: DictConfig) -> tuple[Devices, job.XlaSettings, Hosts]:
     most = math.lcm(_MOST_VIRTUAL_DEVICES, options.tpu_model_parallel_group_len)
     devices = open_devices(most if virtual > most and virtual % most == 0 else virtual)
     job.settle_replicas(cfg, devices.count)
-    job.count_replicas(job.options_of(cfg), devices.count)
     if options.parity:
         use_full_precision()
     keep_compiled_graphs(devices, options.compile_cache, "highest" if options.parity else "default")

@@ -1,4 +1,4 @@
-"""Without `--tpu`: fairseq's own modules, criterion, optimizer and update, on our batches."""
+"""Without `--tpu`: fairseq's own modules, criterion, optimizer and update, fed by our loader."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ from fairseq.distributed import utils as distributed_utils
 from fairseq.tasks import FairseqTask
 from fairseq.trainer import Trainer
 
-from fairseq_tpu.batching.deal import Batch, replicas_of_host
+from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.feeding.groups import Group, GroupMaker
 from fairseq_tpu.job import uses_legacy_ddp
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 class ReferenceTrainer(BaseTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._our_batches = True
+        self._our_loader = True
         self._pending: list[tuple[int, list[tuple[int, Any, Any]]]] = []
         """Per update, each batch's replica, loss and sample size."""
         ranks = self.data_parallel_world_size
@@ -38,16 +38,15 @@ class ReferenceTrainer(BaseTrainer):
         return self.data_parallel_world_size
 
     def group_maker(self, training: bool) -> GroupMaker:
-        ranks = self.data_parallel_world_size
-        replicas = replicas_of_host(self.replicas, ranks, self.data_parallel_rank, ranks)
-        return GroupMaker(replicas, padded=False, keep_samples=True)
+        rank = self.data_parallel_rank
+        return GroupMaker(self.data_parallel_world_size, range(rank, rank + 1), keep_samples=True)
 
     def get_train_iterator(
         self, epoch: int, combine: bool = True, load_dataset: bool = True, **options: Any
     ) -> Any:
         if load_dataset:
             self.load_train_data(epoch, combine)
-        if self._our_batches:
+        if self._our_loader:
             try:
                 iterator = super().get_train_iterator(epoch, load_dataset=False)
                 if self.data_parallel_world_size > 1:
@@ -56,8 +55,8 @@ class ReferenceTrainer(BaseTrainer):
             except UnsupportedError as error:
                 if self.options.emulate_replicas or self.options.pack or self.options.input_shapes:
                     raise
-                logger.warning("%s. This run uses fairseq's own batches.", error)
-                self._our_batches = False
+                logger.warning("%s. This run uses fairseq's own loader.", error)
+                self._our_loader = False
         self.epoch_iterator = Trainer.get_train_iterator(self, epoch, combine, False, **options)
         return self.epoch_iterator
 
@@ -65,15 +64,15 @@ class ReferenceTrainer(BaseTrainer):
         """A rank without examples in a step still has to take part in it."""
         batch = Batch(iterator.survey.examples[:1], None)
         self.reset_dummy_batch(
-            iterator.survey.source.collate(batch, iterator.layout.shapes[-1], (0,))
+            iterator.survey.source.collate(batch, iterator.survey.roomy_shape(batch), (0,))
         )
 
     def get_valid_iterator(self, subset: str, disable_iterator_cache: bool = False) -> Any:
-        owner = BaseTrainer if self._our_batches else Trainer
+        owner = BaseTrainer if self._our_loader else Trainer
         return owner.get_valid_iterator(self, subset, disable_iterator_cache)
 
     def _by_replica(self, groups: list[Any]) -> list[tuple[int, Any]]:
-        if not self._our_batches:
+        if not self._our_loader:
             return [(self.data_parallel_rank, sample) for sample in groups]
         work = [pair for group in groups for own in group.samples for pair in own.items()]
         if self.data_parallel_world_size == 1:
@@ -95,7 +94,7 @@ class ReferenceTrainer(BaseTrainer):
         return output
 
     def _for_stock_model(self, iterator: Any, sample: Any) -> Any:
-        if not self._our_batches:
+        if not self._our_loader:
             return contextlib.nullcontext(sample)
         return iterator.survey.source.for_stock_model(sample)
 
@@ -143,7 +142,7 @@ class ReferenceTrainer(BaseTrainer):
             counts = self._all_bleu_counts()
 
         def step(sample: Any, *args: Any, **kwargs: Any) -> Any:
-            with self._for_stock_model(self._valid_iterator, sample) as plain:
+            with self._for_stock_model(self._valid_feed, sample) as plain:
                 loss, size, logged = valid_step(plain, *args, **kwargs)
             while counts:
                 logged |= {key: logged.get(key, 0) + n for key, n in counts.pop().items()}

@@ -24,7 +24,9 @@ def validate_group(
     if forward.has_own_code:
         forward.static.original.eval()
         forward.objective.criterion.eval()
+    restore = forward.restorer(training=False)
     for turn, samples in zip(group.turns, group.samples, strict=True):
+        restore()
         part, details, own_logs = forward.evaluate(turn, forward.turn_of(samples))
         tally, logs = tally + part, logs + own_logs
         for device, sample in enumerate(samples.values()):

@@ -1,6 +1,7 @@
 """With `--tpu`: fairseq's training loop over our compiled update."""
 
 import contextlib
+import functools
 import logging
 import math
 import sys
@@ -12,25 +13,27 @@ from typing import Any
 import torch
 from fairseq.logging import metrics
 
-from fairseq_tpu.batching.deal import Layout
-from fairseq_tpu.batching.shapes import Shape
+from fairseq_tpu.batching.layout import Layout
 from fairseq_tpu.chips import peak_flops
 from fairseq_tpu.errors import Reasons
 from fairseq_tpu.family import make_static, objective_for
 from fairseq_tpu.feeding.groups import Group, GroupMaker
 from fairseq_tpu.feeding.loader import Loader
+from fairseq_tpu.feeding.planner import Planner
+from fairseq_tpu.modules import dropout
 from fairseq_tpu.modules.static_model import Settings
 from fairseq_tpu.optim.lookup import rules_for
 from fairseq_tpu.optim.rules import Rule
 from fairseq_tpu.patches import replaced
-from fairseq_tpu.step.building import Builder, Work, flag_of, group_maker_for
+from fairseq_tpu.step.building import Builder, fillers, flag_of, group_maker_for
 from fairseq_tpu.step.ema import Average
 from fairseq_tpu.step.forward import Forward
 from fairseq_tpu.step.host_code import HostCode
 from fairseq_tpu.step.python_state import Snapshot
+from fairseq_tpu.step.rechecking import Recheck
 from fairseq_tpu.step.update import Report, Updater
 from fairseq_tpu.training import rawloss
-from fairseq_tpu.training.agreement import confirm_same_job
+from fairseq_tpu.training.agreement import confirm_same_job, confirm_same_layouts
 from fairseq_tpu.training.base_trainer import BaseTrainer
 from fairseq_tpu.training.hosts import Hosts
 from fairseq_tpu.training.output import write_whole
@@ -47,13 +50,10 @@ logger = logging.getLogger(__name__)
 _UPDATES_AHEAD = 2
 
 
-def largest_first(layout: Layout) -> list[Shape]:
-    return sorted(layout.compiled(), key=lambda shape: (shape.slots, shape.lengths), reverse=True)
-
-
 class XlaTrainer(BaseTrainer):
     forward: Forward
     updater: Updater
+    builder: Builder
 
     def __init__(
         self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
@@ -100,7 +100,12 @@ class XlaTrainer(BaseTrainer):
         return self.devices.count
 
     def group_maker(self, training: bool) -> GroupMaker:
-        return group_maker_for(self.devices, self.replicas, training)
+        return group_maker_for(self.devices, training)
+
+    def layout(self, training: bool) -> Layout | None:
+        """A task's own valid_step has none, since it runs on the host."""
+        choices = (x for x in self.builder.choices if x.planner.training == training)
+        return next((choice.layout for choice in choices), None)
 
     def open_loader(self, training: bool, make: Callable[[int], Group], steps: range) -> Loader:
         workers = self.workers(self.devices.count // self.devices.hosts)
@@ -112,6 +117,7 @@ class XlaTrainer(BaseTrainer):
     def prepare(self) -> None:
         confirm_same_job(self.hosts, self)
         self.move_to_devices()
+        confirm_same_layouts(self.hosts, [choice.layout for choice in self.builder.choices])
         self.compile_all()
 
     def get_train_iterator(self, *args: Any, **kwargs: Any) -> Any:
@@ -143,42 +149,49 @@ class XlaTrainer(BaseTrainer):
             metrics.reset_meter("train", name)
             metrics.reset_meter("train_inner", name)
 
-    def work(self) -> list[Work]:
-        assert self.train_iterator is not None
-        work = [(True, self.train_iterator.survey, self.train_iterator.layout)]
-        on_devices = self.validation_surveys()[: "valid_step" not in self._own_hooks]
-        return work + [(False, survey, self.validation_layout) for survey in on_devices]
+    def planners(self) -> list[Planner]:
+        training = self.training_planner(self.devices.count)
+        splits = self.validation_splits()
+        if not splits or "valid_step" in self._own_hooks:
+            return [training]
+        return [training, Planner.for_validation(self.surveyor, splits, self.devices.count)]
 
     def _rules(self) -> list[Rule]:
         with self._reasons.about(flag_of(self.cfg, "optimizer")):
             return rules_for(self.optimizer)
         return []
 
-    def _is_one_turn(self) -> bool:
-        """Whether every update is, with none of the task's code between gradient and step."""
-        assert self.train_iterator is not None
-        layout = self.train_iterator.layout
-        return (
-            set(self.cfg.optimization.update_freq) == {1}
-            and layout.replicas == self.devices.count
-            and not (layout.whole_rows and not layout.packed)
-            and "train_step" not in self._own_hooks
+    def new_builder(self, rules: list[Rule]) -> Builder:
+        clip_norm, model = self.cfg.optimization.clip_norm, self.get_model()
+        sparse = (
+            len(rules) == 1 and rules[0].is_sparse and not (clip_norm or self.cfg.ema.store_ema)
         )
+        # A task's own train_step has code between the gradient and the optimizer's step.
+        one_step = (
+            set(self.cfg.optimization.update_freq) == {1} and "train_step" not in self._own_hooks
+        )
+        return Builder(
+            *(self.cfg, self.task, model, self.objective, self.devices),
+            replace(self.settings, sparse_tables=sparse, one_graph=one_step),
+            *(self.options, self.replicas, rules),
+            hooks=self._step,
+            has_hooks=bool(self._own_hooks - {"valid_step"}),
+            longest=self.bleu.longest() if self.bleu else 0,
+            rates=self.rates_switched_off,
+        )
+
+    @functools.cached_property
+    def _step(self) -> TrainStep:
+        return TrainStep(self.task, self.get_model(), self.get_criterion(), self.optimizer)
 
     def move_to_devices(self, policy: Policy | None = None) -> None:
         rules, model, now = self._rules(), self.get_model(), self.get_num_updates()
         clip_norm, seed = self.cfg.optimization.clip_norm, self._seed
-        sparse = (
-            len(rules) == 1 and rules[0].is_sparse and not (clip_norm or self.cfg.ema.store_ema)
-        )
-        self.settings = replace(self.settings, sparse_tables=sparse, one_graph=self._is_one_turn())
-        self._step = TrainStep(self.task, model, self.get_criterion(), self.optimizer)
         with self._reasons.about():
             if hasattr(self, "objective"):
-                job = (self.cfg, model, self.objective, self.devices, self.settings, self.options)
-                builder = Builder(*job, rules, has_hooks=bool(self._own_hooks - {"valid_step"}))
-                builder.longest = self.bleu.longest() if self.bleu else 0
-                self.forward = forward = builder.build(self.work(), now, policy)
+                self.builder = self.new_builder(rules)
+                self.forward = forward = self.builder.build(self.planners(), now, policy)
+                self.settings = self.builder.settings
                 self._host_code = HostCode(forward.static, forward.weights, forward.policy)
         with self._reasons.about(flag_of(self.cfg, "task" if self._own_hooks else "model")):
             if hasattr(self, "forward"):
@@ -186,6 +199,11 @@ class XlaTrainer(BaseTrainer):
             else:  # The run ends here, so the host's model may change.
                 self._step(now, lambda: None)
         self._reasons.raise_any()
+        choice, iterator = self.builder.choices[0], self.train_iterator
+        assert iterator is not None
+        choice.planner.announce(choice.layout)
+        self._say_what_parity_leaves_out()
+        iterator.stored_layout = lambda: choice.planner.as_plain_data(choice.layout)
         if "valid_step" in self._own_hooks:
             logger.warning("the task's own valid_step runs on the host, while the devices wait")
         elif self.bleu is not None:
@@ -199,6 +217,32 @@ class XlaTrainer(BaseTrainer):
             self._average = Average(
                 self.ema, model, self.forward.weights, self.forward.policy, begun
             )
+
+    def _say_what_parity_leaves_out(self) -> None:
+        untested = sorted(dropout.kinds_among(self.rates_switched_off))
+        if "dropout" in untested and self.builder.choices[0].probe is not None:
+            untested[0] = (
+                "dropout on the devices; its sites and rates agree with fairseq's on the host"
+            )
+        if untested:
+            facts = {"untested": untested}
+            logger.info("--parity leaves out %s", ", and ".join(untested), extra={"facts": facts})
+
+    def _choose_again(self) -> bool:
+        choice = self.builder.choices[0]
+        if choice.probe is not None and self.train_iterator is not None:
+            choice.probe.take_examples_from(self.train_iterator.survey)
+        if changed := self.builder.choose(choice):
+            logger.warning("a term that has come on needs another layout, which is compiled now")
+            choice.planner.announce(choice.layout)
+        return changed
+
+    def _in_present_layout(self, group: Group) -> Group:
+        assert self.train_iterator is not None and self.train_iterator.feed is not None
+        layout = self.builder.choices[0].layout
+        if group.kind is layout.kind:
+            return group
+        return self.forward.upload(self.train_iterator.feed.group(group.step, layout))
 
     def _rehearse_hooks(self, compiling: bool) -> None:
         """Those of the next two updates, since many do nothing in the first."""
@@ -223,14 +267,12 @@ class XlaTrainer(BaseTrainer):
 
     def compile_all(self) -> None:
         """Run each graph once on filler, largest first, so that a lack of memory shows now."""
-        for training, survey, layout in self.work():
-            for shape in largest_first(layout):
+        for choice in self.builder.choices:
+            training = choice.planner.training
+            for shape, filler in fillers(self.devices, choice):
                 logger.info("compiling %s for %s", "training" if training else "validation", shape)
-                group = self.forward.upload(
-                    self.group_maker(training).filler(survey.source, layout, shape)
-                )
                 with Snapshot([*self.forward.static.roots(), self.task]):
-                    self._rehearse(group, training)
+                    self._rehearse(self.forward.upload(filler), training)
         self._rehearse_hooks(compiling=True)
         if self.bleu is not None:
             self.bleu.compile()
@@ -240,6 +282,8 @@ class XlaTrainer(BaseTrainer):
             self.forward.weights.copy_to_host()  # On a pod, that takes graphs too.
             self.updater.optimizer.state.copy_to_host()
         self.forward.policy.starting = False
+        if self.forward.has_own_code:
+            self.updater.watch(Recheck(self.forward, self._choose_again), self._in_present_layout)
         self.summary.graphs_at_start, seconds = diagnostics.compiles()
         logger.info("compiled %d graphs in %.1f s", self.summary.graphs_at_start, seconds)
 
@@ -295,7 +339,10 @@ class XlaTrainer(BaseTrainer):
         tally, norm = report.tensors[0].double().numpy(), report.tensors[1][0]
         losses, sizes = (tally[:, self.forward.columns.index(c)] for c in ("loss", "sample_size"))
         if self.hosts.index == 0:
-            rawloss.print_update(self.options, update, losses.tolist(), sizes.tolist(), "xla:0")
+            lanes = slice(self.replicas if self.options.rawloss_per_replica else None)
+            rawloss.print_update(
+                self.options, update, losses[lanes].tolist(), sizes[lanes].tolist(), "xla:0"
+            )
         totals = self.forward.totals(tally)
         self.summary.totals.update(totals)
         self._log_flops(totals["teraflops"])
@@ -338,6 +385,12 @@ class XlaTrainer(BaseTrainer):
         self.flush()
         with self._hooks_running():
             super().begin_valid_epoch(epoch)
+        for choice in self.builder.choices[1:] if self.forward.has_own_code else ():
+            self.get_model().eval()
+            self.get_criterion().eval()
+            if self.forward.validation_has_changed():  # A hook may have switched a term on.
+                self.forward.weights.copy_fixed_to_host()
+                self.builder.choose(choice)
         if "valid_step" in self._own_hooks:
             self.writer.wait()  # It may change the host's weights for a while.
         if "valid_step" in self._own_hooks or (self.bleu and not self.bleu.on_devices):
@@ -348,8 +401,8 @@ class XlaTrainer(BaseTrainer):
         self.stopper.stop_if_asked()
         task, model, hosts = self.task, self.get_model(), self.hosts
         if "valid_step" in self._own_hooks:
-            assert self._valid_iterator is not None
-            source, criterion = self._valid_iterator.survey.source, self.get_criterion()
+            assert self._valid_feed is not None
+            source, criterion = self._valid_feed.survey.source, self.get_criterion()
             outputs, size = validate_on_host(sample, source, task, model, criterion, hosts)
         else:
             counts = self.bleu_counts(hosts.index, hosts.count)

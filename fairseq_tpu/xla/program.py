@@ -48,7 +48,6 @@ class Policy:
     allow_reads: bool = False
     keys: set[bytes] = field(default_factory=set)
     warned: bool = False
-    on_late_compile: Callable[[], None] | None = None
 
     def program(self, name: str, function: Function, devices: Devices) -> "Program":
         return Program(name, function, devices, self)
@@ -75,6 +74,9 @@ class Program:
         """Whether fresh traces check the graphs now and then."""
         self.note: Any = None
         """That of the graph which has run last."""
+        self.on_change: Callable[[bool], None] | None = None
+        """Hears of a trace that a changed value has caused, or that has new operations, and which
+        of the two. It may raise, and then the graph does not run."""
 
     def __call__(
         self,
@@ -104,10 +106,18 @@ class Program:
             notes = (getattr(outputs, name, None) for name in ("note", "outdated"))
             self._said[signature] = Traced([], *notes)
             del outputs
+            is_new = fresh.key not in self._policy.keys
             self._compare(signature, known, fresh, outdated)
             self._graphs[signature] = fresh
+            changed = is_new or outdated or not self._policy.replay
+            if changed and self.on_change and not self._policy.starting:
+                self.on_change(is_new)
         self.note = self._said[signature].note
         return self._graphs[signature].run(self._devices, arguments, seed)
+
+    def is_outdated(self) -> bool:
+        causes = (said.outdated() for said in self._said.values() if said.outdated)
+        return not self._policy.replay or any(causes)
 
     def _outdated(self, signature: Signature) -> str | None:
         said = self._said.get(signature)
@@ -147,8 +157,6 @@ class Program:
             self._policy.keys.add(fresh.key)
             reason = "a Python value changed its operations" if known else self._novelty(signature)
             self._policy.note_late(self.name, reason)
-            if self._policy.on_late_compile and not self._policy.starting:
-                self._policy.on_late_compile()
 
     def _novelty(self, signature: Signature) -> str:
         shapes = dict(signature[1])

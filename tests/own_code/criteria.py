@@ -120,3 +120,105 @@ class Selects(Smoothed):
         real = sample["target"] != self.padding_idx
         loss = F.cross_entropy(net_output[0][real], sample["target"][real], reduction="sum")
         return loss, loss
+
+
+class WithTerm(Smoothed):
+    def forward(self, model, sample, reduce=True):
+        loss, size, logged = super().forward(model, sample, reduce)
+        loss = loss + self.term(model, sample)
+        return loss, size, {**logged, "loss": loss.data}
+
+    def pooled(self, model, tokens):
+        real = tokens.ne(self.padding_idx)[..., None]
+        return F.normalize((model.decoder.embed_tokens(tokens) * real).sum(dim=1), dim=-1)
+
+    def contrast(self, model, sample):
+        """Each source has to find its target among those of the batch."""
+        sources = self.pooled(model, sample["net_input"]["src_tokens"])
+        scores = 5 * sources @ self.pooled(model, sample["target"]).T
+        return -scores.log_softmax(dim=1).diagonal().sum()
+
+
+@register_criterion("contrastive", dataclass=Config)
+class Contrastive(WithTerm):
+    def term(self, model, sample):
+        return 10 * self.contrast(model, sample)
+
+
+@register_criterion("lightly_contrastive", dataclass=Config)
+class LightlyContrastive(WithTerm):
+    def term(self, model, sample):
+        return 2e-3 * self.contrast(model, sample)
+
+
+@register_criterion("mean_of_batch", dataclass=Config)
+class MeanOfBatch(Smoothed):
+    def forward(self, model, sample, reduce=True):
+        loss, size, logged = super().forward(model, sample, reduce)
+        return loss / size, 1, {**logged, "loss": loss.data / size, "sample_size": 1}
+
+
+@register_criterion("logs_a_mean", dataclass=Config)
+class LogsAMean(Smoothed):
+    def forward(self, model, sample, reduce=True):
+        loss, size, logged = super().forward(model, sample, reduce)
+        return loss, size, {**logged, "length": sample["ntokens"] / sample["nsentences"]}
+
+    @classmethod
+    def reduce_metrics(cls, logging_outputs):
+        super().reduce_metrics(logging_outputs)
+        lengths = [logged["length"] for logged in logging_outputs]
+        metrics.log_scalar("length", sum(lengths) / len(lengths))
+
+
+@register_criterion("two_views", dataclass=Config)
+class TwoViews(WithTerm):
+    def term(self, model, sample):
+        first, second = (model(**sample["net_input"])[0] for _ in range(2))
+        return (first - second).square().mean(dim=-1).sum()
+
+
+@register_criterion("doubled_batch", dataclass=Config)
+class DoubledBatch(WithTerm):
+    def term(self, model, sample):
+        doubled = {name: torch.cat([x, x]) for name, x in sample["net_input"].items()}
+        first, second = model(**doubled)[0].chunk(2)
+        return (first - second).square().mean(dim=-1).sum()
+
+
+@register_criterion("noised_views", dataclass=Config)
+class NoisedViews(WithTerm):
+    def term(self, model, sample):
+        words = model.decoder.embed_tokens(sample["target"]) + 1
+        first, second = (words * torch.randn_like(words) for _ in range(2))
+        return (first - second).square().mean(dim=-1).sum()
+
+
+@register_criterion("switched", dataclass=Config)
+class Switched(WithTerm):
+    """The task `switches` sets one of its weights for a while."""
+
+    def __init__(self, task, sentence_avg, label_smoothing):
+        super().__init__(task, sentence_avg, label_smoothing)
+        self.number = 0.0
+        self.register_buffer("tensor", torch.zeros(()))
+
+    def term(self, model, sample):
+        return (self.number + self.tensor) * self.contrast(model, sample)
+
+
+@register_criterion("counts_calls", dataclass=Config)
+class CountsCalls(WithTerm):
+    calls = 0
+
+    def term(self, model, sample):
+        self.calls += self.training
+        return (2.5 + self.calls) * self.contrast(model, sample)
+
+
+@register_criterion("gated_by_chance", dataclass=Config)
+class GatedByChance(WithTerm):
+    def term(self, model, sample):
+        words = model.decoder.embed_tokens(sample["target"]) + 1
+        first, second = words, words * (torch.rand_like(words) > 0.02)
+        return (first - second).square().mean(dim=-1).sum()

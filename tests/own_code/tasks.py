@@ -1,3 +1,5 @@
+import os
+
 from fairseq import metrics
 from fairseq.tasks import register_task
 from fairseq.tasks.audio_finetuning import AudioFinetuningConfig, AudioFinetuningTask
@@ -56,3 +58,14 @@ class OwnMaskedLm(MaskedLMTask):
 @register_task("own_finetuning", dataclass=AudioFinetuningConfig)
 class OwnFinetuning(AudioFinetuningTask):
     pass
+
+
+@register_task("switches", dataclass=TranslationConfig)
+class Switches(TranslationTask):
+    def train_step(self, sample, model, criterion, optimizer, update_num, ignore_grad=False):
+        weight = 7.0 * (3 <= update_num < 5)
+        if os.environ["SWITCH"] == "tensor":
+            criterion.tensor.fill_(weight)
+        else:
+            criterion.number = weight
+        return super().train_step(sample, model, criterion, optimizer, update_num, ignore_grad)

@@ -56,6 +56,21 @@ def reference(replicas=8):
     return f"--cpu --emulate-replicas {replicas}"
 
 
+def gloo_ranks(count, folder, *parts):
+    """As many processes as there would be GPUs. Returns the first one's run."""
+    flags = (
+        f"--cpu --distributed-world-size {count} --distributed-no-spawn --distributed-backend gloo "
+        f"--ddp-backend legacy_ddp --distributed-init-method file://{tempfile.mkdtemp(dir=folder)}/at"
+    )
+    env = {"GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [
+        Started("train", LOGGING, *parts, flags, f"--distributed-rank {rank}", env=env)
+        for rank in range(count)
+    ]
+    first, *_ = [_checked(rank.result(), fails=False) for rank in ranks]
+    return first
+
+
 @dataclass
 class Run:
     status: int
@@ -82,6 +97,10 @@ class Run:
         """How many were compiled in all, and how many of them after the start."""
         found = re.search(r"summary: (\d+) graphs \((\d+) after the start\)", self.output)
         return int(found[1]), int(found[2])
+
+    def shapes(self):
+        """Those of the training's last layout."""
+        return re.findall(r"([\dx/]+) \(\d+ steps\)", self.output.rpartition("shapes for each")[2])
 
     def host_operations(self):
         assert "Metric: CompileTime" in self.output, "run with --metrics-debug"

@@ -45,6 +45,25 @@ def assert_parity(*job, devices=8, tolerance=1e-4, **options):
     return ours, stock
 
 
+def assert_same_logs_at_each_update(ours, stock, keys=("loss", "gnorm", "wpb", "bsz")):
+    assert ours.raw() and not stock.raw()
+    for key in keys:
+        found, expected = (run.values("train_inner", key) for run in (ours, stock))
+        np.testing.assert_allclose(found, expected, rtol=1e-4, err_msg=key)
+    np.testing.assert_allclose(ours.values("valid", "loss"), stock.values("valid", "loss"), 1e-4)
+
+
+def assert_same_run(*job, devices=8, replicas=None, ours="", own=(), late_graphs=False, env=None):
+    """Two epochs against fairseq without the plugin, whose --update-freq stands for the GPUs."""
+    job = ("--max-epoch 2 --dropout 0 --no-save --num-workers 0", job)
+    flags = (xla(devices), f"--emulate-replicas {replicas}" * bool(replicas), ours)
+    result = train(*job, flags, plugin=[PLUGIN, own], env=env)
+    result.stock = train(*job, f"--cpu --update-freq {replicas or devices}", plugin=own, env=env)
+    assert_same_logs_at_each_update(result, result.stock)
+    assert late_graphs or result.graphs()[1] == 0
+    return result
+
+
 def assert_whole_set_parity(
     *job,
     devices=2,

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.shapes import Shape
+from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.family import make_static, objective_for, source_for
 from fairseq_tpu.feeding.groups import unpack_counts, with_counts
 from fairseq_tpu.modules import dropout

@@ -8,9 +8,9 @@ from fairseq.models.transformer_align import TransformerAlignModel
 from fairseq.tasks.translation import TranslationTask
 from torch import Tensor
 
-from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.padding import pad_to
 from fairseq_tpu.batching.shapes import Shape
+from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.criterions.cross_entropy import LabelSmoothedCrossEntropy, net_input, scores_of
 from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.family import Family

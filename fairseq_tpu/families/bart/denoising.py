@@ -162,7 +162,10 @@ class TpuMultilingualDenoisingTask(MultilingualDenoisingTask):
             logger.info(
                 "shares of an epoch: %s", dict(zip(names, shares.round(4).tolist(), strict=True))
             )
-            self.datasets[split] = NoisedText(languages, form, True, shares * sizes.sum() / sizes)
+            # As in a run that was never stopped, which loads data in one folder only once.
+            loaded_in = epoch if self.has_sharded_data(split) else 1
+            ratios = shares * sizes.sum() / sizes
+            self.datasets[split] = NoisedText(languages, form, True, ratios, loaded_in)
             self.datasets[split].set_epoch(epoch)
             return
         suffix = max(
@@ -170,7 +173,7 @@ class TpuMultilingualDenoisingTask(MultilingualDenoisingTask):
         )
         split = split.removesuffix(suffix)
         languages = self._languages(split, epoch, combine)
-        self.datasets[split] = NoisedText(languages, form, training=False)
+        self.datasets[split] = NoisedText(languages, form, training=False, shuffled_in=epoch)
         for name, language in zip(names, languages, strict=True):
             self.datasets[f"{split}_{name}"] = NoisedText([language], form, training=False)
 

@@ -7,12 +7,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from fairseq.data import FairseqDataset, StripTokenDataset, denoising_dataset
+from fairseq.data import (
+    FairseqDataset,
+    ResamplingDataset,
+    StripTokenDataset,
+    data_utils,
+    denoising_dataset,
+)
 from fairseq.data.indexed_dataset import MMapIndexedDataset
 
-from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.ragged import Ragged
 from fairseq_tpu.batching.shapes import Census, Shape
+from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.families.bart.text_noise import Noise
 from fairseq_tpu.tasks.bulk import BulkReader, Examples
 from fairseq_tpu.tasks.mapped import is_plain
@@ -63,10 +69,15 @@ class NoisedText(FairseqDataset):
         form: Format,
         training: bool,
         ratios: np.ndarray | None = None,
+        shuffled_in: int | None = None,
     ) -> None:
-        """`ratios` says how many times its own size each language contributes to an epoch."""
+        """`ratios` says how many times its own size each language contributes to an epoch.
+
+        fairseq's multilingual task orders the examples once, in the epoch `shuffled_in`.
+        """
         self.languages, self.form, self._training, self._ratios = languages, form, training, ratios
-        self._epoch = -1
+        self._shuffled_in = shuffled_in
+        self._epoch, self._own_sample = -1, False
         self.set_epoch(1)
 
     @property
@@ -79,19 +90,34 @@ class NoisedText(FairseqDataset):
             if hasattr(language.blocks.dataset, "epoch"):  # --shorten-method random_crop
                 language.blocks.dataset.epoch = epoch
         if epoch != self._epoch and (self._epoch < 0 or self._ratios is not None):
-            self._chosen = [self._choose(place, epoch) for place in range(len(self.languages))]
+            self._chosen, self.sizes = self._sample(epoch)
             self._offsets = np.cumsum([0, *map(len, self._chosen)])
-            pairs = zip(self.all_sizes(), self._chosen, strict=True)
-            self.sizes = np.concatenate([sizes[chosen] for sizes, chosen in pairs])
         self._epoch = epoch
 
+    def draw_sample(self, own: bool) -> bool:
+        """Our own batches are dealt from a sample of our own. Returns whether it has changed."""
+        if self._ratios is None or own == self._own_sample:
+            return False
+        self._own_sample = own
+        self._chosen, self.sizes = self._sample(self._epoch)
+        return True
+
+    def _sample(self, epoch: int) -> tuple[list[np.ndarray], np.ndarray]:
+        """Each language's blocks in that epoch, and their sizes."""
+        chosen = [self._choose(place, epoch) for place in range(len(self.languages))]
+        pairs = zip(self.all_sizes(), chosen, strict=True)
+        return chosen, np.concatenate([sizes[blocks] for sizes, blocks in pairs])
+
     def _choose(self, place: int, epoch: int) -> np.ndarray:
-        size = len(self.languages[place].blocks)
+        size, seed = len(self.languages[place].blocks), self.form.seed
         if self._ratios is None:
             return np.arange(size)
         ratio = self._ratios[place]
-        random = np.random.default_rng([self.form.seed % 2**63, epoch, place])
-        return random.choice(size, int(np.ceil(size * ratio)), replace=ratio >= 1)
+        if self._own_sample:
+            random = np.random.default_rng([seed % 2**63, epoch, place])
+            return random.choice(size, int(np.ceil(size * ratio)), replace=ratio >= 1)
+        stock = ResamplingDataset(range(size), None, ratio >= 1, ratio, seed=seed, epoch=epoch)
+        return stock._cur_indices.array
 
     def all_sizes(self) -> list[np.ndarray]:
         """Per language, each target's size, whether or not it is in this epoch."""
@@ -104,11 +130,16 @@ class NoisedText(FairseqDataset):
     def __len__(self) -> int:
         return len(self.sizes)
 
+    def _locate(self, index: int) -> tuple[int, int]:
+        """The example's language, and its place in that language's sample."""
+        place = int(self._offsets.searchsorted(index, "right")) - 1
+        return place, int(index - self._offsets[place])
+
     def pair(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """Source and target."""
         form, dictionary = self.form, self.form.dictionary
-        place = int(self._offsets.searchsorted(index, "right")) - 1
-        language, within = self.languages[place], int(index - self._offsets[place])
+        place, within = self._locate(index)
+        language = self.languages[place]
         block = language.block(self._chosen[place][within])
         target = np.empty(len(block) + 2, np.int64)
         target[0], target[1:-1], target[-1] = dictionary.bos(), block, language.end
@@ -123,8 +154,8 @@ class NoisedText(FairseqDataset):
         return source, target
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        source, target = self.pair(index)
-        return {"id": index, "source": torch.from_numpy(source), "target": torch.from_numpy(target)}
+        (place, within), (source, target) = self._locate(index), map(torch.tensor, self.pair(index))
+        return {"id": int(self._chosen[place][within]), "source": source, "target": target}
 
     def collater(self, samples: list[dict[str, Any]]) -> Sample:
         dictionary = self.form.dictionary
@@ -140,7 +171,11 @@ class NoisedText(FairseqDataset):
         return self.sizes[indices]
 
     def ordered_indices(self) -> np.ndarray:
-        return np.argsort(self.sizes, kind="stable")
+        if (epoch := self._shuffled_in) is None:
+            return np.argsort(self.sizes, kind="stable")
+        with data_utils.numpy_seed(self.form.seed + epoch):
+            shuffle = np.random.permutation(len(self))
+        return np.lexsort([shuffle, self.sizes if epoch == self._epoch else self._sample(epoch)[1]])
 
     def filter_indices_by_size(
         self, indices: np.ndarray, max_sizes: Any
@@ -166,6 +201,9 @@ class NoisedSource(TokenSource):
         usable = sizes <= np.min(max_positions)
         lengths = self._lengths_of(sizes[usable], max_positions)
         return Census.of(lengths, self.dataset.expected_repeats()[usable])
+
+    def width_multiple(self) -> None:
+        """The noise decides a source's length."""
 
     def in_another_epoch(self) -> Any:
         """Random crops keep their epoch in a data set that a copy would share."""

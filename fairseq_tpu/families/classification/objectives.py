@@ -51,6 +51,7 @@ class SentencePrediction(Objective):
             for part, method in _PENALTIES.items()
             if getattr(getattr(model, "args", None), f"{part}_reg_scale_factor", 0)
         }
+        self.sums_rows = not self._penalties
         self.statistics += (*self._penalties, *["ncorrect"] * (not criterion.regression_target))
 
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -6,9 +6,9 @@ import numpy as np
 from fairseq.data import BaseWrapperDataset
 from fairseq.models.bart import BARTModel
 
-from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.padding import pad_to
 from fairseq_tpu.batching.shapes import Shape
+from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.modules.foreign import is_foreign
 from fairseq_tpu.tasks.source import Arrays, Sample, Source

@@ -1,5 +1,6 @@
 """DLRM's rows, made or read a batch at a time."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,9 @@ import numpy as np
 import torch
 from fairseq.data import FairseqDataset
 
-from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.padding import pad_to
 from fairseq_tpu.batching.shapes import Shape
+from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.tasks.source import Arrays, Sample, Source
 
@@ -102,7 +103,15 @@ class RandomData(_Rows):
 
 
 class PreparedData(_Rows):
-    def __init__(self, folder: Path, description: dict[str, Any], split: str) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        description: dict[str, Any],
+        split: str,
+        in_order_until: float = math.inf,
+    ) -> None:
+        """After the epoch `in_order_until`, each mixes the rows anew."""
+        self._in_order_until, self._epoch = in_order_until, 1
         if split not in description["splits"]:
             raise UsageError(
                 f"{folder} has no split {split!r}, only {', '.join(description['splits'])}"
@@ -119,6 +128,18 @@ class PreparedData(_Rows):
     def __len__(self) -> int:
         return len(self._records)
 
+    @property
+    def can_reuse_epoch_itr_across_epochs(self) -> bool:
+        return math.isinf(self._in_order_until)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def ordered_indices(self) -> np.ndarray:
+        if self._epoch <= self._in_order_until:
+            return super().ordered_indices()
+        return np.random.default_rng([np.random.randint(2**31), self._epoch]).permutation(len(self))
+
     def arrays(self, examples: np.ndarray) -> Arrays:
         records = self._records[examples]
         arrays = {
@@ -128,6 +149,8 @@ class PreparedData(_Rows):
 
 
 class RowSource(Source):
+    alike = True  # Random rows are drawn for each batch, and none gains from another place.
+
     def __init__(self, dataset: _Rows) -> None:
         super().__init__(dataset)
         self.shuffled = dataset.shuffled

@@ -1,5 +1,6 @@
 """`--task dlrm`."""
 
+import math
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +40,7 @@ class DlrmTaskConfig(FairseqDataclass):
     seed: int = II("common.seed")
     batch_size: Optional[int] = II("dataset.batch_size")
     train_subset: str = II("dataset.train_subset")
+    curriculum: int = II("dataset.curriculum")
 
 
 @register_task("dlrm", dataclass=DlrmTaskConfig)
@@ -80,7 +82,10 @@ class DlrmTask(FairseqTask):
     def load_dataset(self, split: str, **kwargs: Any) -> None:
         cfg = self.cfg
         if cfg.data_dir is not None:
-            self.datasets[split] = PreparedData(Path(cfg.data_dir), self._description, split)
+            in_order_until = cfg.curriculum if split == cfg.train_subset else math.inf
+            self.datasets[split] = PreparedData(
+                Path(cfg.data_dir), self._description, split, in_order_until
+            )
             return
         rows = RandomRows(
             self.table_sizes,

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from fairseq.models.hubert import HubertCtc, HubertModel
 
-from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.padding import pad_to
 from fairseq_tpu.batching.shapes import Shape
+from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.families.speech.backbone import Backbone, Frames, frames_of, without_head
 from fairseq_tpu.families.speech.sources import FEWEST_FRAMES, ClipSource, LabelledSource

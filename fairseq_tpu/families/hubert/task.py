@@ -38,7 +38,7 @@ def _read_labels(clips: Clips, path: Path, dictionary: Dictionary) -> list[np.nd
 
 
 def _check_rate(clips: Clips, path: Path, labels: list[np.ndarray], rate: float) -> None:
-    counts, seconds = np.array([len(label) for label in labels]), clips.sizes / clips.sample_rate
+    counts, seconds = np.array([len(label) for label in labels]), clips.measured / clips.sample_rate
 
     def mismatch(index: int) -> str:
         return (
@@ -61,6 +61,7 @@ class LabelledClips(HubertDataset):
 
     def __init__(self, cfg: Any, clips: Clips, labels: dict[Path, Dictionary]) -> None:
         self.clips, self.sizes, self.describe = clips, clips.sizes, clips.describe
+        self.measured = clips.measured
         self.label_paths, self.num_labels = list(labels), len(labels)
         self.label_list = [_read_labels(clips, *pair) for pair in labels.items()]
         self.label_rates = [cfg.label_rate] * len(labels)

@@ -32,7 +32,7 @@ def _mix(static: StaticModel, side: str, conv: Any, x: Tensor, taps: Tensor) -> 
     taps = taps.float().softmax(dim=-1) if conv.weight_softmax else taps
     taps = conv.weight_dropout_module(taps.expand(rows, conv.num_heads, length, -1))
     band = _band(taps.to(dtype), conv.padding_l)
-    if static.settings.packed:
+    if static.packed:
         segments = static.inputs[f"{side}_segments"]
         band = band * (segments[:, None, :, None] == segments[:, None, None, :])
     static.count_products(rows * length * length * channels)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from fairseq import data
 
-from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.ragged import Ragged, spread
 from fairseq_tpu.batching.shapes import Shape
+from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.tasks.bulk import BulkReader, Examples, examples_of
 from fairseq_tpu.tasks.mapped import Reader, is_plain, reader_of
 

@@ -8,9 +8,9 @@ import numpy as np
 from fairseq.data import LRUCacheDataset
 from fairseq.tasks.masked_lm import MaskedLMTask
 
-from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.padding import pad_to
 from fairseq_tpu.batching.shapes import Shape, round_up
+from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.masked_lm.masking import masked_reader
 from fairseq_tpu.tasks.bulk import BulkReader

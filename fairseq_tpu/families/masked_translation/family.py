@@ -12,9 +12,9 @@ from fairseq.tasks.translation_lev import TranslationLevenshteinTask
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.padding import pad_to
 from fairseq_tpu.batching.shapes import Shape
+from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.criterions.objective import Objective
 from fairseq_tpu.criterions.token_loss import token_loss
 from fairseq_tpu.errors import UnsupportedError
@@ -96,6 +96,7 @@ class TpuTranslationLevenshteinTask(TranslationLevenshteinTask):
 
 class MeanLosses(Objective):
     statistics = (*Objective.statistics, "nll_loss", "word_ins-loss", "length-loss")
+    sums_rows = False
 
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         if "sample.prev_target" not in batch:

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.shapes import Census, Shape, assign
+from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.tasks.source import Sample
 from fairseq_tpu.tasks.tokens import TokenSource

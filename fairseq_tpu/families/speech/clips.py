@@ -94,7 +94,8 @@ class Clips(FileAudioDataset):
             len(self),
             self.listed - len(self),
         )
-        self.sizes = measured(self.sizes, self._measure, self.describe, "samples")
+        self.measured = measured(self.sizes, self._measure, self.describe, "samples")
+        """Shapes hold these. fairseq batches by `sizes`, which are the manifest's."""
 
     def _path(self, index: int) -> str:
         return os.path.join(self.root_dir, self.text_compressor.decompress(self.fnames[index]))

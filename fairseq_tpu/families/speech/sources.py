@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from fairseq.data import data_utils
 
-from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.padding import pad_to
 from fairseq_tpu.batching.shapes import Shape, parse_shapes, round_up
+from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.backbone import Backbone, Frames, frames_of
 from fairseq_tpu.tasks.source import Arrays, Sample, Source
@@ -59,7 +59,8 @@ class ClipSource(Source):
         self.clips, self.backbone, self._masked = clips, backbone, masked
 
     def _samples(self) -> np.ndarray:
-        return np.minimum(self.clips.sizes, self.clips.max_sample_size).astype(np.int32)
+        sizes = getattr(self.clips, "measured", self.clips.sizes)
+        return np.minimum(sizes, self.clips.max_sample_size).astype(np.int32)
 
     def lengths(self, max_positions: Any) -> np.ndarray:
         return self._samples()[:, None]

@@ -9,9 +9,9 @@ from fairseq.data.audio.speech_to_text_dataset import SpeechToTextDataset
 from fairseq.models.speech_to_text import BerardModel, ConvTransformerModel, XMTransformerModel
 from fairseq.models.speech_to_text.s2t_transformer import Conv1dSubsampler
 
-from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.padding import pad_to
 from fairseq_tpu.batching.shapes import Census, Shape
+from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.families.speech.sources import fitted, one_seed, shapes_with_labels
 from fairseq_tpu.tasks.source import Arrays, Sample, Source
@@ -28,6 +28,10 @@ def _parts(dataset: Any) -> list[tuple[Any, np.ndarray]]:
     return [(dataset, np.arange(len(dataset)))]
 
 
+def _frames(part: Any) -> Any:
+    return getattr(part, "measured", part.n_frames)
+
+
 class FeatureSource(Source):
     fields = 2
     alike = True
@@ -40,10 +44,10 @@ class FeatureSource(Source):
         self._marks += 2 * first.cfg.prepend_bos_and_append_tgt_lang_tag
         """The tokens that a target has beyond its text's."""
         with data_utils.numpy_seed(0):
-            self.width = tuple(first[int(np.argmax(first.n_frames))].source.shape[1:])
+            self.width = tuple(first[int(np.argmax(_frames(first)))].source.shape[1:])
 
     def _all_lengths(self, part: Any) -> np.ndarray:
-        return np.array([part.n_frames, np.add(part.tgt_lens, self._marks)], np.int32).T
+        return np.array([_frames(part), np.add(part.tgt_lens, self._marks)], np.int32).T
 
     def lengths(self, max_positions: Any) -> np.ndarray:
         return np.concatenate([self._all_lengths(x)[own] for x, own in _parts(self.dataset)])
@@ -58,7 +62,8 @@ class FeatureSource(Source):
         parts = _parts(self.dataset)
         lengths = np.concatenate([self._all_lengths(part) for part, _ in parts])
         weights = np.concatenate([np.full(len(x), len(own) / len(x)) for x, own in parts])
-        fit = (lengths <= (self.ceilings(max_positions) or np.inf)).all(axis=1)
+        stated = np.column_stack([np.concatenate([x.n_frames for x, _ in parts]), lengths[:, 1]])
+        fit = (stated <= (self.ceilings(max_positions) or np.inf)).all(axis=1)
         return Census.of(lengths[fit], weights[fit])
 
     def named_shapes(self, words: Any) -> tuple[Shape, ...]:

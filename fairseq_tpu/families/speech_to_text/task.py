@@ -86,7 +86,8 @@ class Utterances(SpeechToTextDataset):
         super().__init__(split, training, cfg, self.audio_paths, stated, **options)
         self._check_transforms()
         self._width = self._shape(0)[1:]
-        self.n_frames = measured(np.array(stated), self._measure, self.describe, "frames").tolist()
+        self.measured = measured(np.array(stated), self._measure, self.describe, "frames")
+        """Shapes hold these. fairseq batches by `n_frames`, which are the manifest's."""
 
     def _check_known(self, values: Any, known: Any, where: str) -> None:
         for number, value in zip(self._numbers, values, strict=True):

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from fairseq.models.wav2vec import Wav2Vec2Model
 
-from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.padding import pad_to
 from fairseq_tpu.batching.shapes import Shape, round_up
+from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.backbone import Backbone, frames_of
 from fairseq_tpu.families.speech.sources import ClipSource

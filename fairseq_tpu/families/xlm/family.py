@@ -9,8 +9,8 @@ from fairseq.data.multi_corpus_sampled_dataset import MultiCorpusSampledDataset
 from fairseq.tasks.cross_lingual_lm import CrossLingualLMTask
 from torch import Tensor
 
-from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.shapes import Shape, round_up
+from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.families.masked_lm.objective import MaskedLm
 from fairseq_tpu.families.masked_lm.tasks import MaskedSource
@@ -86,6 +86,7 @@ class TpuCrossLingualLMTask(CrossLingualLMTask):
 
 class MeanMaskedLm(MaskedLm):
     statistics = (*MaskedLm.statistics, "lm_loss")
+    sums_rows = False
 
     def __init__(self, criterion: Any, model: Any) -> None:
         super().__init__(criterion, model)

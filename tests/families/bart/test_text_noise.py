@@ -9,8 +9,8 @@ from fairseq.data import DenoisingDataset, Dictionary
 from fairseq.tasks.denoising import DenoisingTask
 from fairseq.tasks.multilingual_denoising import MultilingualDenoisingTask
 
-from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.shapes import Shape
+from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.families.bart.denoising import TpuDenoisingTask, TpuMultilingualDenoisingTask
 from fairseq_tpu.families.bart.text_noise import Noise
 from fairseq_tpu.families.masked_lm.tasks import MaskedSource

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from support.commands import train
+from support.comparisons import assert_same_run
 from support.jobs import ADAM, DECODER, ENCODER
 from support.on_the_host import assert_same_as_stock, complaint
 from support.training import assert_same_training
@@ -72,3 +73,9 @@ def test_training_and_accuracy_are_stocks(made_up, tmp_path, data, job):
     )
     for tag in ("train", "valid"):
         np.testing.assert_equal(ours.values(tag, "accuracy"), ours.stock.values(tag, "accuracy"))
+
+
+@pytest.mark.slow
+def test_each_update_is_stocks(made_up):
+    ours = assert_same_run(made_up / "glue", GLUE, ROBERTA, ADAM, "--lr 1e-3 --batch-size 8")
+    assert "batch shapes for each of 8 devices" in ours.output

@@ -27,6 +27,7 @@ RANDOM = (
 )
 
 
+@pytest.mark.slow
 def test_the_published_small_case(tmp_path):
     """DLRM's weights and data for --numpy-rand-seed 727, and the losses that it prints."""
     random, rows = np.random.RandomState(727), RandomRows([1000] * 3, 8, 3, fixed=True)

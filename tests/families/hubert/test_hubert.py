@@ -11,6 +11,7 @@ from fairseq.models.hubert import HubertConfig, HubertModel
 from fairseq.tasks.hubert_pretraining import HubertPretrainingConfig, HubertPretrainingTask
 from support.commands import OPTIMISED, PLUGIN, run, shell
 from support.comparisons import assert_whole_set_parity
+from support.examples import assert_stocks_examples
 from support.jobs import WAVEFORM
 from support.speech import assert_parity_across_a_stop, assert_stocks_batch
 
@@ -158,3 +159,8 @@ def test_the_demo_learns_and_its_model_is_fine_tuned(tmp_path):
     assert loaded.values("valid", "loss")[-1] == pytest.approx(
         ours.values("valid", "loss")[-1], rel=0.05
     )
+
+
+@pytest.mark.slow
+def test_each_update_has_stocks_clips(clips):
+    assert_stocks_examples(clips, HUBERT, "--max-tokens 120000 --max-sample-size 20000")

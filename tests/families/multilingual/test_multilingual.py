@@ -5,6 +5,7 @@ import pytest
 from fairseq.data import data_utils, indexed_dataset
 from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
 from support.commands import train
+from support.comparisons import assert_same_run
 from support.generation import assert_generates_as_stock
 from support.jobs import TRANSLATION
 from support.on_the_host import assert_same_as_stock, complaint, set_up
@@ -99,3 +100,9 @@ def test_it_generates_as_in_stock(made_up, tmp_path, tags):
     assert_generates_as_stock(
         made_up / "multi", task, tags, search, tmp_path / "checkpoint_last.pt"
     )
+
+
+@pytest.mark.slow
+def test_each_update_is_stocks(made_up):
+    ours = assert_same_run(made_up / "multi", JOB, "--max-tokens 200")
+    assert "packed shapes for each of 8 devices" in ours.output

@@ -16,7 +16,7 @@ from fairseq.criterions.label_smoothed_cross_entropy_with_ctc import (
 from fairseq.models import ARCH_CONFIG_REGISTRY
 from fairseq.tasks.speech_to_text import SpeechToTextTask
 from support.commands import train
-from support.comparisons import assert_whole_set_parity
+from support.comparisons import assert_same_run, assert_whole_set_parity
 from support.generation import assert_generates_as_stock
 from support.jobs import ADAM, DECODER, ENCODER, SMOOTHED
 from support.speech import assert_parity_across_a_stop, assert_stocks_batch
@@ -154,7 +154,7 @@ def test_a_bom_crlf_stereo_and_a_wrong_length_just_work(data, caplog):
     (data / "train.tsv").write_bytes("\r\n".join(rows).encode("utf-8-sig"))
     task, _ = job_for(data)
     task.load_dataset("train")
-    assert task.dataset("train").n_frames == [len(task.dataset("train")[0].source)] == [48]
+    assert list(task.dataset("train").measured) == [len(task.dataset("train")[0].source)] == [48]
     assert "line 2) has 48 frames, not 7" in caplog.text
 
 
@@ -193,3 +193,9 @@ def test_a_transformer_generates_as_in_stock(data):
     train(data, S2T, brief, "--num-workers 0 --save-dir", data / "model", plugin="")
     flags = "--task speech_to_text --gen-subset valid --beam 3 --max-len-b 6 --batch-size 3 --path"
     assert_generates_as_stock(data, flags, data / "model/checkpoint_last.pt")
+
+
+@pytest.mark.slow
+def test_each_update_is_stocks(data):
+    job = "--arch s2t_transformer_xs --attention-dropout 0 --activation-dropout 0 --batch-size 2"
+    assert_same_run(data, S2T, job, "--train-subset train,train_audio")

@@ -13,8 +13,8 @@ from fairseq.tasks.audio_pretraining import AudioPretrainingConfig
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.shapes import Shape
+from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech import clips as clips_module
 from fairseq_tpu.families.speech.clips import Clips
@@ -114,7 +114,7 @@ def test_an_mp3_whose_header_overstates_its_length(tmp_path):
     assert stated > decoded
     prepare_audio(tmp_path / "audio", tmp_path / "data", None, 50, 16000)
     manifest = tmp_path / "data/train.tsv"
-    assert load(manifest).sizes.tolist() == [decoded]
+    assert load(manifest).measured.tolist() == [decoded]
     for size in (decoded, stated):
         manifest.write_text(f"{tmp_path}/audio\na.mp3\t{size}\n")
         stock = FileAudioDataset(manifest, 16000)
@@ -128,7 +128,7 @@ def test_a_manifest_from_a_spreadsheet_and_one_into_a_zip(folder):
     (folder / "train.tsv").write_text(f'"{folder}"\t\r"0.wav"\t"4000.0"\t\r\r{stored}\t3999\r')
     (folder / "train.ltr").write_text("A |\rB |\r")
     clips = load(folder / "train.tsv")
-    assert clips.sizes.tolist() == [len(clips[n]["source"]) for n in range(2)] == [4000, 4000]
+    assert clips.measured.tolist() == [len(clips[n]["source"]) for n in range(2)] == [4000, 4000]
     assert clips.labels(folder / "train.ltr") == [b"A |", b"B |"]
 
 
@@ -151,7 +151,9 @@ def test_empty_labels_keep_their_clips(folder, ending):
 
 def test_one_understated_length_has_all_clips_measured(folder, monkeypatch):
     monkeypatch.setattr(clips_module, "_CHECKED_AT_START", 2)
-    assert clips_of(folder, [3999, 3000, 4001, 4000]).sizes.tolist() == [4000] * 4
+    clips = clips_of(folder, stated := [3999, 3000, 4001, 4000])
+    assert clips.measured.tolist() == [4000] * 4
+    assert [clips.num_tokens(n) for n in range(4)] == stated, "fairseq batches by these"
 
 
 def test_lengths_that_the_start_did_not_see(folder, monkeypatch, caplog):

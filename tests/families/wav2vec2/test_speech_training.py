@@ -8,7 +8,8 @@ import fairseq
 import numpy as np
 import pytest
 from support.commands import run, shell, train, xla
-from support.comparisons import assert_parity, assert_same_updates, load
+from support.comparisons import assert_parity, assert_same_run, assert_same_updates, load
+from support.examples import assert_stocks_examples
 from support.jobs import CTC, WAV2VEC
 from support.sharding import assert_really_sharded, dump_graphs, read_graphs
 
@@ -189,3 +190,12 @@ def test_fairseqs_own_yamls(speech, name):
         "fairseq_tpu.emulate_replicas=2",
     )
     assert_same_updates(ours, stock, 1e-3)
+
+
+def test_each_pretraining_update_has_stocks_clips(speech):
+    assert_stocks_examples(speech, WAV2VEC, "--max-tokens 120000 --max-sample-size 20000")
+
+
+def test_each_update_of_ctc_is_stocks(speech, pretrained):
+    job = (speech, CTC.replace("--apply-mask", ""), "--w2v-path", pretrained)
+    assert_same_run(job, "--lr 1e-3 --max-tokens 200000 --required-batch-size-multiple 1")

@@ -11,8 +11,8 @@ from fairseq.tasks.audio_pretraining import AudioPretrainingConfig
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fairseq_tpu.batching.deal import Batch
 from fairseq_tpu.batching.shapes import Shape
+from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.families.speech import encoder as wav2vec2
 from fairseq_tpu.families.speech.ctc_loss import ctc_loss
