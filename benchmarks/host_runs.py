@@ -7,10 +7,11 @@ import shlex
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 
 import fairseq_cli.train
 from runs import ADAM, stack, transformer
+
+from fairseq_tpu.feeding.groups import GroupMaker
 
 REPLICAS = 8
 OURS = f"--user-dir fairseq_tpu --emulate-replicas {REPLICAS}"
@@ -28,6 +29,15 @@ class _Done(BaseException):
     pass
 
 
+def _lay_out(trainer):
+    """The trainer then makes the batches that --tpu would upload, without starting XLA."""
+    trainer.planner = trainer.training_planner(devices=trainer.replicas)
+    layout = trainer.planner.layout(trainer.planner.kinds()[0], may_pool=True)
+    trainer.planner.announce(layout)
+    trainer.layout = lambda training: layout
+    trainer.group_maker = lambda training: GroupMaker(layout.devices, range(layout.devices), False)
+
+
 def _child(measure, data, flags, log):
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -37,11 +47,13 @@ def _child(measure, data, flags, log):
     load, loaded = fairseq_cli.train.checkpoint_utils.load_checkpoint, []
 
     def instead(cfg, trainer, **options):
-        if hasattr(trainer, "group_maker"):  # The batches that --tpu would upload.
-            maker = trainer.group_maker(True)
-            maker = replace(maker, replicas=maker.replicas.T, padded=True, keep_samples=False)
-            trainer.group_maker = lambda training: maker
-        loaded.append(measure(trainer, lambda: load(cfg, trainer, **options)[1]))
+        def start():
+            iterator = load(cfg, trainer, **options)[1]
+            if hasattr(trainer, "group_maker"):
+                _lay_out(trainer)
+            return iterator
+
+        loaded.append(measure(trainer, start))
         raise _Done
 
     fairseq_cli.train.checkpoint_utils = argparse.Namespace(

@@ -41,7 +41,9 @@ def main(scratch):
     lengths = made_up_text.wmt_like(300_000)
     made_up_text.write_pairs(scratch / "pairs", lengths)
     made_up_text.write_monolingual(scratch / "text", lengths[:, 0])
-    print("| Million target tokens per CPU second | Stock | Shapes | Packed |\n|---|---|---|---|")
+    print(
+        "| Million target tokens per CPU second | Stock | Default | `--pack` |\n|---|---|---|---|"
+    )
     for name, (data, flags) in JOBS.items():
         flags = f"{flags} --max-tokens 4096 --num-workers 0 --data-buffer-size 0"
         stock, *ours = (

@@ -1,4 +1,4 @@
-"""The share of slots that hold real tokens with default flags, and what one long pair costs."""
+"""The share of slots that hold real tokens over three epochs, and what one long pair costs."""
 
 import argparse
 import tempfile
@@ -8,30 +8,35 @@ import made_up_text
 import numpy as np
 from host_runs import OURS, REPLICAS, TRANSLATION, on_the_host
 
+from fairseq_tpu.feeding.schedule import Schedule
 
-def dealt(trainer, start):
+_EPOCHS = 3
+
+
+def laid_out(trainer, start):
+    """The lengths, the shapes, the share of real slots, the updates, and the turns they take."""
     iterator = start()
-    deal, lengths = iterator.deal(shuffle=True), iterator.survey.lengths
-    fewest = np.diff(deal.spans).sum(axis=(1, 2)).min()
-    return lengths, len(deal.layout.shapes), deal.real_share(lengths), len(deal), fewest
-
-
-def stock_batches(trainer, start):
-    return len(start())
+    layout = trainer.layout(True)
+    lengths, updates, slots, turns = iterator.survey.lengths, len(iterator), 0, 0
+    for epoch in range(1, _EPOCHS + 1):
+        steps = Schedule(trainer.surveyor, iterator.survey, epoch, trainer._dealing).steps
+        for step in range(len(steps)):
+            placements = layout.place(steps, step, lengths)
+            slots += layout.devices * sum(placement.shape.slots for placement in placements)
+            turns += len(placements)
+    real = _EPOCHS * lengths[iterator.survey.examples].sum() / slots
+    return lengths, len(layout.shapes), real, updates, turns / _EPOCHS
 
 
 def rows(name, data, replicas, max_tokens, scratch):
-    job = f"{TRANSLATION} --max-tokens {max_tokens}"
-    stock = -(-on_the_host(stock_batches, data, job) // replicas)
+    job = f"{TRANSLATION} --max-tokens {max_tokens} {OURS} --emulate-replicas {replicas}"
     for packed in ("", "--pack"):
-        flags = f"{job} {OURS} --emulate-replicas {replicas} {packed}"
-        lengths, shapes, (used, overall), updates, _ = on_the_host(dealt, data, flags)
+        lengths, shapes, real, updates, turns = on_the_host(laid_out, data, f"{job} {packed}")
         longer = made_up_text.write_pairs(scratch / "longer", np.vstack([lengths, [1000, 900]]))
-        *_, more, fewest = on_the_host(dealt, longer, flags)
+        with_long_pair = on_the_host(laid_out, longer, f"{job} {packed}")[2]
         print(
-            f"| {name}{', packed' * bool(packed)} | {replicas} x {max_tokens} | {shapes} "
-            f"| {used:.1%} | {overall:.1%} | {updates} ({stock}) "
-            f"| {more / updates - 1:+.1%} | {fewest} |",
+            f"| {name}{', `--pack`' * bool(packed)} | {replicas} x {max_tokens} | {shapes} "
+            f"| {real:.1%} | {with_long_pair:.1%} | {updates} | {turns / updates:.2f} |",
             flush=True,
         )
 
@@ -41,8 +46,8 @@ def main(scratch):
     parser.add_argument("data", type=Path, nargs="?", help="a prepared folder of pairs")
     data = parser.parse_args().data
     print(
-        "| Data | Replicas x tokens | Shapes | Real tokens | With filler rows | Updates (stock's) "
-        "| With the long pair | Its smallest update, in pairs |\n|" + "---|" * 8
+        "| Data | Replicas x tokens | Shapes | Real tokens | With the long pair | Updates "
+        "| Turns for each |\n|" + "---|" * 7
     )
     for replicas, max_tokens in [(1, 4096), (REPLICAS, 640), (REPLICAS, 4096)] if data else ():
         rows(data.name, data, replicas, max_tokens, scratch)

@@ -46,7 +46,7 @@ def new_epoch(trainer, start):
     iterator = start()
     state = iterator.state_dict()
     steps = max(1, len(iterator) - _STEPS)
-    state["iterations_in_epoch"] = state["fairseq_tpu"]["history"][0]["steps"] = steps
+    state["fairseq_tpu"]["history"][0]["steps"] = steps
     iterator.load_state_dict(state)
     stalls = []
     for _ in iterator.next_epoch_itr():
@@ -70,7 +70,7 @@ def main(scratch):
     seconds, memory = on_the_host(first_batch, data, alone)
     print("| | Start, CPU s | Start, GB | Wait at a new epoch, s | Longest stall before it, s |")
     print(f"|---|---|---|---|---|\n| Stock | {seconds:.1f} | {memory / 1e9:.2f} | | |", flush=True)
-    for name, side in {"Shapes": OURS, "Packed": f"{OURS} --pack"}.items():
+    for name, side in {"Default": OURS, "`--pack`": f"{OURS} --pack"}.items():
         os.environ["XDG_CACHE_HOME"] = str(scratch / name)  # So that each is a first start.
         own_seconds, own_memory = on_the_host(first_batch, data, f"{alone} {side}")
         wait, stall = on_the_host(new_epoch, data, f"{flags} {side}")

@@ -1,4 +1,4 @@
-"""Validation loss after the same epochs: stock fairseq's batching against our shapes and packing.
+"""Validation loss after the same epochs: stock fairseq's batching against that of `--pack`.
 
 Later flags go to every run, and override this script's own.
 """
@@ -57,7 +57,6 @@ def main():
     ours = f"{devices} {args.replicas} --max-tokens {args.tokens // args.replicas}"
     sides = {
         "stock fairseq": f"--cpu --max-tokens {args.tokens}",
-        "shapes": ours,
         "packed": f"{ours} --pack",
     }
     job = f"{RECIPE} {transformer(args.layers, args.width)} --max-epoch {args.epochs}"
