@@ -60,6 +60,11 @@ class PluginConfig:
     generate_on_host: bool = flag(
         False, "generate with fairseq's own code on the host, even with --tpu", action="store_true"
     )
+    new_dictionary: bool = flag(
+        False,
+        "fine-tune on another dictionary: each token starts with the weights at its place",
+        action="store_true",
+    )
     max_skipped_updates: int = flag(
         10,
         "stop once N updates in a row were skipped for a non-finite gradient; 0 never stops",

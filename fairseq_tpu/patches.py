@@ -160,6 +160,12 @@ PLUGIN = (
         "a run never goes back behind its newest checkpoint",
     ),
     Patch(
+        "fairseq.checkpoint_utils:load_model_ensemble_and_task",
+        "filenames arg_overrides task strict suffix num_shards state",
+        "saving.dictionaries:checking_models",
+        "another dictionary of the same size would go unnoticed",
+    ),
+    Patch(
         "fairseq.checkpoint_utils:save_checkpoint",
         "cfg trainer epoch_itr val_loss",
         "saving.writer:in_background",

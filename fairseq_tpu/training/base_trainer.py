@@ -34,6 +34,7 @@ from fairseq_tpu.modules import dropout
 from fairseq_tpu.optim.stock_state import adopt_mixed_precision
 from fairseq_tpu.options import GROUP
 from fairseq_tpu.patches import replaced
+from fairseq_tpu.saving import dictionaries
 from fairseq_tpu.saving.contents import check_can_save, plain_config
 from fairseq_tpu.saving.writer import Writer
 from fairseq_tpu.training import resuming
@@ -338,7 +339,12 @@ class BaseTrainer(Trainer):
         state = super().state_dict()
         state["cfg"] = plain_config(state["cfg"])
         state["extra_state"][GROUP] = resuming.run_state(self)
+        state["extra_state"][dictionaries.KEY] = self._dictionary_digests
         return state
+
+    @functools.cached_property
+    def _dictionary_digests(self) -> dict[str, Any]:
+        return dictionaries.digests(self.task)
 
     def load_checkpoint(
         self, filename: str, reset_optimizer: bool = False, *args: Any, **kwargs: Any
@@ -349,6 +355,8 @@ class BaseTrainer(Trainer):
         def load_and_adapt(*args: Any, **kwargs: Any) -> Any:
             state = load(*args, **kwargs)
             self._loaded_cfg = state["cfg"]
+            if not (reset_optimizer and self.options.new_dictionary):
+                dictionaries.require_same(state, self.task, filename, fine_tuning=reset_optimizer)
             if hasattr(self.task, "adapt_checkpoint"):
                 self.task.adapt_checkpoint(state, filename)
             if not (reset_optimizer or common.fp16 or common.bf16 or common.amp):
@@ -359,6 +367,7 @@ class BaseTrainer(Trainer):
             self.optimizer  # noqa: B018 (building it wraps the model, which all ranks must do)
         model, tell = self.get_model(), self.get_model().set_num_updates
         with (
+            resuming.naming_misfits(filename),
             replaced(checkpoint_utils, "load_checkpoint_to_cpu", load_and_adapt),
             # The saved model was last told one less, and is yet to act on this count.
             replaced(

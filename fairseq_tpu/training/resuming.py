@@ -1,5 +1,6 @@
 """Take a run up where it was left, with what fairseq's own checkpoint forgets."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -8,7 +9,7 @@ import json
 import logging
 import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from fairseq.dataclass import configs
@@ -65,6 +66,21 @@ def run_state(trainer: Any) -> dict[str, Any]:
         "patience": {name: counted[name] for name in ("best", "num_runs") if name in counted},
         "validation_due": [stopper.place.epoch, stopper.place.at_end] if interrupted else None,
     }
+
+
+@contextlib.contextmanager
+def naming_misfits(path: str) -> Iterator[None]:
+    """fairseq raises a bare exception over torch's, which says what does not fit."""
+    try:
+        yield
+    except Exception as error:
+        heading, *misfits = str(error.__context__).split("\n\t")
+        if not heading.startswith("Error(s) in loading state_dict"):
+            raise
+        raise UsageError(
+            f"{path} does not fit this job's model; give the flags and the dictionaries that it "
+            f"was trained with. {' '.join(misfit[:300].strip() for misfit in misfits[:3])}"
+        ) from None
 
 
 def _choose(cfg: Any, trainer: Any) -> recovery.Start:

@@ -13,7 +13,6 @@ from fairseq.tasks.hubert_pretraining import HubertPretrainingTask
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.clips import Clips
-from fairseq_tpu.families.speech.tasks import check_letters
 
 logger = logging.getLogger(__name__)
 
@@ -84,11 +83,13 @@ class LabelledClips(HubertDataset):
 class TpuHubertPretrainingTask(HubertPretrainingTask):
     def adapt_checkpoint(self, state: dict[str, Any], path: str) -> None:
         units = state["model"].get("label_embs_concat")
-        if self.cfg.fine_tuning:
-            check_letters(self.target_dictionary, state, path)
-        elif units is not None and not len(units):
-            logger.warning("%s has no embeddings of units, so those start at random", path)
-            count = sum(map(len, self.dictionaries))
+        if self.cfg.fine_tuning or units is None:
+            return
+        if len(units) != (count := sum(map(len, self.dictionaries))):
+            logger.warning(
+                "%s has embeddings of %d units, and this job has %d, so those start at random",
+                *(path, len(units), count),
+            )
             state["model"]["label_embs_concat"] = torch.rand(count, units.size(1))
 
     def load_dictionaries(self) -> Any:

@@ -55,20 +55,7 @@ class TpuAudioPretrainingTask(_Speech, AudioPretrainingTask):
         self.datasets[split] = self._clips(split, task_cfg or self.cfg)
 
 
-def check_letters(own: Any, state: dict[str, Any], path: str) -> None:
-    """A head knows a letter by its place, and each data set orders its letters by their counts."""
-    stored = (state.get("task_state") or {}).get("target_dictionary")
-    if stored is not None and own is not None and stored.symbols != own.symbols:
-        raise UsageError(
-            f"{path} has other letters than the data's dictionary, or another order. Prepare the "
-            "audio with --vocab-from, and the folder that the model was imported to or trained on."
-        )
-
-
 class TpuAudioFinetuningTask(_Speech, AudioFinetuningTask):
-    def adapt_checkpoint(self, state: dict[str, Any], path: str) -> None:
-        check_letters(self.target_dictionary, state, path)
-
     def load_dataset(self, split: str, task_cfg: Any = None, **kwargs: Any) -> None:
         task_cfg = task_cfg or self.cfg
         if task_cfg.labels is None:

@@ -1,0 +1,126 @@
+"""Which dictionaries a checkpoint was trained with, since weights know a token only by its place.
+
+Whatever writes a checkpoint sets `state["extra_state"][KEY] = digests(task)`, and whatever reads
+one calls `require_same`.
+"""
+
+import functools
+import hashlib
+import re
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from fairseq import checkpoint_utils
+from fairseq.data import Dictionary
+
+from fairseq_tpu.errors import UsageError, without_traceback
+from fairseq_tpu.patches import replaced
+
+KEY, VERSION = "fairseq_tpu_dictionaries", 1
+
+_SIDES = {"source": "source_dictionary", "target": "target_dictionary"}
+_ROLES = {**_SIDES, "label": "label_dictionary", "unit": "dictionaries", "language": "dicts"}
+_APPENDED = re.compile(r"<mask>|<unused\d*>|madeupword\d+|\[[\w:.-]+\]|__[\w:.-]+__")
+"""What tasks put after the words of a file: the mask, padding and language tags."""
+
+
+def _dictionaries(task: Any) -> dict[str, Dictionary]:
+    found = {}
+    for role, attribute in _ROLES.items():
+        try:
+            held = getattr(task, attribute, None)
+        except NotImplementedError:
+            continue
+        held = dict(enumerate(held)) if isinstance(held, list | tuple) else held
+        found |= {f"{role} {k}": x for k, x in held.items()} if isinstance(held, Mapping) else {}
+        found[role] = held
+    return {role: held for role, held in found.items() if isinstance(held, Dictionary)}
+
+
+def _digest(symbols: Sequence[str]) -> str:
+    return hashlib.sha256("\n".join(symbols).encode(errors="surrogatepass")).hexdigest()
+
+
+def _describe(dictionary: Dictionary) -> dict[str, Any]:
+    symbols = list(map(str, dictionary.symbols))
+    words = len(symbols)
+    while words and _APPENDED.fullmatch(symbols[words - 1]):
+        words -= 1
+    # Tasks spell one language's tag as [de] or as __de__.
+    tags = [symbol.strip("[]_") for symbol in symbols[words:]]
+    return {"size": len(symbols), "words": _digest(symbols[:words]), "tags": _digest(tags)}
+
+
+def digests(task: Any) -> dict[str, Any]:
+    found = _dictionaries(task)
+    described = {id(x): _describe(x) for x in {id(x): x for x in found.values()}.values()}
+    return {"version": VERSION, "roles": {role: described[id(x)] for role, x in found.items()}}
+
+
+def stored_digests(state: dict[str, Any], path: str) -> dict[str, dict[str, Any]]:
+    """By role. fairseq itself keeps the dictionaries of speech tasks, and no others."""
+    stored = state["extra_state"].get(KEY) or digests(
+        SimpleNamespace(**(state.get("task_state") or {}))
+    )
+    if stored["version"] > VERSION:
+        raise UsageError(f"{path} was written by a newer fairseq_tpu; upgrade")
+    return stored["roles"]
+
+
+def _was_resized(state: dict[str, Any], stored_size: int, size: int) -> bool:
+    """A script may have trimmed or grown the embeddings, and left the rest of the file alone."""
+    rows = (len(x) for x in state["model"].values() if torch.is_tensor(x) and x.dim())
+    return size != stored_size and stored_size not in rows
+
+
+def require_same(state: dict[str, Any], task: Any, path: str, fine_tuning: bool = False) -> None:
+    """Fine-tuning may have other classes, other tags or another number of units, and learns them."""
+    stored = stored_digests(state, path)
+    current = digests(task)["roles"] if stored else {}
+    roles = [role for role in stored if role in current and not (fine_tuning and role == "label")]
+    if any(role.startswith("language ") for role in roles):  # Any of those may be the source.
+        roles = [role for role in roles if role not in _SIDES]
+    for role in roles:
+        old, new = stored[role], current[role]
+        other_units = role.startswith("unit") and old["size"] != new["size"]
+        if (fine_tuning and other_units) or _was_resized(state, old["size"], new["size"]):
+            continue
+        if old["words"] != new["words"]:
+            folder = getattr(getattr(state.get("cfg"), "task", None), "data", None)
+            raise UsageError(
+                f"{path} was trained with another {role} dictionary ({old['size']:,} entries, "
+                f"where this job's has {new['size']:,}), so its weights stand for other tokens. "
+                f"Use the dictionary and tokenizer that it had{f' in {folder}' * bool(folder)}; "
+                "`fairseq-tpu prepare --vocab-from` makes new data with those."
+                + " To train its weights on new tokens, add --new-dictionary."
+                * fine_tuning
+            )
+        if old["tags"] != new["tags"] and old["size"] == new["size"] and not fine_tuning:
+            raise UsageError(
+                f"{path} was trained with other language tags in its {role} dictionary, or in "
+                "another order; give the --langs, --lang-dict or --lang-pairs that it had"
+            )
+
+
+def checking_models(load_models: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(load_models)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        load, loaded = checkpoint_utils.load_checkpoint_to_cpu, []
+
+        def noting(path: str, *args: Any, **kwargs: Any) -> Any:
+            state = load(path, *args, **kwargs)
+            # Only the shapes are needed, and an ensemble's files would not fit in memory twice.
+            shapes = {k: x.to("meta") for k, x in state["model"].items() if torch.is_tensor(x)}
+            loaded.append(({**state, "model": shapes, "last_optimizer_state": None}, path))
+            return state
+
+        with replaced(checkpoint_utils, "load_checkpoint_to_cpu", noting):
+            models, cfg, task = load_models(*args, **kwargs)
+        with without_traceback():
+            for state, path in loaded:
+                require_same(state, task, path)
+        return models, cfg, task
+
+    return checked
