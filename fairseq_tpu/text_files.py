@@ -12,20 +12,25 @@ from xopen import xopen
 
 from fairseq_tpu.errors import UsageError
 
+LONGEST_LINE = 5_000_000
+"""In bytes of UTF-8. A tokenizer takes a line whole, with 100 to 200 times its size in memory."""
 _COMPRESSED = (".gz", ".xz", ".bz2", ".zst")
 _BYTES_AT_ONCE = 1 << 16
 _UNDECODED = re.compile(r"[\ud800-\udfff]")
 # Two programs that each turn LF into CRLF leave two returns, and mean one line.
-_LINE_END = re.compile(r"(?<=\n)|(?<=\r)(?!\r*\n)")
+_LINE_END = re.compile(r"(?<=\n)|(?<=\r)(?!\r*(?:\n|\Z))")
 # 17.000 is left out, since much of the world means seventeen thousand.
 _WHOLE = re.compile(r"[-+]?\d+(?:\.00?|(?:\.\d+)?[eE]\+?\d\d?)?")
 
 
+def look_for(path: Path) -> Path | None:
+    candidates = (Path(f"{path}{suffix}") for suffix in ("", *_COMPRESSED))
+    return next((file for file in candidates if file.exists() and not file.is_dir()), None)
+
+
 def find(path: Path) -> Path:
-    for suffix in ("", *_COMPRESSED):
-        candidate = Path(f"{path}{suffix}")
-        if candidate.exists() and not candidate.is_dir():
-            return candidate
+    if found := look_for(path):
+        return found
     raise UsageError(f"there is no file {path} (nor with {', '.join(_COMPRESSED)})")
 
 
@@ -40,32 +45,43 @@ def _decoded(path: Path) -> Generator[str, None, None]:
             raise UsageError(f"{path} is damaged or cut off ({error}); copy it again") from None
 
 
-def _split(chunks: Iterable[str]) -> Iterator[str]:
-    """At line feeds alone; `str.splitlines` would also split at U+2028 and its like."""
+def _parts(chunk: str, lone_returns: bool) -> list[str]:
+    """Whole lines, and then what is begun. `str.splitlines` would also split at U+2028."""
+    if lone_returns and "\r" in chunk:
+        return _LINE_END.split(chunk)
+    *ended, rest = chunk.split("\n")
+    return [*(line + "\n" for line in ended), rest]
+
+
+def _split(path: Path, chunks: Iterable[str], lone_returns: bool) -> Iterator[str]:
     begun: list[str] = []
+    size, number, returns = 0, 1, ""
     for chunk in chunks:
-        *ended, rest = chunk.split("\n")
-        for line in ended:
-            yield "".join([*begun, line, "\n"])
-            begun = []
-        begun.append(rest)
-    if last := "".join(begun):
-        yield last
+        *ended, rest = _parts(returns + chunk, lone_returns)
+        # Only a line that spans chunks can be too long.
+        size += len((ended[0] if ended else rest).rstrip("\r\n").encode(errors="replace"))
+        if max(size, len(returns)) > LONGEST_LINE:
+            raise UsageError(
+                f"{path}, line {number} is longer than {LONGEST_LINE // 10**6} MB, the limit for "
+                "a line; put each document or example on a line of its own, and split a longer one"
+            )
+        if ended:
+            ended[0] = "".join([*begun, ended[0]])
+            begun, number = [], number + len(ended)
+            size = len(rest.rstrip("\r").encode(errors="replace"))
+            yield from ended
+        # What these returns mean shows in the next chunk.
+        begun.append(rest.rstrip("\r"))
+        returns = rest[len(begun[-1]) :]
+    if last := "".join([*begun, returns]):
+        yield from re.split(r"(?<=\r)(?=\r)", last) if lone_returns else [last]
 
 
 @contextlib.contextmanager
 def open_text(path: Path, lone_returns: bool) -> Iterator[Iterator[str]]:
     """Lines with their endings, unchecked. The file is opened once, so it may be a pipe."""
     with contextlib.closing(_decoded(path)) as chunks:
-        lines = _split(chunks)
-        if lone_returns:
-            lines = (
-                part
-                for line in lines
-                for part in (_LINE_END.split(line) if "\r" in line else (line,))
-                if part
-            )
-        yield lines
+        yield _split(path, chunks, lone_returns)
 
 
 def all_lines(path: Path, lone_returns: bool = False) -> Iterator[str]:

@@ -8,13 +8,13 @@ from fairseq_tpu.arguments import positive
 
 
 def _text_parser(
-    kinds: Any, name: str, summary: str, files: str, unit: str = "sentence per line"
+    kinds: Any, name: str, summary: str, files: str, unit: str = "sentence or document per line"
 ) -> argparse.ArgumentParser:
     parser = kinds.add_parser(
         name,
         help=summary,
         description=f"{summary[0].upper()}{summary[1:]}. The text is UTF-8 with one {unit}, "
-        f"in {files}; compressed files and pipes are read too.",
+        f"in {files}; JSON Lines, compressed files and pipes are read too.",
     )
     for split in ("train", "valid", "test"):
         parser.add_argument(
@@ -45,19 +45,20 @@ def _text_parser(
 def _translation(args: argparse.Namespace) -> None:
     from fairseq_tpu.preparing import text
 
-    text.prepare_translation(_job(args), args.source_lang, args.target_lang)
+    text.prepare_translation(_job(args), args.source_lang, args.target_lang, args.text)
 
 
 def _pairs(args: argparse.Namespace) -> None:
     from fairseq_tpu.preparing import text
 
-    text.prepare_pairs(_job(args), args.lang_pairs)
+    text.prepare_pairs(_job(args), args.lang_pairs, args.text)
 
 
 def _classification(args: argparse.Namespace) -> None:
-    from fairseq_tpu.preparing.classification import Columns, prepare_classification
+    from fairseq_tpu.preparing.classification import prepare_classification
+    from fairseq_tpu.preparing.columns import Columns
 
-    columns = Columns(args.text, args.label, not args.no_header, args.regression)
+    columns = Columns(args.text, args.label, not args.no_header, args.regression, args.classes)
     prepare_classification(_job(args), columns)
 
 
@@ -73,16 +74,22 @@ def _add_classification(kinds: Any) -> None:
         type=_listed,
         default=[],
         metavar="COLUMN[,COLUMN]",
-        help="by name, or by number from 1 (default: all but the label and an id)",
+        help="by name, or by number from 1 (default: the text, where that is plain)",
     )
     parser.add_argument(
         "--label",
         type=_listed,
-        default=["label"],
+        default=[],
         metavar="COLUMN",
-        help="several, with --regression (default: label)",
+        help="several, with --regression (default: label, or GLUE's name for it)",
     )
-    parser.add_argument("--regression", action="store_true", help="the labels are scores")
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--regression", action="store_true", help="the labels are scores")
+    kind.add_argument(
+        "--classes",
+        action="store_true",
+        help="each label is a class, even if it looks like a score, a gap or another label",
+    )
     parser.add_argument("--no-header", action="store_true", help="the first row is an example")
     parser.set_defaults(run=_classification)
 
@@ -90,17 +97,17 @@ def _add_classification(kinds: Any) -> None:
 def _multilingual(args: argparse.Namespace) -> None:
     from fairseq_tpu.preparing import text
 
-    text.prepare_multilingual(_job(args), args.langs.split(","))
+    text.prepare_multilingual(_job(args), args.langs.split(","), args.text)
 
 
 def _monolingual(args: argparse.Namespace) -> None:
     from fairseq_tpu.preparing import text
 
-    text.prepare_monolingual(_job(args))
+    text.prepare_monolingual(_job(args), args.text)
 
 
 def _job(args: argparse.Namespace) -> Any:
-    from fairseq_tpu.preparing.text import TextJob
+    from fairseq_tpu.preparing.encoder import TextJob
 
     splits = {name: path for name in ("train", "valid", "test") if (path := getattr(args, name))}
     return TextJob(splits, args.out, args.vocab_size, args.vocab_from)
@@ -127,8 +134,19 @@ def add_parser(commands: Any) -> Any:
     many.add_argument("--langs", required=True, metavar="LANG,LANG")
     many.set_defaults(run=_multilingual)
 
+    for parallel in (pairs, several, many):
+        parallel.add_argument(
+            "--text",
+            type=_listed,
+            default=[],
+            metavar="KEY[,KEY]",
+            help="in JSON Lines, the key of each language's text (default: the language, or text)",
+        )
+
     summary = "text in one language, for BART, RoBERTa and language models"
-    _text_parser(kinds, "monolingual", summary, "the file PREFIX").set_defaults(run=_monolingual)
+    one = _text_parser(kinds, "monolingual", summary, "the file PREFIX")
+    one.add_argument("--text", metavar="KEY", help="in JSON Lines, the text's key (default: text)")
+    one.set_defaults(run=_monolingual)
     _add_classification(kinds)
 
     return kinds

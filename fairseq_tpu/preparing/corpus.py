@@ -1,21 +1,40 @@
-"""Raw text that can be read several times, and how many of its lines count."""
+"""The texts in a file of raw text or JSON Lines, and how many of them count."""
 
-import contextlib
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from typing import Any
 
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.text_files import all_lines
+from fairseq_tpu.json_lines import is_json, records
+from fairseq_tpu.preparing.inputs import Input, open_inputs
+
+_LANGUAGE_KEYS = ("lang", "language")
+_JSON_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
+_PART_OF_JSON = re.compile(rf"\s*(?:[\[{{]\s*)+{_JSON_STRING.pattern}\s*[:,\]]")
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """Which text to take from a file. Only JSON Lines can hold more than one."""
+
+    path: Path
+    key: str | None = None
+    """From `--text`."""
+    language: str | None = None
+    shared: bool = False
+    """Whether the other languages come from this file too."""
+    by_row: bool = False
+    """Whether each row may be in one language, which it names."""
 
 
 @dataclass(frozen=True)
 class Text:
     path: Path
-    stored: Path
-    """The file itself, or the copy of a pipe."""
+    read: Callable[[], Iterator[str]]
     length: int
     """The lines that count: those up to the last with text."""
     total: int
@@ -23,41 +42,86 @@ class Text:
 
     def lines(self) -> Iterator[str]:
         count = 0
-        for line in itertools.islice(all_lines(self.stored), self.length):
+        for line in itertools.islice(self.read(), self.length):
             count += 1
             yield line
         if count < self.length:
             raise UsageError(f"{self.path} changed while it was read; run the command again")
 
 
-def _read(path: Path, copy: Path | None) -> Text:
+def _keys(wanted: Wanted, record: dict[str, Any]) -> tuple[str, str | None]:
+    """The key of the text, and that of the language if rows of several are mixed."""
+    language_key = next((key for key in _LANGUAGE_KEYS if wanted.by_row and key in record), None)
+    if wanted.key and wanted.by_row and not language_key:
+        raise UsageError(
+            f"the rows of {wanted.path} have no key `lang`; give --text a key for each language"
+        )
+    if wanted.key:
+        names = [wanted.key]
+    elif wanted.shared and not language_key:
+        names = [wanted.language or ""]
+    else:
+        names = ["text", wanted.language or "text", *(record if len(record) == 1 else ())]
+    for key in (key for name in names for key in (name, f"translation.{name}")):
+        if key in record:
+            return key, language_key
+    raise UsageError(
+        f"{wanted.path} is JSON Lines without the key {names[0]!r}; name the text with --text, "
+        f"from {', '.join(record)}"
+    )
+
+
+def _json_texts(file: Input, wanted: Wanted) -> Iterator[str]:
+    keys = None
+    for number, record in records(file.path, file.lines()):
+        key, language_key = keys = keys or _keys(wanted, record)
+        for name in filter(None, keys):
+            if not isinstance(record.get(name), str):
+                raise UsageError(
+                    f"{file.path}, line {number}: {name!r} is missing or not a string; mend or "
+                    "remove the line"
+                )
+        if not language_key or record[language_key] == wanted.language:
+            yield record[key] if record[key].strip() else ""
+
+
+def _check_raw(file: Input, wanted: Wanted) -> None:
+    if wanted.shared:
+        raise UsageError(
+            f"there is no file {file.path}.{wanted.language}, and {file.path} is not JSON Lines; "
+            "give the files' name without the language"
+        )
+    lines = parts = strings = 0
+    for line in filter(None, file.lines()):
+        lines += 1
+        parts += bool(_PART_OF_JSON.match(line))
+        strings += bool(_JSON_STRING.fullmatch(line))
+    if parts > lines / 2 or strings == lines > 1:
+        raise UsageError(
+            f"{file.path} looks like JSON, but does not begin with an object; write "
+            '{"text": "..."} on every line, or plain text'
+        )
+
+
+def _text(file: Input, wanted: Wanted) -> Text:
+    read: Callable[[], Iterator[str]] = file.lines
+    if is_json(file.path, file.first_line()):
+        read = functools.partial(_json_texts, file, wanted)
+    else:
+        _check_raw(file, wanted)
     length = total = 0
-    # With a byte-order mark, the copy reads the same however its text begins.
-    with copy.open("w", encoding="utf-8-sig") if copy else contextlib.nullcontext() as file:
-        for total, line in enumerate(all_lines(path), 1):
-            length = total if line else length
-            if file:
-                file.write(line + "\n")
+    for total, line in enumerate(read(), 1):
+        length = total if line else length
     if not length:
-        raise UsageError(f"{path} has no text")
-    return Text(path, copy or path, length, total)
+        language = f" in the language {wanted.language!r}" if wanted.shared else ""
+        raise UsageError(f"{file.path} has no text{language}")
+    return Text(file.path, read, length, total)
 
 
-def survey(paths: Sequence[Path], scratch: Path) -> list[Text]:
-    """Check and count each file. A pipe can be read only once, so it is copied to `scratch`."""
-    keys = [(status.st_dev, status.st_ino) for status in map(Path.stat, paths)]
-    distinct = dict(zip(keys, paths, strict=True))
-    texts = {key: _read(path, None) for key, path in distinct.items() if path.is_file()}
-    pipes = [key for key in distinct if key not in texts]
-
-    def drain(number: int) -> None:
-        texts[pipes[number]] = _read(distinct[pipes[number]], scratch / str(number))
-
-    # All at once, since one program may be writing to several of them in turn.
-    if pipes:
-        with ThreadPool(len(pipes)) as pool:
-            list(pool.imap_unordered(drain, range(len(pipes))))
-    return [replace(texts[key], path=path) for key, path in zip(keys, paths, strict=True)]
+def survey(wanted: Sequence[Wanted], scratch: Path) -> list[Text]:
+    """Check and count each text."""
+    files = open_inputs([text.path for text in wanted], scratch)
+    return list(map(functools.cache(_text), files, wanted))
 
 
 def aligned(source: Text, target: Text) -> tuple[Text, Text]:

@@ -1,93 +1,183 @@
-"""The columns of a CSV or TSV file, as spreadsheets, pandas and GLUE write it."""
+"""The header and rows of a table: CSV, TSV or JSON Lines."""
 
 import csv
 import itertools
-from collections.abc import Iterable, Iterator
+import json
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.text_files import all_lines, split_fields
+from fairseq_tpu.json_lines import is_json, records
+from fairseq_tpu.preparing import glue
+from fairseq_tpu.preparing.delimited import Row, bare_rows, quoted_rows, tabs_are_quoted
+from fairseq_tpu.preparing.inputs import Input
+from fairseq_tpu.text_files import LONGEST_LINE
 
-Row = tuple[int, list[str]]
-"""The number of its first line, and its fields."""
+_DELIMITERS = "\t;,|"
+"""The first of those that fit alike is taken: in `good;0,5`, the comma is a decimal one."""
+_FIRST_LINES = 30
+_HINT = re.compile(r'"?sep=(.)"?[\t,;]*')
 
-_LONGEST_FIELD = 2**30
+
+class NoText(str):
+    """Stands for what JSON has and a spreadsheet has not: null, a missing key, or a list."""
 
 
 def tidied(field: str) -> str:
     return " ".join(field.split())
 
 
-def _tab_rows(lines: Iterable[str]) -> Iterator[Row]:
-    """Here a quotation mark often belongs to the text, and is never closed."""
-    width = 0
-    for number, line in enumerate(lines, 1):
-        fields = split_fields(line)
-        width = width or len(fields)
-        yield number, line.split("\t") if len(fields) < width else fields
+def folded(name: str) -> str:
+    """The same for `gold_label`, `Gold Label` and `goldLabel`."""
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def _quoted_rows(path: Path, lines: Iterable[str], delimiter: str) -> Iterator[Row]:
-    csv.field_size_limit(_LONGEST_FIELD)
-    ended = (line + "\n" for line in lines)
-    reader, number = csv.reader(ended, delimiter=delimiter, strict=True, skipinitialspace=True), 1
-    try:
-        for fields in reader:
-            yield number, fields
-            number = reader.line_num + 1
-    except csv.Error as error:
-        raise UsageError(
-            f"{path}, line {number}: {error}. Close each quoted field, and double the quotation "
-            "marks within it."
-        ) from None
-
-
-def _rows(path: Path) -> Iterator[Row]:
-    ahead, lines = itertools.tee(all_lines(path, lone_returns=True))
-    first = next(filter(None, ahead), "")
-    del ahead
-    delimiter = max(",;", key=lambda mark: len(split_fields(first, mark)))
-    for number, fields in (
-        _tab_rows(lines) if "\t" in first else _quoted_rows(path, lines, delimiter)
-    ):
-        if any(field.strip() for field in fields):
-            yield number, fields
-
-
-@dataclass
+@dataclass(frozen=True)
 class Table:
     path: Path
     names: list[str]
     """Empty strings, if it has no header."""
-    _rest: Iterator[Row]
-
-    @classmethod
-    def open(cls, path: Path, has_header: bool) -> "Table":
-        rows = _rows(path)
-        if (first := next(rows, None)) is None:
-            raise UsageError(f"{path} has no text")
-        if has_header:
-            return cls(path, list(map(tidied, first[1])), rows)
-        return cls(path, [""] * len(first[1]), itertools.chain([first], rows))
+    rows: Callable[[], Iterator[Row]]
+    delimiter: str = ""
 
     def column(self, wanted: str) -> int | None:
-        """By its name, or by its number from 1."""
-        for names, name in ((self.names, wanted), (map(str.lower, self.names), wanted.lower())):
-            if name in (names := list(names)):
-                return names.index(name)
-        return (
-            int(wanted) - 1 if wanted.isdecimal() and 0 < int(wanted) <= len(self.names) else None
+        for spelling in (str, folded):
+            places = [n for n, name in enumerate(self.names) if spelling(name) == spelling(wanted)]
+            if len(places) > 1:
+                raise UsageError(f"{self.path} has {len(places)} columns {wanted!r}; rename one")
+            if places:
+                return places[0]
+        return None
+
+    def described(self, places: Sequence[int] = ()) -> str:
+        return ", ".join(
+            f"{n + 1} ({self.names[n][:30]})" if self.names[n] else str(n + 1)
+            for n in places or range(len(self.names))
         )
 
-    def described(self) -> str:
-        return ", ".join(f"{n} ({x[:30]})" if x else str(n) for n, x in enumerate(self.names, 1))
 
-    def rows(self) -> Iterator[Row]:
-        for number, fields in self._rest:
-            if len(fields) < len(self.names) or any(map(tidied, fields[len(self.names) :])):
+def _cell(value: Any) -> str:
+    if value is None or isinstance(value, list):
+        return NoText("" if value is None else json.dumps(value))
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _json_table(file: Input) -> Table:
+    names = list({key: None for _, record in records(file.path, file.lines()) for key in record})
+
+    def rows() -> Iterator[Row]:
+        for number, record in records(file.path, file.lines()):
+            yield number, [_cell(record.get(name)) for name in names]
+
+    return Table(file.path, names, rows)
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _named_header(head: list[str], delimiters: str, known: Collection[str]) -> tuple[int, str]:
+    """The line that has most of the names that we look for, and its delimiter, if any."""
+    best, most, titles_only = (0, ""), 0, True
+    for place, line in enumerate(head):
+        splits = {delimiter: _cells(line, delimiter) for delimiter in delimiters}
+        for delimiter, cells in splits.items():
+            count = len({folded(cell) for cell in cells} & set(known))
+            # One name alone could be a value, and the rows above it examples.
+            if (count > 1 or (count and titles_only)) and count > most:
+                best, most = (place, delimiter), count
+        titles_only &= line.startswith("#") or all(
+            sum(map(bool, cells)) < 2 for cells in splits.values()
+        )
+    return best
+
+
+def _by_shape(head: list[str], delimiters: str) -> tuple[int, str]:
+    """The first line of several cells, and the delimiter under which most rows are as wide."""
+    for place, line in enumerate(head):
+        fitting = [x for x in delimiters if sum(map(bool, _cells(line, x))) > 1]
+        if fitting:
+            widths = {x: [len(_cells(row, x)) for row in head[place:]] for x in fitting}
+            return place, max(fitting, key=lambda x: widths[x].count(widths[x][0]))
+    return 0, delimiters[0]
+
+
+def _start(file: Input, has_header: bool, known: Collection[str]) -> tuple[int, str, bool]:
+    """The lines above the table, its delimiter, and whether it begins with a header."""
+    csv.field_size_limit(LONGEST_LINE)
+    numbered = ((n, line) for n, line in enumerate(file.lines()) if line.strip(_DELIMITERS + ' "'))
+    head = dict(itertools.islice(numbered, _FIRST_LINES))
+    delimiters = _DELIMITERS
+    if hint := _HINT.fullmatch(next(iter(head.values()), "")):
+        delimiters = hint[1]
+        del head[min(head)]
+    if not head:
+        raise UsageError(f"{file.path} has no text")
+    numbers, lines = list(head), list(head.values())
+    if glue.is_cola(lines):
+        return numbers[0], "\t", False
+    # Even with --no-header, since CoLA's test split alone has one.
+    place, delimiter = _named_header(lines if has_header else lines[:1], delimiters, known)
+    if delimiter and (has_header or glue.is_cola_test(lines[0])):
+        if len(_cells(lines[place], delimiter)) == 1 and ".csv" in str(file.path).lower():
+            delimiter = ","
+        return numbers[place], delimiter, True
+    place, delimiter = _by_shape(lines, delimiters)
+    return numbers[place if has_header else 0], delimiter, has_header
+
+
+def open_table(file: Input, has_header: bool, known: Collection[str]) -> Table:
+    """`known` are the folded names by which the header is told from a title above it."""
+    if is_json(file.path, file.first_line()):
+        return _json_table(file)
+    above, delimiter, has_header = _start(file, has_header, known)
+    if above:
+        print(f"{file.path}: the table starts on line {above + 1}")
+
+    def lines() -> Iterator[str]:
+        return itertools.islice(file.lines(), above, None)
+
+    quoted = delimiter != "\t" or tabs_are_quoted(file.path, lines(), has_header)
+
+    def all_rows() -> Iterator[Row]:
+        start = above + 1
+        rows = quoted_rows(file.path, lines(), delimiter, start)
+        for number, fields in rows if quoted else bare_rows(lines(), start):
+            if any(field.strip() for field in fields):
+                yield number, fields
+
+    _, first = next(all_rows())
+    if has_header:
+        names = list(map(tidied, first))
+    else:
+        names = glue.COLA if glue.is_cola(["\t".join(first)]) else [""] * len(first)
+    broken: set[int] = set()
+
+    def rows() -> Iterator[Row]:
+        known_broken = len(broken)
+        for number, fields in all_rows():
+            if has_header and fields == first:  # Also where files were joined.
+                continue
+            if (fitted := glue.fitted(names, fields)) is None:
+                broken.add(number)
+            elif len(fitted) < len(names) or any(map(tidied, fitted[len(names) :])):
+                fix = "put a text that holds the separator in quotation marks"
                 raise UsageError(
-                    f"{self.path}, line {number} has {len(fields)} columns, and the first row has "
-                    f"{len(self.names)}; put a text that holds the separator in quotation marks"
+                    f"{file.path}, line {number} has {len(fields)} columns, and line {above + 1} "
+                    f"has {len(names)}; mend or remove the line"
+                    + (f", and {fix}" if quoted and len(fields) > len(names) else "")
                 )
-            yield number, fields
+            else:
+                # As in fairseq's script for GLUE, whose SST-2 ends each sentence with a space.
+                yield number, [x.strip() for x in fitted] if delimiter == "\t" else fitted
+        if len(broken) > known_broken:
+            print(
+                f"{file.path}: skipping {len(broken)} broken rows, as fairseq's script for QQP "
+                f"does; the first is on line {min(broken)}"
+            )
+
+    return Table(file.path, names, rows, delimiter)
