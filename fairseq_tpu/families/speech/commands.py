@@ -12,7 +12,7 @@ from fairseq_tpu.chips import count_tpu_chips
 
 
 def _audio(args: argparse.Namespace) -> None:
-    from fairseq_tpu.families.speech.preparing import prepare_audio
+    from fairseq_tpu.families.speech.preparing import Spelling, prepare_audio
 
     prepare_audio(
         args.folder,
@@ -20,7 +20,7 @@ def _audio(args: argparse.Namespace) -> None:
         args.transcripts,
         args.valid_percent,
         args.sample_rate,
-        args.vocab_from,
+        Spelling(args.vocab_from, args.parentheses, args.keep_case, args.allow_unknown),
     )
 
 
@@ -57,6 +57,17 @@ def add_parsers(commands: Any, kinds: Any) -> None:
         metavar="FOLDER",
         help="use the letters of this prepared or imported folder",
     )
+    audio.add_argument(
+        "--allow-unknown",
+        action="store_true",
+        help="with --vocab-from, train the letters that it lacks as <unk>",
+    )
+    audio.add_argument(
+        "--parentheses",
+        choices=("spoken", "unspoken"),
+        help="what words in parentheses are, other than usual sounds such as (laughter)",
+    )
+    audio.add_argument("--keep-case", action="store_true", help="leave each letter's case as it is")
     audio.add_argument("--valid-percent", type=float, default=1, metavar="P", help="(default: 1)")
     audio.add_argument(
         "--sample-rate", type=positive, default=16000, metavar="HZ", help="(default: 16000)"

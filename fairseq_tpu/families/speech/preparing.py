@@ -1,19 +1,20 @@
 """From a folder of audio, and perhaps transcripts, to manifests and letter labels."""
 
-import html
 import os
 import re
 import shutil
-import unicodedata
 import zlib
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
 import soundfile
 from tqdm import tqdm
 
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.families.speech.alphabet import in_alphabet, in_one_case
 from fairseq_tpu.families.speech.audio_files import SUFFIXES, decoded_length
+from fairseq_tpu.families.speech.spelling import spell
 from fairseq_tpu.families.speech.transcripts import read_transcripts
 from fairseq_tpu.prepared_folder import new_folder
 from fairseq_tpu.text_files import find, read_lines
@@ -22,21 +23,16 @@ _TRANSCRIPT_FORM = "write a clip's path, a tab, and what is said"
 _LETTERS = "dict.ltr.txt"
 _FEWEST_SAMPLES = 1040
 """Three frames of the standard extractor."""
-_STYLING = re.compile(r"\x1b\[[0-9;]*m|</?(?:[biu]|em|strong|font(?: [^<>]*)?)>")
-"""A terminal's colours, and the tags of subtitles. Their letters are not spoken."""
 
 
-def spell(text: str) -> str:
-    """Upper-case words of letters, digits and apostrophes, as in LibriSpeech."""
-    text = re.sub(r"&#?\w{1,8};", lambda entity: html.unescape(entity[0]), _STYLING.sub("", text))
-    # Joiners, soft hyphens and direction marks stand within words. Only this one parts them.
-    text = text.replace("\N{ZERO WIDTH SPACE}", " ")
-    text = "".join(c for c in text if unicodedata.category(c) != "Cf")
-    text = (
-        unicodedata.normalize("NFC", text).upper().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
-    )
-    kept = (c if c == "'" or unicodedata.category(c)[0] in "LMN" else " " for c in text)
-    return " ".join("".join(kept).split())
+@dataclass(frozen=True)
+class Spelling:
+    """The flags that decide what a transcript's letters are."""
+
+    vocab_from: Path | None = None
+    parentheses: str | None = None
+    keep_case: bool = False
+    allow_unknown: bool = False
 
 
 def _audio_files(root: Path) -> list[str]:
@@ -84,15 +80,49 @@ def _write(path: Path, lines: list[str]) -> None:
     path.write_text("".join(line + "\n" for line in lines), encoding="utf-8")
 
 
-def _in_alphabet(texts: dict[str, str], dictionary: Path) -> dict[str, str]:
-    if not dictionary.exists():
-        raise UsageError(f"--vocab-from {dictionary.parent} has no {dictionary.name}")
+def _check_letters(texts: dict[str, str], letters: set[str], path: Path, allowed: bool) -> None:
+    unknown = {name: set(text) - letters - {" "} for name, text in texts.items()}
+    if names := [name for name in texts if unknown[name]]:
+        problem = (
+            f"{path} lacks {' '.join(sorted(set().union(*unknown.values())))}, which the "
+            f"transcripts of {len(names)} clips have, such as {names[0]}"
+        )
+        if not allowed:
+            raise UsageError(
+                f"{problem}. Spell them in the model's letters, leave out --vocab-from to learn a "
+                "new alphabet, or add --allow-unknown to train them as <unk>."
+            )
+        print(f"{problem}; they will train as <unk>")
+
+
+def _words(path: Path, root: Path, names: list[str], spelling: Spelling) -> dict[str, str]:
+    """Of the clips in which something is said."""
+    texts = {}
+    for name, text in read_transcripts(find(path), root, names).items():
+        try:
+            texts[name] = spell(text, spelling.parentheses)
+        except UsageError as error:
+            raise UsageError(f"{path}, at {name}: {error}") from None
+    texts = {name: text for name, text in texts.items() if text}
+    if not texts:
+        raise UsageError(f"{path} has no text for any clip; {_TRANSCRIPT_FORM}")
+    if not spelling.vocab_from:
+        cased = texts.values() if spelling.keep_case else in_one_case(list(texts.values()))
+        return dict(zip(texts, cased, strict=True))
+    if not (dictionary := spelling.vocab_from / _LETTERS).exists():
+        raise UsageError(f"--vocab-from {spelling.vocab_from} has no {_LETTERS}")
     letters = {line.rpartition(" ")[0] for line in read_lines(dictionary)}
-    if not any(letter.isupper() for letter in letters if len(letter) == 1):
-        texts = {name: text.lower() for name, text in texts.items()}
-    if unknown := sorted(set("".join(texts.values())) - letters - {" "}):
-        print(f"{dictionary} lacks {' '.join(unknown)}, which will train as <unk>")
+    if not spelling.keep_case:
+        texts = dict(zip(texts, in_alphabet(list(texts.values()), letters), strict=True))
+    _check_letters(texts, letters, dictionary, spelling.allow_unknown)
     return texts
+
+
+def _is_length(word: str, samples: int, sample_rate: int) -> bool:
+    """In samples, or in seconds with a fraction."""
+    if re.fullmatch(r"\d+\.\d+", word):
+        return float(word) == samples or abs(float(word) - samples / sample_rate) < 0.06
+    return word == str(samples)
 
 
 def prepare_audio(
@@ -101,8 +131,10 @@ def prepare_audio(
     transcripts: Path | None,
     valid_percent: float,
     sample_rate: int,
-    vocab_from: Path | None = None,
+    spelling: Spelling | None = None,
 ) -> None:
+    spelling = spelling or Spelling()
+    vocab_from = spelling.vocab_from
     if vocab_from and not transcripts:
         raise UsageError("--vocab-from gives the letters of --transcripts, and needs those")
     if not 0 < valid_percent < 100:
@@ -112,18 +144,17 @@ def prepare_audio(
         names = _audio_files(root)
         texts = None
         if transcripts:
-            said = read_transcripts(find(transcripts), root, names)
-            texts = {name: spelt for name, text in said.items() if (spelt := spell(text))}
-            if not texts:
-                raise UsageError(f"{transcripts} has no text for any clip; {_TRANSCRIPT_FORM}")
-            names = _without(names, [n for n in names if n not in texts], "without a transcript")
+            texts = _words(transcripts, root, names, spelling)
+            names = _without(
+                names, [n for n in names if n not in texts], "without a transcript or a word in it"
+            )
             if vocab_from:
-                texts = _in_alphabet(texts, vocab_from / _LETTERS)
                 shutil.copyfile(vocab_from / _LETTERS, folder / _LETTERS)
         sizes = _measure(root, names, sample_rate)
-        if texts and all(text == str(sizes[name]) for name, text in texts.items()):
+        if texts and all(_is_length(x.split()[0], sizes[n], sample_rate) for n, x in texts.items()):
             raise UsageError(
-                f"{transcripts} has numbers of samples and no text; {_TRANSCRIPT_FORM}"
+                f"{transcripts} has each clip's length, and no text in its place; "
+                f"{_TRANSCRIPT_FORM}"
             )
         names = _without(
             names, [n for n in names if sizes[n] < _FEWEST_SAMPLES], "that are too short"

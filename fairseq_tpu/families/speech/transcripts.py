@@ -1,19 +1,24 @@
 """Which text belongs to which clip."""
 
 import functools
+import itertools
 import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.audio_files import SUFFIXES
+from fairseq_tpu.json_lines import is_json, records
 from fairseq_tpu.text_files import read_lines, split_fields
 
-_CLIP_COLUMNS = ("path", "file", "filename", "file_name", "wav_filename", "audio", "clip", "id")
+_CLIP_COLUMNS = (
+    *("path", "file", "filename", "file_name", "wav_filename", "audio_filepath", "audio.path"),
+    *("audio", "clip", "id"),
+)
 _TEXT_COLUMNS = ("text", "sentence", "transcript", "transcription")
 _NUMBER = re.compile(r"\d[\d.,\s]*(?:[eE][-+]?\d+)?")
 
@@ -72,7 +77,7 @@ class _Header:
     def of(cls, line: str) -> "_Header | None":
         """Only if it says which columns to take."""
         delimiter = "\t" if "\t" in line else max(",;|", key=line.count)
-        titles = split_fields(line.lower(), delimiter)
+        titles = [title.replace(" ", "_") for title in split_fields(line.lower(), delimiter)]
         clips = [titles.index(title) for title in _CLIP_COLUMNS if title in titles]
         texts = [titles.index(title) for title in _TEXT_COLUMNS if title in titles]
         return cls(delimiter, len(titles), clips[0], texts[0]) if clips and texts else None
@@ -91,41 +96,77 @@ def _row(line: str, header: _Header | None, folder: _Folder) -> tuple[str, list[
     else:
         rows = (line.lstrip().split(" ", 1), *(split_fields(line, mark) for mark in ",;|"))
         name, *rest = next((row for row in rows if folder.clips(row[0])), rows[0])
-    # A count of samples, a duration and a spreadsheet's empty columns are no text.
-    texts = [field for field in rest[:-1] if field and not _NUMBER.fullmatch(field)] + rest[-1:]
+    # A count of samples, a duration and a spreadsheet's empty columns are no text. But in
+    # `a.wav,1,000 people` and `a.wav,1984, he said`, the comma is the text's own.
+    in_text = "\t" not in line and re.match(r"[^,]*,\d+,(?:\d{3}\b| )", line)
+    texts = [x for x in rest[:-1] if x and (in_text or not _NUMBER.fullmatch(x))] + rest[-1:]
     return name, list(filter(None, texts)) or texts
+
+
+_Row = tuple[int, str, list[str]]
+"""A line's number, a clip's name, and the fields that could be its text."""
+
+
+def _table_rows(path: Path, lines: Iterable[str], folder: _Folder) -> Iterator[_Row]:
+    header, first, begun = None, True, False
+    for number, line in enumerate(lines, 1):
+        if not line.strip(',;" \t'):
+            continue
+        name, said = _row(line, header, folder)
+        heading = first and not any(suffix in name.lower() for suffix in SUFFIXES)
+        if not begun and not folder.clips(name) and (heading or line[0] == "#" or _Header.of(line)):
+            print(f"{path}: taking line {number} for a header")
+            header = _Header.of(line)
+        else:
+            begun = True
+            yield number, name, said
+        first = False
+
+
+def _json_rows(path: Path, lines: Iterable[str]) -> Iterator[_Row]:
+    for number, record in records(path, lines):
+        name, text = (
+            next((record[key] for key in keys if isinstance(record.get(key), str)), None)
+            for keys in (_CLIP_COLUMNS, _TEXT_COLUMNS)
+        )
+        if name is None or text is None:
+            raise UsageError(
+                f"{path}, line {number} needs a string under each of `path` and `text`; it has "
+                f"{', '.join(record)}"
+            )
+        if record.get("offset"):
+            raise UsageError(
+                f"{path}, line {number} has an offset, but a transcript is for a whole file; cut "
+                "the audio into clips"
+            )
+        yield number, name, [text]
 
 
 def read_transcripts(path: Path, root: Path, names: list[str]) -> dict[str, str]:
     """The text of each of `names`, the clips in `root`, that has a line."""
-    folder, header, first = _Folder(root, names, path.parent), None, True
+    folder = _Folder(root, names, path.parent)
+    ahead, lines = itertools.tee(read_lines(path, lone_returns=True))
+    as_json = is_json(path, next(filter(None, ahead), ""))
+    del ahead
+    rows = _json_rows(path, lines) if as_json else _table_rows(path, lines, folder)
     texts: dict[str, str] = {}
-    for number, line in enumerate(read_lines(path, lone_returns=True), 1):
-        if not line.strip(',;" \t'):
-            continue
-        name, said = _row(line, header, folder)
+    for number, name, said in rows:
         clips, where = sorted(folder.clips(name)), f"{path}, line {number}"
-        heading = first and not any(suffix in name.lower() for suffix in SUFFIXES)
-        if not clips and not texts and (heading or _Header.of(line)):
-            print(f"{path}: taking line {number} for a header")
-            header = _Header.of(line)
-        elif not clips or not said:
+        if not clips or not said:
             raise UsageError(
                 f"{where}: {name[:200]!r} is no clip of the folder, or has no text. Write a clip's "
                 "path within the folder, a tab, and what is said, all on one line."
             )
-        elif len(clips) > 1:
+        if len(clips) > 1:
             raise UsageError(
                 f"{where}: {name!r} could be {clips[0]} or {clips[1]}; write its whole path"
             )
-        elif len(said) > 1:
+        if len(said) > 1:
             raise UsageError(
                 f"{where}: there are {len(said)} columns that could be the text; keep only a "
                 "clip's path, a tab, and what is said, or head two columns `path` and `text`"
             )
-        elif clips[0] in texts:
+        if clips[0] in texts:
             raise UsageError(f"{where}: {name!r} has a transcript already; keep one")
-        else:
-            texts[clips[0]] = said[0]
-        first = False
+        texts[clips[0]] = said[0]
     return texts

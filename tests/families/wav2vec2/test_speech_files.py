@@ -10,15 +10,13 @@ from fairseq.data.audio.raw_audio_dataset import FileAudioDataset
 from fairseq.data.text_compressor import TextCompressionLevel, TextCompressor
 from fairseq.models.wav2vec import Wav2Vec2Config, Wav2Vec2Model
 from fairseq.tasks.audio_pretraining import AudioPretrainingConfig
-from hypothesis import given
-from hypothesis import strategies as st
 
 from fairseq_tpu.batching.shapes import Shape
 from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech import clips as clips_module
 from fairseq_tpu.families.speech.clips import Clips
-from fairseq_tpu.families.speech.preparing import prepare_audio, spell
+from fairseq_tpu.families.speech.preparing import prepare_audio
 from fairseq_tpu.families.speech.tasks import TpuAudioPretrainingTask
 from fairseq_tpu.families.speech.transcripts import read_transcripts
 from fairseq_tpu.families.wav2vec2.sources import PretrainingSource
@@ -47,6 +45,9 @@ def transcripts(folder, content):
         "client_id\tpath\tsentence\tup_votes\tage\nf00\ta.1.flac\tHi, you\t2\tteens",
         '"a.1"\t"0.25"\t"Hi, you"\t\r\t\t\t\r',
         "a.1|Hi, you",
+        '{{"audio_filepath": "one/a.1.flac", "duration": 0.25, "text": "Hi, you"}}',
+        '{{"id": "7", "audio": {{"path": "a.1.flac"}}, "sentence": "Hi, you"}}',
+        '# Exported today\n# by us\nFile Name,Text\na.1,"Hi, you"',
         "A title\n\npath\ttext\na.1\tHi, you",
     ],
 )
@@ -69,22 +70,14 @@ def test_an_open_quote_swallows_no_line(tmp_path):
         ("two/a.1.flac\tHi", "line 1: 'two/a.1.flac' is no clip"),
         ("/other/one/b.wav\tHi", "is no clip"),
         ("a.1\tHi\none/a.1.flac\tHo", "line 2: .* has a transcript already"),
+        ("a.1.flac,1,000 people", "line 1: there are 2 columns"),
+        ('{{"path": "a.1", "offset": 2, "text": "Hi"}}', "line 1 has an offset"),
         ("a.1.flac,Hi, you", "line 1: there are 2 columns"),
     ],
 )
 def test_no_text_goes_to_a_clip_by_a_guess(tmp_path, content, message):
     with pytest.raises(UsageError, match=message):
         transcripts(tmp_path, content)
-
-
-@given(st.text(), st.integers(0, 20), st.sampled_from("\u200c\u200d\xad\u2060\u200f\ufeff"))
-def test_invisible_marks_change_no_spelling(text, place, mark):
-    assert spell(text[:place] + mark + text[place:]) == spell(text)
-
-
-def test_spelling():
-    assert spell("<i>It&#39;s</i>&nbsp;\x1b[32mR&D\x1b[0m") == "IT'S R D"
-    assert spell("Sil\xadben\u200btren\u200cnung") == "SILBEN TRENNUNG"
 
 
 @pytest.fixture
@@ -132,7 +125,9 @@ def test_a_manifest_from_a_spreadsheet_and_one_into_a_zip(folder):
     assert clips.labels(folder / "train.ltr") == [b"A |", b"B |"]
 
 
-@pytest.mark.parametrize("content", ["", "0.wav\t4000\t\n", "0.wav\t4000\n1.wav\t4000\n"])
+@pytest.mark.parametrize(
+    "content", ["", "0.wav\t4000\t\n", "0.wav\t4000\n1.wav\t4000\n", "0.wav\t0.25"]
+)
 def test_transcripts_without_text(folder, content):
     (folder / "said").write_text(content)
     with pytest.raises(UsageError, match=r"said has .*no text"):
