@@ -32,9 +32,11 @@ def _import(args: argparse.Namespace) -> None:
 
 def _export(args: argparse.Namespace) -> None:
     _load_libraries()
+    from fairseq_tpu.hub.bridge import TokenizerFlags
     from fairseq_tpu.hub.exporting import export_model
 
-    export_model(args.checkpoint, args.out, args.data, args.user_dir)
+    flags = TokenizerFlags(args.source_lang, args.target_lang, args.pretokenized)
+    export_model(args.checkpoint, args.out, args.data, args.user_dir, flags)
 
 
 def _average(args: argparse.Namespace) -> None:
@@ -66,6 +68,15 @@ def add_parsers(commands: Any) -> None:
         help="has its dictionaries and tokenizer (default: the folder that it was trained on)",
     )
     parser.add_argument("--user-dir", metavar="FOLDER", help="has its task, if that is your own")
+    for side in ("source", "target"):
+        parser.add_argument(
+            f"--{side}-lang", metavar="LANG", help="of a model with several (default: its first)"
+        )
+    parser.add_argument(
+        "--pretokenized",
+        action="store_true",
+        help="write a tokenizer for text that you have split into the dictionary's tokens",
+    )
     parser.set_defaults(run=_export)
 
     summary = "average the weights of several checkpoints"

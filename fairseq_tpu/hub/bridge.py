@@ -19,10 +19,8 @@ from fairseq_tpu.hub.table import Table, as_flags
 Weights = dict[str, Tensor]
 
 SPARE_VERSION = 1
-THEIR_SPARES = "transformers_only"
-"""In an imported checkpoint's `extra_state`: their weights that fairseq has no place for."""
 OUR_SPARES = "fairseq_only.safetensors"
-"""The reverse, in an exported folder."""
+"""In an exported folder: our weights that transformers has no place for."""
 
 _TOLERANCE = 1e-3
 
@@ -47,12 +45,20 @@ class Incoming:
         self.advice[purpose] = as_flags(settings)
 
 
+@dataclass(frozen=True)
+class TokenizerFlags:
+    source_lang: str | None = None
+    target_lang: str | None = None
+    pretokenized: bool = False
+
+
 @dataclass
 class Outgoing:
     model: Any
     task: Any
     cfg: Any
-    sources: list[Path]
+    flags: TokenizerFlags
+    folders: list[Path]
     """Where its tokenizer may lie."""
     is_as_imported: bool
     imported: Weights

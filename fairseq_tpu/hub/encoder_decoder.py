@@ -59,7 +59,7 @@ class EncoderDecoder(Bridge):
         return {"vocab_size": len(shared), "tie_word_embeddings": tied}
 
     def send_out(self, job: Outgoing, weights: Weights, folder: Path) -> dict[str, Any]:
-        ours, framing = job.model, vocabulary_out.framing_of(job)
+        ours, classifies = job.model, bool(heads.head_of(job.model))
         config = self.table.their_config(ours.cfg, self.architecture)
         if ours.cfg.encoder.embed_dim != ours.cfg.decoder.embed_dim:
             raise UsageError("transformers needs one --encoder-embed-dim and --decoder-embed-dim")
@@ -67,27 +67,31 @@ class EncoderDecoder(Bridge):
         if ours.cfg.encoder.learned_pos and limits[0] != limits[1]:
             raise UsageError("transformers needs one --max-source- and --max-target-positions")
         config |= {**self.describe(job, weights), "max_position_embeddings": max(limits)}
-        source, target = job.task.source_dictionary, job.task.target_dictionary
-        vocabulary_out.export_tokenizer(job, source, framing, limits[0], folder)
-        if target != source:
-            vocabulary_out.export_tokenizer(job, target, framing, limits[1], folder / "target")
-            print("the targets have a dictionary of their own; its tokenizer is in target/")
-        start, *forced = framing.target_start
-        if heads.head_of(ours):
+        start = vocabulary_out.export_tokenizer(
+            job,
+            self.their_class.config_class(),
+            (limits[0], None if classifies else limits[1]),
+            folder,
+        )
+        if classifies:
             return config | heads.export_labels(job)
-        original = job.sources[0] / tokenizer_files.ORIGINAL / GENERATION
+        if len(start.forced) > 1:
+            raise UsageError(
+                "transformers can force one tag before a target, and this task has more"
+            )
+        original = job.folders[0] / tokenizer_files.ORIGINAL / GENERATION
         if job.is_as_imported and original.exists():
             shutil.copyfile(original, folder / GENERATION)
         else:
             transformers.GenerationConfig(
                 **{f"{role}_token_id": n for n, role in enumerate(("bos", "pad", "eos"))},
-                decoder_start_token_id=start,
-                forced_bos_token_id=next(iter(forced), None),
-                forced_eos_token_id=target.eos(),
+                decoder_start_token_id=start.first,
+                forced_bos_token_id=next(iter(start.forced), None),
+                forced_eos_token_id=job.task.target_dictionary.eos(),
                 max_length=min(limits[1], 202),  # fairseq-generate's limit, and both ends.
                 num_beams=5,
             ).save_pretrained(folder)
-        return config | {"decoder_start_token_id": start}
+        return config | {"decoder_start_token_id": start.first}
 
     def outputs(self, ours: Any, theirs: Any) -> tuple[Tensor, Tensor]:
         size = min(len(ours.encoder.dictionary), len(ours.decoder.dictionary))

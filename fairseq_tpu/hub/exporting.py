@@ -1,88 +1,37 @@
 """`fairseq-tpu export`."""
 
-import os
-from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-from fairseq import checkpoint_utils, models, tasks, utils
-from omegaconf import OmegaConf
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.hub.bridge import (
     OUR_SPARES,
     SPARE_VERSION,
-    THEIR_SPARES,
     Bridge,
     Outgoing,
+    TokenizerFlags,
     Weights,
     bridges,
 )
 from fairseq_tpu.hub.heads import with_usual_head
+from fairseq_tpu.hub.loading import THEIR_SPARES, load_model, name_of
 from fairseq_tpu.hub.table import is_weight, listed
-from fairseq_tpu.prepared_folder import DESCRIPTION, new_folder
-from fairseq_tpu.saving import storage
-from fairseq_tpu.saving.catalog import require_whole
-
-_WITHIN_DATA = (
-    "lang_dict",
-    "lang_pairs",
-    "fixed_dictionary",
-    "source_dict",
-    "target_dict",
-    "label_dir",
-)
+from fairseq_tpu.hub.writing import model_folder
 
 
-def _name_of(group: Any) -> str:
-    return getattr(group, "_name", None) or getattr(group, "arch", None) or group.task
-
-
-def _move_data(group: Any, data: Path) -> None:
-    """Also the files within that folder which other options name, such as --lang-dict."""
-    options = vars(group) if isinstance(group, Namespace) else group
-    if "data" not in options:
-        return
-    old = Path(str(getattr(group, "data", None) or "").split(os.pathsep)[0])
-    for name in (name for name in _WITHIN_DATA if name in options):
-        if isinstance(value := options[name], str) and Path(value).is_relative_to(old):
-            moved = data / Path(value).relative_to(old)
-            options[name] = str(moved) if moved.exists() else value
-    options["data"] = str(data)
-
-
-def _load(checkpoint: str, data: Path | None) -> Outgoing:
-    if not storage.exists(checkpoint):
-        raise UsageError(f"{checkpoint} does not exist")
-    path = Path(storage.local_path(checkpoint))
-    require_whole(checkpoint)
-    state = checkpoint_utils.load_checkpoint_to_cpu(str(path))
-    cfg, spares = state["cfg"], state["extra_state"].get(THEIR_SPARES)
-    state["args"] = state["last_optimizer_state"] = None
+def _load(
+    checkpoint: str, data: Path | None, user_dir: str | None, flags: TokenizerFlags
+) -> Outgoing:
+    loaded = load_model(checkpoint, data, user_dir, (flags.source_lang, flags.target_lang))
+    spares = loaded.extra_state.get(THEIR_SPARES)
     if spares and spares["version"] > SPARE_VERSION:
         raise UsageError(f"{checkpoint} was imported by a newer fairseq_tpu; upgrade")
-    known = {*tasks.TASK_REGISTRY, *models.MODEL_REGISTRY, *models.ARCH_MODEL_REGISTRY}
-    if strange := {_name_of(cfg.task), _name_of(cfg.model)} - known:
-        raise UsageError(f"{checkpoint} needs {listed(strange)}; give its --user-dir")
-    if data is None and spares and (path.parent / DESCRIPTION).exists():
-        data = path.parent
-    if data is not None:
-        for group in (cfg.task, cfg.model):
-            _move_data(group, data)
-    folder = Path((getattr(cfg.task, "data", None) or "").split(os.pathsep)[0])
-    OmegaConf.set_struct(cfg, False)
-    try:
-        (model,), cfg, task = checkpoint_utils.load_model_ensemble_and_task(
-            [str(path)], state=state
-        )
-    except (FileNotFoundError, RuntimeError) as error:
-        raise UsageError(
-            f"{checkpoint} does not load with the dictionaries in {folder}; give the folder that "
-            f"it was trained on as --data. {error}"
-        ) from None
     imported = spares["weights"] if spares else {}
-    return Outgoing(model, task, cfg, [folder, path.parent], spares is not None, imported)
+    return Outgoing(
+        loaded.model, loaded.task, loaded.cfg, flags, loaded.folders, spares is not None, imported
+    )
 
 
 def _renamed(bridge: Bridge, model: Any) -> tuple[Weights, Weights, list[str]]:
@@ -112,13 +61,14 @@ def _their_model(bridge: Bridge, settings: dict[str, Any], weights: Weights) -> 
     return model
 
 
-def export_model(checkpoint: str, out: Path, data: Path | None, user_dir: str | None) -> None:
-    with new_folder(out, "export") as (folder, _):
-        utils.import_user_module(Namespace(user_dir=user_dir))
-        job = _load(checkpoint, data)
+def export_model(
+    checkpoint: str, out: Path, data: Path | None, user_dir: str | None, flags: TokenizerFlags
+) -> None:
+    with model_folder(out, "export") as folder:
+        job = _load(checkpoint, data, user_dir, flags)
         bridge = next((own for own in bridges() if own.fits(job)), None)
         if bridge is None:
-            raise UsageError(f"--arch {_name_of(job.cfg.model)} has no counterpart in transformers")
+            raise UsageError(f"--arch {name_of(job.cfg.model)} has no counterpart in transformers")
         weights, spares, strays = _renamed(bridge, job.model)
         settings = bridge.send_out(job, weights, folder)
         if strays:

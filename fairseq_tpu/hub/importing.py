@@ -16,14 +16,15 @@ from fairseq_tpu.errors import UsageError
 from fairseq_tpu.hub.bridge import (
     OUR_SPARES,
     SPARE_VERSION,
-    THEIR_SPARES,
     Bridge,
     Incoming,
     Weights,
     bridges,
 )
+from fairseq_tpu.hub.loading import THEIR_SPARES
 from fairseq_tpu.hub.table import is_weight, listed
-from fairseq_tpu.prepared_folder import new_folder
+from fairseq_tpu.hub.writing import model_folder
+from fairseq_tpu.saving import dictionaries, storage
 from fairseq_tpu.saving.contents import plain_config
 
 MODEL = "model.pt"
@@ -141,7 +142,7 @@ def _moved(node: Any, old: str, new: str) -> Any:
 
 
 def import_model(name: str, out: Path) -> None:
-    with new_folder(out, "model") as (folder, _):
+    with model_folder(out, "model") as folder:
         bridge = _choose(name := _source(name))
         theirs, unused = _load(bridge, name)
         job = Incoming(name, theirs, theirs.state_dict(), _our_spares(name), folder)
@@ -162,11 +163,12 @@ def import_model(name: str, out: Path) -> None:
             "extra_state": {
                 "train_iterator": {"epoch": 1, "iterations_in_epoch": 0},
                 THEIR_SPARES: {"version": SPARE_VERSION, "weights": spares},
+                dictionaries.KEY: dictionaries.digests(task),
             },
         }
         state["cfg"] = _moved(state["cfg"], str(folder), str(out.resolve()))
         bridge.finish_import(job, state, task)
-        torch.save(state, folder / MODEL)
+        storage.save(str(folder / MODEL), state)
     print(f"wrote {out / MODEL}")
     for purpose, words in job.advice.items():
         flags = shlex.join(word.replace(str(folder), str(out)) for word in words)

@@ -103,7 +103,7 @@ class Table:
             if (
                 bool(value) != default
                 if isinstance(default, bool)
-                else value not in (None, default)
+                else value is not None and str(value) != str(default)
             ):
                 raise refuse(option, value)
         config = dict(self.their_defaults)

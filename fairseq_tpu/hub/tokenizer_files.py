@@ -12,7 +12,7 @@ from typing import Any
 from fairseq.data import Dictionary
 from fairseq.data.encoders.gpt2_bpe_utils import bytes_to_unicode
 
-from fairseq_tpu.errors import needing_hub
+from fairseq_tpu.errors import UsageError, needing_hub
 from fairseq_tpu.text_files import read_lines
 
 PIECES = "sentencepiece.model"
@@ -51,22 +51,61 @@ def write_gpt2(tokens: Sequence[str], merges: Sequence[Sequence[str]], folder: P
     return [str(numbers.get(token, token)) for token in tokens]
 
 
-def hub_tokenizer(folder: Path, dictionary: Dictionary) -> Any:
-    """One of the library `tokenizers`, whose ids are places in the dictionary."""
+def read_merges(path: Path) -> list[tuple[str, str]]:
+    pairs = (line.split(" ") for line in list(read_lines(path))[1:])
+    return [(left, right) for left, right in pairs]
+
+
+def gpt2_tokens(numbers: Path, dictionary: Dictionary) -> list[str]:
+    """The token that each of the dictionary's symbols stands for."""
+    tokens = {str(number): token for token, number in json.loads(numbers.read_bytes()).items()}
+    return [tokens.get(symbol, symbol) for symbol in dictionary.symbols]
+
+
+def byte_pairs(ids: dict[str, int], merges: list[tuple[str, str]]) -> Any:
     with needing_hub():
         import tokenizers
 
-    if (folder / ORIGINAL).is_dir():
-        tokenizer = tokenizers.Tokenizer.from_file(str(folder / ORIGINAL / "tokenizer.json"))
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        return tokenizer
-    numbers = json.loads((folder / NUMBERS).read_bytes())
-    tokens = {str(number): token for token, number in numbers.items()}
-    ids = {tokens.get(symbol, symbol): place for place, symbol in enumerate(dictionary.symbols)}
-    pairs = (line.split(" ") for line in list(read_lines(folder / MERGES))[1:])
-    merges = [(left, right) for left, right in pairs if {left, right, left + right} <= ids.keys()]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, unk_token="<unk>"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     return tokenizer
+
+
+def _original(folder: Path) -> Any:
+    with needing_hub():
+        import tokenizers
+
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / ORIGINAL / "tokenizer.json"))
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+def has_original(folder: Path, dictionary: Dictionary) -> bool:
+    """Whether an imported tokenizer lies there, and its ids are places in the dictionary."""
+    if not (folder / ORIGINAL).is_dir():
+        return False
+    numbers, ids = folder / NUMBERS, _original(folder).get_vocab()
+    tokens = gpt2_tokens(numbers, dictionary) if numbers.exists() else dictionary.symbols
+    # A task may put tags of its own before <mask>.
+    places = [(ids[x], place) for place, x in enumerate(tokens) if x in ids and x != "<mask>"]
+    return len(places) > len(tokens) / 2 and all(its == ours for its, ours in places)
+
+
+def hub_tokenizer(folder: Path, dictionary: Dictionary) -> Any:
+    """One of the library `tokenizers`, whose ids are places in the dictionary.
+
+    A token that the dictionary lacks has an id beyond its end.
+    """
+    if has_original(folder, dictionary):
+        return _original(folder)
+    if not (folder / NUMBERS).exists():
+        raise UsageError(
+            f"the dictionary does not have the ids of the tokenizer in {ORIGINAL}/ beside it; "
+            "use the dict.txt that `fairseq-tpu import` wrote, or remove that folder"
+        )
+    ids = {token: place for place, token in enumerate(gpt2_tokens(folder / NUMBERS, dictionary))}
+    missing = (token for token in json.loads((folder / NUMBERS).read_bytes()) if token not in ids)
+    ids |= {token: place for place, token in enumerate(missing, len(dictionary))}
+    return byte_pairs(ids, read_merges(folder / MERGES))

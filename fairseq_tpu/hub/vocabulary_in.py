@@ -1,22 +1,27 @@
 """From a transformers tokenizer to a fairseq dictionary with the same ids."""
 
+import base64
 import json
 import re
 import shutil
+from argparse import Namespace
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import transformers
-from fairseq.data import Dictionary
+from fairseq.data import Dictionary, encoders
+from sentencepiece import sentencepiece_model_pb2
 from transformers.utils import cached_file
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.hub import tokenizer_files as files
 from fairseq_tpu.hub.bridge import Incoming
 
-_LANGUAGE = re.compile(r"[a-z]{2}_[A-Z]{2}|\[(\w+)\]")
+PROBES = ("The quick brown fox, 12 times!", "Zwei  Männer ½ \ufb01n\tà l'été")
+_LANGUAGE = re.compile(r"[a-z]{2,3}_[A-Z]{2}")
+_TAG = re.compile(rf"({_LANGUAGE.pattern})|\[(\w+)\]|__(\w+)__")
 
 
 @dataclass
@@ -54,8 +59,57 @@ def _tokens(job: Incoming, tokenizer: Any) -> list[str]:
     return tokens[len(roles) :]
 
 
+def charsmap_of(described: dict[str, Any]) -> bytes | None:
+    """SentencePiece's normalisation, in the JSON of a tokenizer."""
+    found = re.search(r'"precompiled_charsmap": "(.+?)"', json.dumps(described["normalizer"]))
+    return base64.b64decode(found[1]) if found else None
+
+
+def _languages(tokens: list[str]) -> dict[int, str]:
+    """mBART's, by their places: the tags before `<mask>`, and any that were added after it."""
+    end = tokens.index("<mask>") if "<mask>" in tokens else len(tokens)
+    found = {n: tokens[n] for n in range(end, len(tokens)) if _LANGUAGE.fullmatch(tokens[n])}
+    while tag := _TAG.fullmatch(tokens[end - 1]):
+        found[end := end - 1] = next(filter(None, tag.groups()))
+    return dict(sorted(found.items()))
+
+
+def _write_pieces(job: Incoming, described: dict[str, Any], words: set[str]) -> None:
+    """transformers no longer saves SentencePiece's own file, which fairseq's --bpe needs."""
+    for name in (files.PIECES, "sentencepiece.bpe.model"):
+        if path := cached_file(job.name, name, _raise_exceptions_for_missing_entries=False):
+            shutil.copyfile(path, job.folder / files.PIECES)
+            return
+    if described["model"]["type"] == "Unigram":
+        model = sentencepiece_model_pb2.ModelProto()
+        model.pieces.add(piece="<unk>", type=model.SentencePiece.UNKNOWN)
+        for piece, score in described["model"]["vocab"]:
+            if piece in words:
+                model.pieces.add(piece=piece, score=score)
+        model.normalizer_spec.precompiled_charsmap = charsmap_of(described) or b""
+        (job.folder / files.PIECES).write_bytes(model.SerializeToString())
+
+
+def _bpe_flags(job: Incoming, tokenizer: Any) -> dict[str, Any]:
+    """There are none where fairseq's --bpe would split text otherwise."""
+    folder = job.folder
+    flags: dict[str, Any] = {"bpe": "sentencepiece", "sentencepiece_model": folder / files.PIECES}
+    if (folder / files.NUMBERS).exists():
+        paths = {
+            "gpt2_encoder_json": folder / files.NUMBERS,
+            "gpt2_vocab_bpe": folder / files.MERGES,
+        }
+        flags = {"bpe": "gpt2", **paths}
+    elif not (folder / files.PIECES).exists():
+        return {}
+    bpe = encoders.build_bpe(Namespace(**{name: str(value) for name, value in flags.items()}))
+    dictionary = Dictionary.load(str(folder / "dict.txt"))
+    ids = [dictionary.index(token) for token in bpe.encode(PROBES[0]).split()]
+    return flags if ids == tokenizer(PROBES[0], add_special_tokens=False).input_ids else {}
+
+
 def import_vocabulary(job: Incoming) -> Vocabulary:
-    """Writes `dict.txt`, without the language tags and the `<mask>` that a task appends."""
+    """Writes `dict.txt`. A task appends the tags and the `<mask>` that would be at its end."""
     folder = job.folder
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(job.name, trust_remote_code=False)
@@ -64,30 +118,23 @@ def import_vocabulary(job: Incoming) -> Vocabulary:
             f"the tokenizer of {job.name} does not load ({error}); download its files again"
         ) from None
     tokens = _tokens(job, tokenizer)
-    languages: list[str] = []
-    has_mask = "<mask>" in tokens
-    if tokens[-1] == "<mask>":
-        tokens.pop()
-        while job.config.model_type == "mbart" and (tag := _LANGUAGE.fullmatch(tokens[-1])):
-            languages.insert(0, tag[1] or tokens[-1])
-            tokens.pop()
+    languages = _languages(tokens) if job.config.model_type == "mbart" else {}
+    words = {x for place, x in enumerate(tokens) if place not in languages and x != "<mask>"}
+    has_mask, last = "<mask>" in tokens, len(tokens) - 1
+    for place, language in languages.items():
+        tokens[place] = f"[{language}]" if has_mask else f"__{language}__"
+    if tokens[last] == "<mask>":
+        del tokens[min(languages, default=last) :]
     tokenizer.save_pretrained(folder / files.ORIGINAL)
-    described, flags = json.loads(tokenizer.backend_tokenizer.to_str()), {}
+    described = json.loads(tokenizer.backend_tokenizer.to_str())
     if (described["decoder"] or {}).get("type") == "ByteLevel":
-        words = [token for token in tokens if token != "<mask>"]
-        symbols = files.write_gpt2(words, described["model"]["merges"], folder)
-        numbered = dict(zip(words, symbols, strict=True))
+        in_order = [token for token in tokens if token in words]
+        symbols = files.write_gpt2(in_order, described["model"]["merges"], folder)
+        numbered = dict(zip(in_order, symbols, strict=True))
         tokens = [numbered.get(token, token) for token in tokens]
-        flags = {
-            "bpe": "gpt2",
-            "gpt2_encoder_json": folder / files.NUMBERS,
-            "gpt2_vocab_bpe": folder / files.MERGES,
-        }
-    for name in ("sentencepiece.bpe.model", files.PIECES):
-        if path := cached_file(job.name, name, _raise_exceptions_for_missing_entries=False):
-            shutil.copyfile(path, folder / files.PIECES)
-            flags = {"bpe": "sentencepiece", "sentencepiece_model": folder / files.PIECES}
+    else:
+        _write_pieces(job, described, words)
     # A line of the file cannot hold these, and fairseq knows a token by its place alone.
     spelt = (re.sub(r"[\r\n]", lambda end: ascii(end[0]), token) for token in tokens)
     write_dictionary(spelt, folder / "dict.txt")
-    return Vocabulary(tokenizer, languages, has_mask, flags)
+    return Vocabulary(tokenizer, list(languages.values()), has_mask, _bpe_flags(job, tokenizer))

@@ -1,185 +1,274 @@
-"""From a fairseq dictionary and its tokenizer to a transformers tokenizer with the same ids."""
+"""A transformers tokenizer that gives a raw text the ids and tags that the task gives it.
 
+Each class of transformers that might do is saved, loaded as a user would, and tried on the task's
+own sentences. The first that gets all of them right is exported.
+"""
+
+import json
+import re
 import shutil
-from argparse import Namespace
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import sentencepiece
-import tokenizers
 import transformers
-from fairseq.data import Dictionary
-from sentencepiece import sentencepiece_model_pb2
-from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, processors
+from transformers.models.mbart50.tokenization_mbart50 import FAIRSEQ_LANGUAGE_CODES
 
+from fairseq_tpu.errors import UsageError
 from fairseq_tpu.hub import tokenizer_files as files
-from fairseq_tpu.hub.bridge import Outgoing
-from fairseq_tpu.saving.contents import plain_config
+from fairseq_tpu.hub.bridge import Outgoing, TokenizerFlags
+from fairseq_tpu.hub.framing import Side, framing_of, languages_of
+from fairseq_tpu.hub.splitters import Imported, Pieces, Splitter, Words, splitter_of
+from fairseq_tpu.hub.vocabulary_in import PROBES, charsmap_of, write_dictionary
 
-_PROBES = ("The quick brown fox, 12 times!", " Zwei  Männer ½ ﬁn\tà l'été ")
+TARGET = "target"
+"""The folder of the targets' tokenizer, where the sources' does not do for them."""
+_SYMBOL = re.compile(r"<(/?s|pad|unk|mask|0x\w\w)>")
 
 
 @dataclass(frozen=True)
-class Framing:
-    """The ids that the task puts around a text, and with which the decoder begins."""
-
-    before: tuple[int, ...]
-    after: tuple[int, ...]
-    between: tuple[int, ...]
-    target_start: tuple[int, ...]
-    languages: tuple[str | None, str | None] = (None, None)
+class DecoderStart:
+    first: int | None
+    """What the decoder is given."""
+    forced: tuple[int, ...]
+    """What it writes before the text."""
 
 
-def _tag(dictionary: Dictionary, language: str | None) -> tuple[int, ...]:
-    tags = (f"[{language}]", f"__{language}__")
-    return tuple(dictionary.index(tag) for tag in tags if tag in dictionary)
+@dataclass(frozen=True)
+class _Texts:
+    """One side of the task, with raw texts and the ids that each must get."""
 
+    side: Side
+    splitter: Splitter
+    ids: dict[str, list[int]]
+    tags: list[int]
+    longest: int
+    splits_symbols: bool
 
-def _task_options(job: Outgoing) -> Namespace:
-    """Unlike a config, it has only the attributes that the task has."""
-    options = plain_config(job.cfg.task)
-    return options if isinstance(options, Namespace) else Namespace(**options)
+    @classmethod
+    def of(cls, job: Outgoing, side: Side, longest: int) -> "_Texts":
+        splitter, dictionary = splitter_of(job, side), side.dictionary
+        known = ([x for x in ids if x >= dictionary.nspecial] for ids in side.sentences)
+        own = [splitter.decode(ids) for ids in known]
+        # transformers reads a literal <s> as that symbol. It can be told not to, but then
+        # nobody could write <mask>.
+        literal = "<mask>" not in dictionary and any(map(_SYMBOL.search, own))
+        texts = [text for text in own if literal or not _SYMBOL.search(text)]
+        texts += [text for text in (*PROBES, *splitter.hard_texts()) if not _SYMBOL.search(text)]
+        spellings = (x for name in languages_of(job.task) for x in (f"[{name}]", f"__{name}__"))
+        tags = {*map(dictionary.index, spellings), *side.frame.before, *side.frame.after}
+        return cls(
+            side,
+            splitter,
+            {text: splitter.encode(text) for text in texts if text},
+            sorted(tag for tag in tags if tag >= dictionary.nspecial),
+            longest,
+            literal,
+        )
 
+    @property
+    def tag(self) -> int | None:
+        """That of its language."""
+        frame = self.side.frame
+        return next((x for x in (*frame.before, *frame.after) if x in self.tags), None)
 
-def framing_of(job: Outgoing) -> Framing:
-    dictionary, task = job.task.source_dictionary, _task_options(job)
-    bos, eos = (dictionary.bos(),), (dictionary.eos(),)
-    pair = (getattr(task, "source_lang", None), getattr(task, "target_lang", None))
-    first: tuple[int, ...]
-    second: tuple[int, ...]
-    if hasattr(task, "init_token"):
-        first, second = (() if x is None else (x,) for x in (task.init_token, task.separator_token))
-        return Framing(first, eos, eos + second, eos)
-    if getattr(task, "lang_pairs", None):
-        pairs = task.lang_pairs.split(",") if isinstance(task.lang_pairs, str) else task.lang_pairs
-        source, target = pairs[0].split("-")
-        pair = source, target
-        print(f"the tokenizer and the generation config are set for {source}-{target}")
-        tagged = {"src": source, "tgt": target}.get(str(task.encoder_langtok))
-        first, second = _tag(dictionary, tagged), _tag(dictionary, target) * task.decoder_langtok
-        if getattr(task, "lang_tok_replacing_bos_eos", False):
-            return Framing((), first or eos, eos, second or eos, pair)
-        return Framing(first, eos, eos, eos + second, pair)
-    if hasattr(task, "source_lang"):
-        before = bos * getattr(task, "prepend_bos", False)
-        # Only mBART's task adds the tags that a dictionary has.
-        first, second = (_tag(dictionary, own) * hasattr(task, "langs") for own in pair)
-        return Framing(before, eos + first, eos, (second or eos) + before, pair)
-    language = (getattr(task, "langs", None) or "").split(",")[0]
-    if tag := _tag(dictionary, language):
-        return Framing(bos, eos + tag, eos, tag + bos, (language, language))
-    return Framing(bos, eos, eos + eos, eos + bos)
-
-
-def _from_pieces(path: Path, dictionary: Dictionary) -> Any:
-    """None if that would not split text as SentencePiece does."""
-    model = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())
-    scores = {piece.piece: piece.score for piece in model.pieces if piece.type == piece.NORMAL}
-    others = {piece.piece for piece in model.pieces} - scores.keys() - set(Dictionary().symbols)
-    if others or not scores.keys() <= dictionary.indices.keys():
+    def mistake(self, tokenizer: Any, argument: str = "text") -> str | None:
+        """A text that it gets wrong."""
+        frame, texts = self.side.frame, list(self.ids)
+        found = tokenizer(**{argument: texts}).input_ids
+        for text, ids in zip(texts, found, strict=True):
+            if ids != [*frame.before, *self.ids[text], *frame.after]:
+                return text
+        mask = self.side.dictionary.indices.get("<mask>")
+        if mask and tokenizer.mask_token_id != mask:
+            return "<mask>"
+        if frame.between is not None:
+            text, ids = next(iter(self.ids.items()))
+            pair = [*frame.before, *ids, *frame.between, *ids, *frame.after]
+            if tokenizer(text, text).input_ids != pair:
+                return text
         return None
-    if model.trainer_spec.model_type == model.trainer_spec.BPE:
-        merges = [
-            (piece[:cut], piece[cut:])
-            for piece in sorted(scores, key=lambda piece: -scores[piece])
-            for cut in range(1, len(piece))
-            if piece[:cut] in scores and piece[cut:] in scores
+
+    def is_read_back(self, tokenizer: Any) -> bool:
+        frame, unknown = self.side.frame, self.side.dictionary.unk()
+        known = [ids for ids in self.ids.values() if unknown not in ids][:20]
+        framed = [[*frame.before, *ids, *frame.after] for ids in known]
+        return [tokenizer.decode(ids, skip_special_tokens=True).split() for ids in framed] == [
+            self.splitter.decode(ids).split() for ids in known
         ]
-        splitter: Any = models.BPE(dictionary.indices, merges, unk_token="<unk>", fuse_unk=True)
-    else:
-        least = min(scores.values())
-        entries = [(symbol, scores.get(symbol, least)) for symbol in dictionary.symbols]
-        splitter = models.Unigram(entries, dictionary.unk())
-    tokenizer = tokenizers.Tokenizer(splitter)
-    if table := model.normalizer_spec.precompiled_charsmap:
-        tokenizer.normalizer = normalizers.Precompiled(table)
-    steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.Sequence(steps),
-        decoders.Metaspace(),
-    )
-    original = sentencepiece.SentencePieceProcessor(model_file=str(path))
-    for text in _PROBES:
-        if tokenizer.encode(text).ids != [*map(dictionary.index, original.encode_as_pieces(text))]:
-            return None
-    return tokenizer
 
 
-def _backend(source: Path | None, dictionary: Dictionary) -> Any:
-    if source and files.has_hub_tokenizer(source):
-        return files.hub_tokenizer(source, dictionary)
-    pieces = source and files.pieces_in(source)
-    if pieces and (tokenizer := _from_pieces(pieces, dictionary)):
-        return tokenizer
-    why = (
-        f"transformers cannot split text as {pieces} and the dictionary do"
-        if pieces
-        else f"the data's folder has no {files.PIECES}, nor {files.NUMBERS} and {files.MERGES}"
-    )
-    print(f"the tokenizer takes text that is split into the dictionary's tokens already: {why}")
-    tokenizer = tokenizers.Tokenizer(models.WordLevel(dictionary.indices, "<unk>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return tokenizer
+def _settings(texts: _Texts, names: list[str]) -> dict[str, Any]:
+    """`names` has the tokenizer's spelling of each id."""
+    mask = AddedToken("<mask>", lstrip=True, normalized=False, special=True)
+    return {
+        **{f"{role}_token": names[n] for n, role in enumerate(("bos", "pad", "eos", "unk"))},
+        "mask_token": mask if "<mask>" in texts.side.dictionary else None,
+        "extra_special_tokens": [names[tag] for tag in texts.tags],
+        "model_max_length": texts.longest,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+        "split_special_tokens": texts.splits_symbols,
+    }
 
 
-def _framed(backend: Any, dictionary: Dictionary, framing: Framing, longest: int) -> Any:
-    before, between, after = (
-        [f"#{place}" for place in ids] for ids in (framing.before, framing.between, framing.after)
-    )
-    added = range(backend.get_vocab_size(), len(dictionary))
-    backend.add_special_tokens([dictionary[place] for place in added])
+def _original(source: _Texts, target: _Texts) -> Iterator[Any]:
+    if isinstance(source.splitter, Imported):
+        tokenizer = _load(source.splitter.path)
+        tags = [tokenizer.convert_ids_to_tokens(x.tag) for x in (source, target) if x.tag]
+        if hasattr(tokenizer, "src_lang") and len(tags) == 2 and None not in tags:
+            tokenizer.src_lang, tokenizer.tgt_lang = tags
+            tokenizer.init_kwargs |= {"src_lang": tags[0], "tgt_lang": tags[1]}
+        yield tokenizer
+
+
+def _templated(texts: _Texts, backend: Any, names: list[str]) -> Any:
+    """Any frame, but the same for sources and targets."""
+    frame, eos = texts.side.frame, texts.side.dictionary.eos()
+    parts = (frame.before, (eos, eos) if frame.between is None else frame.between, frame.after)
+    before, between, after = ([f"#{place}" for place in ids] for ids in parts)
     backend.post_processor = processors.TemplateProcessing(
         single=[*before, "$A", *after],
         pair=[*before, "$A", *between, "$B", *after],
         special_tokens=[
-            {"id": f"#{place}", "ids": [place], "tokens": [backend.id_to_token(place)]}
-            for place in {*framing.before, *framing.between, *framing.after}
+            {"id": f"#{place}", "ids": [place], "tokens": [names[place]]}
+            for place in {place for ids in parts for place in ids}
         ],
     )
-    roles = dict(zip(("bos", "pad", "eos", "unk"), dictionary.symbols, strict=False))
-    roles |= {"mask": "<mask>"} if "<mask>" in dictionary else {}
-    tags = {*framing.before, *framing.after, *framing.target_start} - set(
-        range(dictionary.nspecial)
+    return transformers.TokenizersBackend(tokenizer_object=backend, **_settings(texts, names))
+
+
+def _tagging(source: _Texts, target: _Texts, backend: Any, names: list[str]) -> Iterator[Any]:
+    """The classes that give sources and targets a tag each, before the text or after it."""
+    described, tag_is_last = json.loads(backend.to_str()), not source.side.frame.before
+    model = described["model"]
+    if not (source.tag and target.tag) or model["type"] not in ("BPE", "Unigram"):
+        return
+    if model["type"] == "BPE":
+        kind = transformers.NllbTokenizer
+        options = {"merges": list(map(tuple, model["merges"])), "legacy_behaviour": tag_is_last}
+        options["vocab"] = {name: place for place, name in enumerate(names)}
+    else:
+        kind = transformers.MBartTokenizer if tag_is_last else transformers.MBart50Tokenizer
+        if not tag_is_last:  # That class knows its languages by name.
+            names = [x.strip("[]_") if n in source.tags else x for n, x in enumerate(names)]
+            if not {names[source.tag], names[target.tag]} <= set(FAIRSEQ_LANGUAGE_CODES):
+                return
+        scores = [score for _, score in model["vocab"]] + [0.0] * len(names)
+        options = {"vocab": list(zip(names, scores, strict=False))}
+    options["_spm_precompiled_charsmap"] = charsmap_of(described)
+    languages = {"src_lang": names[source.tag], "tgt_lang": names[target.tag]}
+    yield kind(**options, **languages, **_settings(source, names))
+
+
+def _with_sentencepiece(source: _Texts, target: _Texts, scratch: Path) -> Iterator[Any]:
+    """The classes that run SentencePiece itself, and look its pieces up in any dictionary."""
+    if not isinstance(source.splitter, Pieces) or not isinstance(target.splitter, Pieces):
+        return
+    dictionary = source.side.dictionary
+    settings, models = _settings(source, dictionary.symbols), (source.splitter, target.splitter)
+    if source.side.frame.before:
+        write_dictionary(dictionary.symbols[dictionary.nspecial :], scratch / "dict.txt")
+        settings["mask_token"] = "<mask>"
+        yield transformers.BartphoTokenizer(str(models[0].path), scratch / "dict.txt", **settings)
+        return
+    paths = [scratch / f"{name}.json" for name in ("source", "target")]
+    for path, model in zip(paths, models, strict=True):
+        path.write_text(json.dumps(model.dictionary.indices))
+    separate = dictionary != target.side.dictionary
+    names = [*(str(model.path) for model in models), *map(str, paths[: 1 + separate])]
+    yield transformers.MarianTokenizer(*names, separate_vocabs=separate, **settings)
+
+
+def _candidates(source: _Texts, target: _Texts, scratch: Path) -> Iterator[Any]:
+    yield from _original(source, target)
+    backend, dictionary = source.splitter.backend(), source.side.dictionary
+    backend.add_special_tokens(dictionary.symbols[backend.get_vocab_size() :])
+    names = [backend.id_to_token(place) for place in range(len(dictionary))]
+    yield _templated(source, backend, names)
+    yield from _tagging(source, target, backend, names)
+    yield from _with_sentencepiece(source, target, scratch)
+
+
+def _load(folder: Path, config: Any = None) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(
+        folder, config=config, trust_remote_code=False
     )
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        model_max_length=longest,
-        model_input_names=["input_ids", "attention_mask"],
-        extra_special_tokens=[backend.id_to_token(place) for place in sorted(tags)],
-        **{f"{role}_token": token for role, token in roles.items()},
-    )
 
 
-def _original(job: Outgoing, source: Path, framing: Framing) -> Any:
-    """The imported tokenizer in its own class, unless the job has framed its texts otherwise."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    if job.is_as_imported:
-        return tokenizer
-    if hasattr(tokenizer, "src_lang") and None not in framing.languages:
-        tokenizer.src_lang, tokenizer.tgt_lang = framing.languages
-        tokenizer.init_kwargs |= dict(zip(("src_lang", "tgt_lang"), framing.languages, strict=True))
-    words = tokenizer(_PROBES[0], add_special_tokens=False).input_ids
-    agrees = tokenizer(_PROBES[0]).input_ids == [*framing.before, *words, *framing.after]
-    if hasattr(_task_options(job), "init_token"):
-        pair = [*framing.before, *words, *framing.between, *words, *framing.after]
-        agrees = agrees and tokenizer(_PROBES[0], _PROBES[0]).input_ids == pair
-    return tokenizer if agrees else None
+def _write(source: _Texts, target: _Texts | None, config: Any, folder: Path) -> bool:
+    """Returns whether the tokenizer does for the targets too."""
+    with tempfile.TemporaryDirectory(dir=folder) as name:
+        scratch, best, mistakes, both = Path(name), None, [], False
+        for number, made in enumerate(_candidates(source, target or source, scratch)):
+            made.save_pretrained(saved := scratch / str(number))
+            tokenizer = _load(saved, config)
+            if (mistake := source.mistake(tokenizer)) is not None:
+                mistakes.append(mistake)
+                continue
+            both = target is None or (
+                target.mistake(tokenizer, "text_target") is None and target.is_read_back(tokenizer)
+            )
+            best = saved if both else best or saved
+            if both:
+                break
+        if best is None:
+            raise UsageError(
+                f"no tokenizer of transformers gives {mistakes[0][:80]!r} the ids that training "
+                "gave it; add --pretokenized, and split each text yourself as you did for "
+                "fairseq-preprocess"
+            )
+        shutil.copytree(best, folder, dirs_exist_ok=True)
+    splitter = source.splitter
+    if pieces := files.pieces_in(splitter.path.parent) if isinstance(splitter, Imported) else None:
+        shutil.copyfile(pieces, folder / files.PIECES)
+    elif isinstance(splitter, Pieces):
+        shutil.copyfile(splitter.path, folder / files.PIECES)
+    return both
 
 
-def tokenizer_folder(job: Outgoing) -> Path | None:
-    found = (x for x in job.sources if files.has_hub_tokenizer(x) or files.pieces_in(x))
-    return next(found, None)
+def _as_imported(original: Path, folder: Path) -> DecoderStart:
+    tokenizer = _load(original)
+    tokenizer.save_pretrained(folder)
+    if pieces := files.pieces_in(original.parent):
+        shutil.copyfile(pieces, folder / files.PIECES)
+    *before, last = tokenizer(text_target="").input_ids
+    return DecoderStart(last, tuple(x for x in before if x != tokenizer.eos_token_id))
 
 
 def export_tokenizer(
-    job: Outgoing, dictionary: Dictionary, framing: Framing, longest: int, folder: Path
-) -> None:
-    source, tokenizer = tokenizer_folder(job), None
-    if source and (source / files.ORIGINAL).is_dir():
-        tokenizer = _original(job, source / files.ORIGINAL, framing)
-    if tokenizer is None:
-        tokenizer = _framed(_backend(source, dictionary), dictionary, framing, longest)
-    tokenizer.save_pretrained(folder)
-    if source and (pieces := files.pieces_in(source)):
-        shutil.copyfile(pieces, folder / files.PIECES)
+    job: Outgoing, config: Any, limits: tuple[int, int | None], folder: Path
+) -> DecoderStart:
+    """`config` is of the model's class, since transformers chooses a tokenizer by that too.
+
+    The second of `limits` is None if the model writes no text.
+    """
+    original = job.folders[0] / files.ORIGINAL
+    if job.is_as_imported and original.is_dir():
+        if job.flags != TokenizerFlags():
+            raise UsageError(
+                "this model goes out with the tokenizer that it came with; drop --source-lang, "
+                "--target-lang and --pretokenized"
+            )
+        return _as_imported(original, folder)
+    framing = framing_of(job, generates=limits[1] is not None)
+    source = _Texts.of(job, framing.source, limits[0])
+    target = _Texts.of(job, framing.target, limits[1] or 0) if framing.target else None
+    does_both = _write(source, target, config, folder)
+    if target and (not does_both or target.side.dictionary != source.side.dictionary):
+        (folder / TARGET).mkdir()
+        _write(target, None, config, folder / TARGET)
+    if not does_both:
+        print(
+            "no tokenizer of transformers treats both sides as this task does; encode and decode "
+            f"targets with the one in {TARGET}/"
+        )
+    if isinstance(source.splitter, Words):
+        print("like fairseq-preprocess, the tokenizer splits a text at its spaces alone")
+    count = sum(len(texts.side.sentences) for texts in (source, target) if texts)
+    tried = f"{count:,} of the task's sentences" if count else "test sentences"
+    print(f"the tokenizer gives {tried} the ids and tags of training")
+    return DecoderStart(framing.decoder_start, target.side.frame.before if target else ())

@@ -10,10 +10,13 @@ import sentencepiece
 import tokenizers
 import torch
 import transformers
-from fairseq import checkpoint_utils
+from fairseq import checkpoint_utils, options, tasks
 from fairseq.data import data_utils
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
 from fairseq_tpu.cli.main import main
+from fairseq_tpu.saving import dictionaries
+from fairseq_tpu.saving.contents import plain_config
 from support.commands import words
 
 SPECIALS = ["<s>", "<pad>", "</s>", "<unk>"]
@@ -67,17 +70,45 @@ def unigrams(text, kind, languages=()):
     return kind(vocab=first + pieces + last)
 
 
-def save_random(folder, architecture, *companions, **options):
+def save_random(folder, architecture, *companions, **settings):
     """Every weight differs from every other, so that none can stand in for another."""
     kind = getattr(transformers, architecture)
     torch.manual_seed(0)
-    model = kind(kind.config_class(**options)).eval()
+    model = kind(kind.config_class(**settings)).eval()
     with torch.no_grad():
         for weight in model.parameters():
             weight.add_(torch.randn_like(weight) * 0.1)
     for part in (model, *companions):
         part.save_pretrained(folder)
     return model
+
+
+def parsed(*flags):
+    parser = options.get_training_parser()
+    parser._optionals.conflict_handler = "resolve"
+    return options.parse_args_and_arch(parser, words(*flags))
+
+
+def untrained(path, *flags):
+    """Writes the checkpoint that training would, with random weights. Returns model and task."""
+    cfg = convert_namespace_to_omegaconf(parsed(*flags))
+    task = tasks.setup_task(cfg.task)
+    torch.manual_seed(0)
+    model = task.build_model(cfg.model).eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_(torch.randn_like(weight) * 0.1)
+    history = {"criterion_name": "", "optimizer_name": "", "lr_scheduler_state": {}}
+    state = {
+        "args": None,
+        "cfg": plain_config(cfg),
+        "model": model.state_dict(),
+        "optimizer_history": [history],
+        "task_state": task.state_dict(),
+        "extra_state": {dictionaries.KEY: dictionaries.digests(task)},
+    }
+    torch.save(state, path)
+    return model, task
 
 
 def stock_model(path):
@@ -118,7 +149,7 @@ def speech_processor(folder, symbols):
     return transformers.Wav2Vec2Processor(transformers.Wav2Vec2FeatureExtractor(), tokenizer)
 
 
-def saved_speech_model(folder, architecture, symbols=LETTERS, **options):
+def saved_speech_model(folder, architecture, symbols=LETTERS, **settings):
     processor = speech_processor(folder, symbols)
     blank = {"vocab_size": len(symbols), "pad_token_id": processor.tokenizer.pad_token_id}
-    return save_random(folder, architecture, processor, **SPEECH | blank | options), processor
+    return save_random(folder, architecture, processor, **SPEECH | blank | settings), processor

@@ -1,10 +1,13 @@
 """BART and mBART, to and from transformers. A Transformer that is built like them goes out too."""
 
+import json
 import shutil
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from fairseq.data import Dictionary
 from fairseq.models.bart import BARTModel
 from fairseq.models.transformer import TransformerModel, TransformerModelBase
 
@@ -50,13 +53,43 @@ def _search_options(job: Incoming) -> dict[str, Any]:
 
 
 def _translating(vocabulary: Vocabulary) -> dict[str, Any]:
+    """The task that puts a language's tag where their tokenizer does."""
     if not vocabulary.languages:
         return {"task": "translation"}
-    langs = {"langs": ",".join(vocabulary.languages)}
-    if not type(vocabulary.tokenizer).__name__.startswith("MBart50"):
-        return {"task": "translation_from_pretrained_bart", **langs}
-    tags = {"lang_tok_style": "mbart", "encoder_langtok": "src", "decoder_langtok": True}
-    return {"task": "translation_multi_simple_epoch", **tags, **langs}
+    tokenizer, langs = vocabulary.tokenizer, {"langs": ",".join(vocabulary.languages)}
+    frame = tokenizer("").input_ids
+    if frame[-1] != tokenizer.eos_token_id and vocabulary.has_mask:
+        bos = frame[0] == tokenizer.bos_token_id
+        return {"task": "translation_from_pretrained_bart", **langs, "prepend_bos": bos}
+    return {
+        "task": "translation_multi_simple_epoch",
+        "lang_tok_style": "mbart" if vocabulary.has_mask else "multilingual",
+        "encoder_langtok": "src",
+        "decoder_langtok": True,
+        **langs,
+    }
+
+
+def _pair(vocabulary: Vocabulary) -> tuple[str, str]:
+    """The languages that their tokenizer is set for, or else the first."""
+    if not (languages := vocabulary.languages):
+        return "source", "target"
+    names = (getattr(vocabulary.tokenizer, f"{side}_lang", None) or "" for side in ("src", "tgt"))
+    source, target = (name.strip("[]_") for name in names)
+    source = source if source in languages else languages[0]
+    others = (name for name in (target, *languages) if name in languages and name != source)
+    return source, next(others, source)
+
+
+def _advise_generating(job: Incoming, vocabulary: Vocabulary, task: dict[str, Any]) -> None:
+    source, target = _pair(vocabulary)
+    flags = {"path": job.folder / "model.pt", **task, "source_lang": source, "target_lang": target}
+    if "lang_tok_style" in task:
+        flags["lang_pairs"] = f"{source}-{target}"
+    purpose = "to generate with it" + ", with your own languages" * bool(vocabulary.languages)
+    if not vocabulary.flags:
+        purpose += ", from a folder of `prepare --vocab-from`"
+    job.advise(purpose, flags | vocabulary.flags | _search_options(job))
 
 
 class Bart(EncoderDecoder):
@@ -90,22 +123,20 @@ class Bart(EncoderDecoder):
         vocabulary, start = import_vocabulary(job), {"finetune_from_model": job.folder / "model.pt"}
         if self._classifies:
             vocabulary.require_mask(job.name)
+            dictionary = Dictionary.load(str(job.folder / "dict.txt"))
+            tags = (f"[{x}] 1\n" for x in vocabulary.languages if f"[{x}]" not in dictionary)
             with (job.folder / "dict.txt").open("a", encoding="utf-8") as file:
-                file.writelines(f"[{language}] 1\n" for language in vocabulary.languages)
+                file.writelines(tags)
             task = {**heads.import_labels(job), "add_prev_output_tokens": True}
             task["max_positions"] = longest
             job.advise("to fine-tune it", start | model | task)
             return fairseq_config(job.folder, model | task)
         task = _translating(vocabulary)
-        job.advise("to fine-tune it", start | model | task)
-        path = {"path": job.folder / "model.pt"}
-        search = path | task | vocabulary.flags | _search_options(job)
+        needs = ", with your --lang-pairs" * ("lang_tok_style" in task)
+        job.advise(f"to fine-tune it{needs}", start | model | task)
+        _advise_generating(job, vocabulary, task)
         sides = {"source_lang": "source", "target_lang": "target"}
-        if vocabulary.languages:
-            job.advise("to generate with it, with your --source-lang and --target-lang", search)
-        else:
-            job.advise("to generate with it", search | sides)
-        if vocabulary.languages:
+        if vocabulary.languages and vocabulary.has_mask:
             task = {
                 "task": "multilingual_denoising",
                 "add_lang_token": True,
@@ -117,10 +148,19 @@ class Bart(EncoderDecoder):
             task |= _NOISE
             job.advise("to go on pretraining", start | model | task)
         else:
-            task |= sides
-        for side in ("source", "target"):
+            task = {"task": "translation", **sides}
+        for side in ("source", "target", *vocabulary.languages):
             shutil.copyfile(job.folder / "dict.txt", job.folder / f"dict.{side}.txt")
         return fairseq_config(job.folder, model | task)
+
+    def send_out(self, job: Outgoing, weights: Weights, folder: Path) -> dict[str, Any]:
+        """With what CTranslate2 reads from the config, and transformers does not."""
+        config = super().send_out(job, weights, folder) | {"normalize_before": self._pre_norm}
+        # Without a tokenizer_class, it has the caller start mBART's decoder with a tag.
+        if config.get("decoder_start_token_id") == job.task.target_dictionary.eos():
+            tokenizer = json.loads((folder / "tokenizer_config.json").read_bytes())
+            config["tokenizer_class"] = tokenizer["tokenizer_class"]
+        return config
 
     def describe(self, job: Outgoing, weights: Weights) -> dict[str, Any]:
         config = super().describe(job, weights)

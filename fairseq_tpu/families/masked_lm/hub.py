@@ -80,7 +80,12 @@ CLASSIFYING = replace(
 
 
 def _has_pieces(job: Outgoing) -> bool:
-    folder = vocabulary_out.tokenizer_folder(job)
+    found = (
+        x
+        for x in job.folders
+        if tokenizer_files.has_hub_tokenizer(x) or tokenizer_files.pieces_in(x)
+    )
+    folder = next(found, None)
     original = folder and folder / tokenizer_files.ORIGINAL / "tokenizer.json"
     if original and original.exists():
         return json.loads(original.read_bytes())["model"]["type"] == "Unigram"
@@ -123,8 +128,8 @@ class Roberta(Bridge):
     def send_out(self, job: Outgoing, weights: Weights, folder: Path) -> dict[str, Any]:
         config = self.table.their_config(job.model.args, self.architecture)
         dictionary, (positions, width) = job.task.source_dictionary, weights[_POSITIONS].shape
-        framing = vocabulary_out.framing_of(job)
-        vocabulary_out.export_tokenizer(job, dictionary, framing, positions - 2, folder)
+        limits = (positions - 2, None)
+        vocabulary_out.export_tokenizer(job, self.their_class.config_class(), limits, folder)
         weights[_TYPES] = job.imported.get(_TYPES, torch.zeros(1, width))
         if self._classifies:
             config |= {

@@ -26,6 +26,7 @@ def _audio(args: argparse.Namespace) -> None:
 
 def _transcribe(args: argparse.Namespace) -> None:
     from fairseq_tpu.families.speech.transcribing import transcribe
+    from fairseq_tpu.hub.loading import load_model
     from fairseq_tpu.xla.devices import open_one_host
 
     asked = args.tpu or args.bf16 or args.distributed_world_size
@@ -34,7 +35,8 @@ def _transcribe(args: argparse.Namespace) -> None:
     devices = None
     if (asked or count_tpu_chips()) and not args.generate_on_host:
         devices = open_one_host(args.distributed_world_size, full_precision=not args.bf16)
-    texts = transcribe(args.model, args.audio, devices, args.bf16)
+    loaded = load_model(args.model, args.data, args.user_dir)
+    texts = transcribe(loaded, args.audio, devices, args.bf16)
     progress = tqdm(texts, total=len(args.audio), unit=" clips", delay=5, disable=None)
     for path, text in zip(args.audio, progress, strict=True):
         tqdm.write(f"{path}\t{text}")
@@ -74,10 +76,14 @@ def add_parsers(commands: Any, kinds: Any) -> None:
     )
     audio.set_defaults(run=_audio)
 
-    summary = "transcribe audio files with a fine-tuned wav2vec 2.0, greedily"
+    summary = "transcribe audio files with a model that is fine-tuned with CTC, greedily"
     parser = commands.add_parser("transcribe", help=summary, description=summary)
-    parser.add_argument("model", type=Path, help="a checkpoint of recipes/wav2vec2_ctc.sh")
+    parser.add_argument("model", help="a checkpoint of wav2vec_ctc or hubert_ctc")
     parser.add_argument("audio", type=Path, nargs="+")
+    parser.add_argument(
+        "--data", type=Path, metavar="FOLDER", help="has its letters, if the checkpoint lacks them"
+    )
+    parser.add_argument("--user-dir", metavar="FOLDER", help="has its task or model, if your own")
     switches = {
         "--tpu": "run on the devices, which is the default on a machine with TPU chips",
         "--bf16": "run on the devices, in bf16",

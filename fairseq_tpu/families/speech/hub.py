@@ -1,6 +1,5 @@
-"""What wav2vec 2.0 and HuBERT share, to and from transformers: the encoder, and CTC's letters."""
+"""What the speech models share, to and from transformers: the encoder, and the head for CTC."""
 
-import json
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,16 @@ from omegaconf import OmegaConf
 from torch import Tensor
 
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.families.speech.hub_letters import export_letters, import_letters
 from fairseq_tpu.hub.bridge import Bridge, Incoming, Outgoing, Weights, fairseq_config
+from fairseq_tpu.hub.loading import post_process_of
 from fairseq_tpu.hub.table import ACTIVATIONS, Table, alike, within
-from fairseq_tpu.hub.vocabulary_in import write_dictionary
+from fairseq_tpu.saving import dictionaries, storage
 from fairseq_tpu.saving.contents import plain_config
 
 ENCODER = "encoder.pt"
+INNER = "w2v_encoder.w2v_model."
+"""Where a CTC model has its encoder."""
 _NEVER = -1e4
 """The bias of a special symbol that their alphabet lacks."""
 
@@ -62,9 +65,13 @@ THEIR_DEFAULTS = {"layer_norm_eps": 1e-5, "feat_extract_activation": "gelu"}
 
 
 def ctc_table(prefix: str, their_defaults: dict[str, Any], only_ours: tuple[str, ...]) -> Table:
-    weights = within("w2v_encoder.w2v_model.", prefix, WEIGHTS) | {"w2v_encoder.proj": "lm_head"}
-    spare = tuple(f"w2v_encoder.w2v_model.{name}" for name in ("mask_emb", *only_ours))
+    weights = within(INNER, prefix, WEIGHTS) | {"w2v_encoder.proj": "lm_head"}
+    spare = tuple(INNER + name for name in ("mask_emb", *only_ours))
     return Table(weights, OPTIONS, OUR_DEFAULTS, THEIR_DEFAULTS | their_defaults, spare)
+
+
+def encoder_cfg(job: Outgoing) -> Any:
+    return job.model.w2v_encoder.w2v_model.cfg
 
 
 def some_sound(config: Any) -> Tensor:
@@ -134,9 +141,9 @@ class Speech(Bridge):
 
     def extractor(self, job: Outgoing, config: dict[str, Any]) -> Any:
         return transformers.Wav2Vec2FeatureExtractor(
-            sampling_rate=job.cfg.task.sample_rate,
-            do_normalize=bool(job.cfg.task.normalize),
-            return_attention_mask=config["feat_extract_norm"] == "layer",
+            sampling_rate=job.task.cfg.sample_rate,
+            do_normalize=bool(job.task.cfg.normalize),
+            return_attention_mask=config.get("feat_extract_norm") != "group",
         )
 
     def send_out(self, job: Outgoing, weights: Weights, folder: Path) -> dict[str, Any]:
@@ -148,38 +155,27 @@ class Speech(Bridge):
 class Ctc(Speech):
     """It goes before a subclass of `Speech`."""
 
-    def _import_letters(self, job: Incoming) -> None:
-        try:
-            tokenizer = transformers.Wav2Vec2CTCTokenizer.from_pretrained(job.name)
-        except (OSError, TypeError):
-            raise UsageError(f"{job.name} has no vocab.json with its letters") from None
-        size = job.config.vocab_size
-        letters = {place: token for token, place in tokenizer.get_vocab().items() if place < size}
-        letters[tokenizer.word_delimiter_token_id] = "|"
-        # fairseq's blank is its first symbol, and theirs is the padding.
-        order = [job.config.pad_token_id]
-        for place in (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id):
-            order.append(place if place in letters and place not in order else None)
-        own = [place for place in range(size) if place not in order]
-        symbols = (letters.get(place, f"madeupword{place:04}") for place in own)
-        write_dictionary(symbols, job.folder / "dict.ltr.txt")
-        order += own
+    def _import_letters(self, job: Incoming) -> str:
+        """Returns the `--post-process` that spells them."""
+        order, style = import_letters(job)
         for part, absent in (("weight", 0.0), ("bias", _NEVER)):
             rows = getattr(job.model.lm_head, part)
             spare = torch.full_like(rows[0], absent)
             rows.data = torch.stack([spare if n is None else rows.data[n] for n in order])
             job.weights[f"lm_head.{part}"] = rows.data
-        if order != list(range(size)):
+        if order != list(range(job.config.vocab_size)):
             print("the letters are renumbered, since fairseq has its blank and <unk> first")
+        return style
 
     def bring_in(self, job: Incoming) -> Any:
         options = self.encoder_options(job)
-        self._import_letters(job)
+        style = self._import_letters(job)
         own = self.fine_tuning() | {name: options[name] for name in ("normalize", "sample_rate")}
         own["w2v_path"] = job.folder / ENCODER
-        job.advise("to fine-tune it", {"finetune_from_model": job.folder / "model.pt", **own})
+        same = own | {"post_process": style}
+        job.advise("to fine-tune it", {"finetune_from_model": job.folder / "model.pt", **same})
         job.advise("to teach it another alphabet", own)
-        cfg = fairseq_config(job.folder, own)
+        cfg = fairseq_config(job.folder, same)
         encoder = plain_config(fairseq_config(job.folder, options))
         OmegaConf.set_struct(cfg.model, False)
         cfg.model.w2v_args = encoder | {"criterion": None, "lr_scheduler": None, "optimizer": None}
@@ -188,30 +184,32 @@ class Ctc(Speech):
     def finish_import(self, job: Incoming, state: dict[str, Any], task: Any) -> None:
         """fairseq builds a new CTC model only around a file with an encoder."""
         state["task_state"] = {"target_dictionary": task.target_dictionary}
-        model, prefix = state["cfg"]["model"], "w2v_encoder.w2v_model."
+        model = state["cfg"]["model"]
         encoder = {
-            **{key: state[key] for key in ("args", "optimizer_history", "extra_state")},
+            **{key: state[key] for key in ("args", "optimizer_history")},
+            # It serves any alphabet.
+            "extra_state": {k: x for k, x in state["extra_state"].items() if k != dictionaries.KEY},
             "cfg": (vars(model) if isinstance(model, Namespace) else model)["w2v_args"],
-            "model": {k.removeprefix(prefix): x for k, x in state["model"].items() if prefix in k},
+            "model": {k.removeprefix(INNER): x for k, x in state["model"].items() if INNER in k},
         }
-        torch.save(encoder, job.folder / ENCODER)
+        storage.save(str(job.folder / ENCODER), encoder)
 
     def send_out(self, job: Outgoing, weights: Weights, folder: Path) -> dict[str, Any]:
         cfg, letters = job.cfg.model, job.task.target_dictionary
-        if getattr(cfg, "blank_weight", 0):
-            raise UsageError(f"--blank-weight has no counterpart in {self.architecture}")
-        inner = job.model.cfg.w2v_args.model
-        config = self.encoder_config(inner, job.model.w2v_encoder.w2v_model, weights)
-        symbols = ["<pad>", "<s>", *letters.symbols[2:]]
-        (folder / "vocab.json").write_text(json.dumps({x: n for n, x in enumerate(symbols)}))
-        tokenizer = transformers.Wav2Vec2CTCTokenizer(str(folder / "vocab.json"))
+        if blank := getattr(cfg, "blank_weight", 0):  # It is added to the blank's score, or is it.
+            weight, bias = (weights[f"lm_head.{part}"].clone() for part in ("weight", "bias"))
+            weight[0] *= cfg.blank_mode == "add"
+            bias[0] = bias[0] * (cfg.blank_mode == "add") + blank
+            weights |= {"lm_head.weight": weight, "lm_head.bias": bias}
+        config = self.encoder_config(encoder_cfg(job), job.model.w2v_encoder.w2v_model, weights)
+        tokenizer = export_letters(letters, post_process_of(job.cfg), folder)
         extractor = self.extractor(job, config)
         transformers.Wav2Vec2Processor(extractor, tokenizer).save_pretrained(folder)
         extractor.save_pretrained(folder)
-        return config | {"vocab_size": len(symbols), "final_dropout": cfg.final_dropout}
+        return config | {"vocab_size": len(letters), "final_dropout": cfg.final_dropout}
 
     def outputs(self, ours: Any, theirs: Any) -> tuple[Tensor, Tensor]:
         sound = some_sound(theirs.config)
-        mine = ours(source=sound, padding_mask=None)["encoder_out"].transpose(0, 1)
-        its = theirs(sound).logits
+        mine = ours.get_normalized_probs(ours(source=sound, padding_mask=None), log_probs=True)
+        mine, its = mine.transpose(0, 1), theirs(sound).logits.log_softmax(dim=-1)
         return mine.clamp(min=-100), its.clamp(min=-100)  # `_NEVER` must not set the scale.

@@ -9,9 +9,7 @@ import numpy as np
 import soundfile
 import torch
 import torch.nn.functional as F
-from fairseq import checkpoint_utils
 from fairseq.data.data_utils import post_process
-from fairseq.models.wav2vec import Wav2VecCtc
 from torch import Tensor
 
 from fairseq_tpu.batching.padding import pad_to
@@ -20,6 +18,7 @@ from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.backbone import backbone_of, frames_of, without_head
 from fairseq_tpu.families.speech.ctc import collapse, letter_scores
 from fairseq_tpu.generation.resident import Resident, rewritten, upload_by_rows
+from fairseq_tpu.hub.loading import Loaded, name_of, post_process_of
 from fairseq_tpu.xla.devices import Devices
 from fairseq_tpu.xla.program import Policy
 
@@ -56,8 +55,8 @@ def _on_host(model: Any, clips: Iterable[Tensor]) -> Iterator[Tensor]:
             yield torch.zeros(0)
             continue
         with torch.no_grad():
-            logits = model.get_logits(model(source=clip[None], padding_mask=None))
-        yield logits[:, 0].argmax(dim=-1)
+            output = model(source=clip[None], padding_mask=None)
+        yield model.get_normalized_probs(output, log_probs=True)[:, 0].argmax(dim=-1)
 
 
 class _OnDevices:
@@ -108,15 +107,17 @@ class _OnDevices:
 
 
 def transcribe(
-    checkpoint: Path, paths: Sequence[Path], devices: Devices | None, bf16: bool
+    loaded: Loaded, paths: Sequence[Path], devices: Devices | None, bf16: bool
 ) -> Iterator[str]:
-    (model,), cfg, task = checkpoint_utils.load_model_ensemble_and_task([str(checkpoint)])
-    if not isinstance(model, Wav2VecCtc):
-        raise UsageError(f"{checkpoint} is no wav2vec_ctc model; fine-tune it first")
-    model.eval()
-    longest = max(_check(path, cfg.task.sample_rate) for path in paths)
-    clips, letters = (_read(path, cfg.task.normalize) for path in paths), task.target_dictionary
+    model, task, cfg = loaded.model, loaded.task, loaded.cfg
+    if without_head(model) is model:
+        raise UsageError(
+            f"--arch {name_of(cfg.model)} has no head for CTC; fine-tune it as wav2vec_ctc or "
+            "hubert_ctc first"
+        )
+    longest = max(_check(path, task.cfg.sample_rate) for path in paths)
+    clips, letters = (_read(path, task.cfg.normalize) for path in paths), task.target_dictionary
     decode = _OnDevices(model, devices, bf16, longest) if devices else None
     for best in decode(clips) if decode else _on_host(model, clips):
         spelt = letters.string(collapse(best, letters.bos()))
-        yield post_process(spelt, cfg.criterion.post_process)
+        yield post_process(spelt, post_process_of(cfg))

@@ -8,6 +8,7 @@ from fairseq.models.wav2vec import Wav2Vec2Model, Wav2VecCtc
 from torch import Tensor
 
 from fairseq_tpu.families.speech import hub as speech
+from fairseq_tpu.families.wav2vec2.hub_conformer import Conformer
 from fairseq_tpu.hub.bridge import Incoming, Outgoing, Weights
 from fairseq_tpu.hub.table import Table, alike, within
 
@@ -77,8 +78,7 @@ class Ctc(speech.Ctc, Pretrained):
     table = speech.ctc_table(_PREFIX, _THEIR_DEFAULTS, ())
 
     def fits(self, job: Outgoing) -> bool:
-        model = job.model
-        return type(model) is Wav2VecCtc and type(model.w2v_encoder.w2v_model) is Wav2Vec2Model
+        return type(job.model) is Wav2VecCtc and speech.encoder_cfg(job).pos_conv_depth == 1
 
 
-BRIDGES = [Pretrained(), Ctc()]
+BRIDGES = [Pretrained(), Conformer(), Ctc()]

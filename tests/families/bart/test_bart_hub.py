@@ -1,10 +1,17 @@
+import copy
+import math
+import re
+
+import ctranslate2
 import pytest
+import torch
 import transformers
 from support import hub
 from support.commands import run, train
 from support.hub import SENTENCES, command
-from support.jobs import ADAM, BART
+from support.jobs import ADAM, BART, MBART
 from transformers.models.mbart.tokenization_mbart import FAIRSEQ_LANGUAGE_CODES
+from transformers.models.mbart50 import tokenization_mbart50
 
 SIZES = {"d_model": 16, "max_position_embeddings": 128} | {
     f"{side}_{name}": value + (side == "decoder") * more
@@ -102,6 +109,72 @@ def test_the_printed_flags_generate(text, tmp_path, capsys):
     said = command(capsys, "import", tmp_path / "hub", "--out", tmp_path / "in")
     job = (tmp_path / "in", hub.advice(said, "to generate"), "--max-len-b 4 --input")
     assert run("interactive", job, text / "test.en").output.count("\nD-") == 6
+
+
+def saved_mbart(folder, text, fifty):
+    """With a token added after <mask>, as one does to fine-tune mBART-50."""
+    kind, codes = transformers.MBartTokenizer, FAIRSEQ_LANGUAGE_CODES
+    if fifty:
+        kind, codes = transformers.MBart50Tokenizer, tokenization_mbart50.FAIRSEQ_LANGUAGE_CODES
+    tokenizer = copy.deepcopy(hub.unigrams(text, kind, tuple(codes)))
+    tokenizer.add_tokens(["<sep>"] * fifty)
+    options = SIZES | {"vocab_size": len(tokenizer), "scale_embedding": True, "init_std": 0.3}
+    return hub.save_random(folder, "MBartForConditionalGeneration", tokenizer, **options), tokenizer
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fifty", [False, True])
+def test_the_printed_flags_translate_as_transformers_does(fifty, text, tmp_path, capsys):
+    theirs, tokenizer = saved_mbart(tmp_path / "hub", text, fifty)
+    said = command(capsys, "import", tmp_path / "hub", "--out", tmp_path / "in")
+    job = (tmp_path / "in", hub.advice(said, "to generate"), "--target-lang ro_RO --beam 1")
+    output = run("interactive", job, "--min-len 6 --max-len-b 6 --input", text / "test.en").output
+    ids = tokenizer((text / "test.en").read_text().splitlines()[0], return_tensors="pt").input_ids
+    written = [2] * fifty + [tokenizer.convert_tokens_to_ids("ro_RO")]
+    scores = theirs(ids, decoder_input_ids=torch.tensor([written])).logits[0, -1].log_softmax(-1)
+    scores[[1, 2 if fifty else written[0]]] = -99  # The padding, and what would end it at once.
+    first = re.search(r"^P-0\t(.*)", output, re.M)[1].split()[fifty]
+    assert float(first) == pytest.approx(scores.max().item() / math.log(2), abs=1e-3)
+
+
+@pytest.mark.parametrize("fifty", [False, True])
+def test_ctranslate2_translates_as_fairseq_does(fifty, pairs, text, tmp_path, capsys):
+    task = "--task translation_from_pretrained_bart --langs en,es"
+    if fifty:
+        tags = "--encoder-langtok src --decoder-langtok"
+        task = f"--task translation_multi_simple_epoch --lang-pairs en-es {tags}"
+    ours, task = hub.untrained(tmp_path / "model.pt", pairs, BART, task)
+    command(capsys, "export", tmp_path / "model.pt", "--out", tmp_path / "out")
+    ctranslate2.converters.TransformersConverter(str(tmp_path / "out")).convert(tmp_path / "ct2")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    source = tokenizer((text / "test.en").read_text().splitlines()[0]).input_ids
+    (found,) = ctranslate2.Translator(str(tmp_path / "ct2")).translate_batch(
+        [tokenizer.convert_ids_to_tokens(source)],
+        [[tokenizer.tgt_lang]],
+        beam_size=1,
+        max_decoding_length=6,
+        return_scores=True,
+        length_penalty=0,
+    )
+    start = 2 if fifty else task.target_dictionary.index("[es]")
+    written = [start, *tokenizer.convert_tokens_to_ids(found.hypotheses[0])]
+    assert task.target_dictionary[written[fifty]].strip("[]_") == "es"
+    logits = ours(torch.tensor([source]), None, torch.tensor([written[:-1]]))[0][0, fifty:]
+    assert logits.argmax(dim=-1).tolist() == written[fifty + 1 :]
+    score = logits.log_softmax(dim=-1).max(dim=-1).values.sum().item()
+    assert found.scores[0] == pytest.approx(score, abs=1e-3)
+
+
+def test_a_pretrained_mbart_keeps_its_tasks_format(multilingual, text, tmp_path, capsys):
+    hub.untrained(path := tmp_path / "model.pt", multilingual, MBART)
+    state = torch.load(path, weights_only=False)
+    state["cfg"]["task"].no_bos = True
+    torch.save(state, path)
+    command(capsys, "export", path, "--source-lang es --out", tmp_path / "out")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    tag, lines = tokenizer.convert_tokens_to_ids("[es]"), (text / "test.es").read_text()
+    expected = [[*ids, tag] for ids in hub.binarized(multilingual / "es/test")]
+    assert tokenizer(lines.splitlines()).input_ids == expected
 
 
 @pytest.mark.parametrize(
