@@ -34,7 +34,6 @@ if [[ $1 != --demo ]]; then
   classify "$1" --bf16 --max-positions 512 --batch-size 4 --dropout 0.1 --attention-dropout 0.1 \
     --lr 1e-5 --warmup-updates 1200 --total-num-update 20000 --max-update 20000 --max-epoch 10 \
     "${@:2}"
-  exit
 fi
 
 begin_demo classifier
@@ -44,4 +43,5 @@ fairseq-tpu prepare classification --vocab-size 400 --out "$work/data" \
 classify "$work/data" "${tiny_encoder[@]}" --max-positions 64 --batch-size 32 --dropout 0 \
   --attention-dropout 0 --num-batch-buckets 1 --lr 2e-3 --warmup-updates 50 --total-num-update 500 \
   --max-update 400 --validate-interval-updates 25 --save-dir "$work/model" "${demo_logging[@]}" \
-  "${@:2}" | show_progress
+  "${@:2}" | show_progress &
+await_job

@@ -23,12 +23,27 @@ check_usage() {
   exit 2
 }
 
+# Becomes the trainer, which so gets the recipe's signals and gives its exit status.
 # Later flags win, so the caller's come last. FAIRSEQ_TRAIN swaps the command, as in
 # FAIRSEQ_TRAIN="fairseq-tpu plan --topology v5e-8".
 train() {
   local command
   read -r -a command <<<"${FAIRSEQ_TRAIN:-fairseq-train}"
-  "${command[@]}" "$1" --user-dir fairseq_tpu --tpu "${@:2}"
+  exec "${command[@]}" "$1" --user-dir fairseq_tpu --tpu "${@:2}"
+}
+
+# Waits for a demo's background job and passes a stop on to it. bash would do so for no job.
+await_job() {
+  local first last=$! status=0 stopped=
+  first=$(jobs -p %%)
+  trap 'stopped=1; kill -TERM "$first" 2>/dev/null || true' TERM INT
+  wait "$last" || status=$?
+  if [[ $stopped ]]; then
+    wait "$last" || exit
+    exit 143
+  fi
+  trap - TERM INT
+  return "$status"
 }
 
 # Starts a demo in a folder of its own, $work, and removes what its last run left there.

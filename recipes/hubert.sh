@@ -23,7 +23,6 @@ if [[ $1 != --demo ]]; then
     --max-tokens 1400000 --update-freq 4 --num-workers 12 \
     --lr 5e-4 --warmup-updates 32000 --total-num-update 400000 --max-update 400000 \
     --save-interval-updates 25000 --keep-interval-updates 1 --no-epoch-checkpoints "${@:2}"
-  exit
 fi
 
 begin_demo hubert
@@ -34,6 +33,7 @@ train "$work/data" "${recipe[@]}" "${tiny_encoder[@]}" --label-rate 50 \
   --final-dim 32 --mask-length 2 --mask-prob 0.4 --dropout 0 --attention-dropout 0 \
   --max-tokens 200000 --num-batch-buckets 2 --validate-interval 2 \
   --lr 3e-3 --warmup-updates 30 --total-num-update 400 --max-update 300 \
-  --save-dir "$work/model" "${demo_logging[@]}" "${@:2}" | show_progress
+  --save-dir "$work/model" "${demo_logging[@]}" "${@:2}" | show_progress &
+await_job
 echo "share of masked frames whose unit it names, in the first and the last validation:"
 sed -n 's/.*| valid |.*| correct_m_0 \([0-9.e-]*\).*/\1/p' "$work/train.log" | sed -n '1p;$p'

@@ -22,7 +22,6 @@ if [[ $1 != --demo ]]; then
     --dropout 0.1 --attention-dropout 0.1 --weight-decay 0.01 --clip-norm 1 \
     --lr 3e-4 --warmup-updates 10000 --total-num-update 500000 --max-update 500000 \
     --save-interval-updates 5000 --keep-interval-updates 3 "${@:2}"
-  exit
 fi
 
 begin_demo mbart
@@ -32,4 +31,5 @@ fairseq-tpu prepare multilingual --langs en,es --vocab-size 400 --out "$work/dat
 train "$work/data" "${recipe[@]}" "${tiny_encoder[@]}" "${tiny_decoder[@]}" \
   --tokens-per-sample 32 --max-tokens 1024 --dropout 0 --lr 3e-3 --warmup-updates 100 \
   --total-num-update 1000 --max-update 800 --save-dir "$work/model" "${demo_logging[@]}" "${@:2}" |
-  show_progress
+  show_progress &
+await_job

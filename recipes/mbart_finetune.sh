@@ -24,18 +24,21 @@ if [[ $1 != --demo ]]; then
   fi
   train "$1" "${recipe[@]}" --bf16 --max-tokens 2048 --dropout 0.3 --attention-dropout 0.1 \
     --lr 3e-5 --warmup-updates 2500 --total-num-update 40000 --max-update 40000 "${@:2}"
-  exit
 fi
 
 pretrained=$demos/mbart
-[[ -e $pretrained/model/checkpoint_last.pt ]] || "$recipes/mbart.sh" --demo "${@:2}"
+if [[ ! -e $pretrained/model/checkpoint_last.pt ]]; then
+  "$recipes/mbart.sh" --demo "${@:2}" &
+  await_job
+fi
 begin_demo mbart_finetune
 fairseq-tpu prepare translation -s en -t es --vocab-from "$pretrained/data" --out "$work/data" \
   --train "$pretrained/text/train" --valid "$pretrained/text/valid" --test "$pretrained/text/test"
 train "$work/data" "${recipe[@]}" "${tiny_encoder[@]}" "${tiny_decoder[@]}" --langs en,es \
   --finetune-from-model "$pretrained/model/checkpoint_last.pt" --max-tokens 1024 --dropout 0 \
   --lr 3e-3 --warmup-updates 100 --total-num-update 1000 --max-update 1000 \
-  --save-dir "$work/model" "${demo_logging[@]}" "${@:2}" | show_progress
+  --save-dir "$work/model" "${demo_logging[@]}" "${@:2}" | show_progress &
+await_job
 fairseq-generate "$work/data" --user-dir fairseq_tpu --tpu --batch-size 8 \
   --path "$work/model/checkpoint_best.pt" \
   --task translation_from_pretrained_bart --langs en,es --post-process sentencepiece \

@@ -24,7 +24,6 @@ if [[ $1 != --demo ]]; then
   train "$1" "${task[@]}" "${recipe[@]}" --bf16 --dropout 0.1 --lr 7e-4 --warmup-updates 4000 \
     --max-tokens 8192 --max-source-positions 256 --max-target-positions 256 \
     --skip-invalid-size-inputs-valid-test --max-update 100000 "${@:2}"
-  exit
 fi
 
 begin_demo multilingual
@@ -34,7 +33,8 @@ fairseq-tpu prepare pairs --lang-pairs en-es,en-fr --vocab-size 500 --out "$work
 task_of "$work/data"
 train "$work/data" "${task[@]}" "${recipe[@]}" "${tiny_encoder[@]}" "${tiny_decoder[@]}" \
   --dropout 0 --lr 5e-3 --warmup-updates 100 --max-tokens 1024 --max-epoch 6 \
-  --save-dir "$work/model" "${demo_logging[@]}" "${@:2}" | show_progress
+  --save-dir "$work/model" "${demo_logging[@]}" "${@:2}" | show_progress &
+await_job
 for language in es fr; do
   fairseq-generate "$work/data" --user-dir fairseq_tpu --tpu "${task[@]}" -s en -t "$language" --batch-size 8 \
     --path "$work/model/checkpoint_best.pt" --post-process sentencepiece --no-progress-bar \

@@ -16,7 +16,6 @@ if [[ $1 != --demo ]]; then
   train "$1" "${recipe[@]}" --bf16 --sample-break-mode complete --tokens-per-sample 512 \
     --max-tokens 8192 --update-freq 16 --dropout 0.1 --attention-dropout 0.1 \
     --lr 5e-4 --warmup-updates 10000 --total-num-update 125000 --max-update 125000 "${@:2}"
-  exit
 fi
 
 begin_demo roberta
@@ -26,4 +25,5 @@ fairseq-tpu prepare monolingual --vocab-size 400 --out "$work/data" \
 train "$work/data" "${recipe[@]}" "${tiny_encoder[@]}" --sample-break-mode eos \
   --tokens-per-sample 64 --max-tokens 2048 --dropout 0 --attention-dropout 0 --lr 3e-3 \
   --warmup-updates 100 --total-num-update 1000 --max-update 800 --save-dir "$work/model" \
-  "${demo_logging[@]}" "${@:2}" | show_progress
+  "${demo_logging[@]}" "${@:2}" | show_progress &
+await_job

@@ -20,7 +20,6 @@ if [[ $1 != --demo ]]; then
     --max-tokens 1400000 --update-freq 8 --num-workers 12 \
     --lr 5e-4 --warmup-updates 32000 --total-num-update 400000 --max-update 400000 \
     --save-interval-updates 25000 --keep-interval-updates 1 --no-epoch-checkpoints "${@:2}"
-  exit
 fi
 
 begin_demo wav2vec2
@@ -30,4 +29,5 @@ train "$work/data" "${recipe[@]}" "${tiny_encoder[@]}" \
   --final-dim 32 --latent-vars 16 --num-negatives 10 --mask-length 2 --mask-prob 0.4 \
   --dropout 0 --attention-dropout 0 --max-tokens 200000 --num-batch-buckets 2 \
   --lr 2e-3 --warmup-updates 50 --total-num-update 600 --max-update 500 \
-  --save-dir "$work/model" "${demo_logging[@]}" "${@:2}" | show_progress
+  --save-dir "$work/model" "${demo_logging[@]}" "${@:2}" | show_progress &
+await_job

@@ -20,15 +20,18 @@ if [[ $1 != --demo ]]; then
     --mask-channel-length 64 --layerdrop 0.1 --activation-dropout 0.1 --feature-grad-mult 0 \
     --max-tokens 1600000 --update-freq 2 --num-workers 12 --lr 3e-5 --max-update 80000 \
     --no-epoch-checkpoints "${@:2}"
-  exit
 fi
 
 pretrained=$demos/wav2vec2
-[[ -e $pretrained/model/checkpoint_last.pt ]] || "$recipes/wav2vec2.sh" --demo "${@:2}"
+if [[ ! -e $pretrained/model/checkpoint_last.pt ]]; then
+  "$recipes/wav2vec2.sh" --demo "${@:2}" &
+  await_job
+fi
 begin_demo wav2vec2_ctc
 train "$pretrained/data" "${recipe[@]}" --w2v-path "$pretrained/model/checkpoint_last.pt" \
   --max-tokens 200000 --num-batch-buckets 2 --lr 3e-3 --max-update 500 \
-  --save-dir "$work/model" "${demo_logging[@]}" "${@:2}" | show_progress
+  --save-dir "$work/model" "${demo_logging[@]}" "${@:2}" | show_progress &
+await_job
 echo "said:"
 head -n 3 "$pretrained/speech/transcripts.tsv"
 echo "heard:"

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support.commands import OPTIMISED, shell
+from support.commands import OPTIMISED, shell, start
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 pytestmark = pytest.mark.slow
@@ -64,6 +64,24 @@ def test_the_full_size_commands_parse(request, name, data):
     flags = "--min-sample-size 0" * (data == "speech")
     output = shell(RECIPES / f"{name}.sh", request.getfixturevalue(data), flags, env=command).output
     assert json.loads(output[output.index("{") :])["replicas"] == 8
+
+
+TRAINER = """#!/usr/bin/env bash
+trap 'echo "error: saved"; exit 75' TERM
+echo "error: training"
+while :; do sleep 0.05; done
+"""
+
+
+@pytest.mark.parametrize(("name", "data"), [("transformer", "data"), ("mbart_finetune", "--demo")])
+def test_sigterm_reaches_the_trainer_and_its_status_comes_back(tmp_path, name, data):
+    (trainer := tmp_path / "trainer").write_text(TRAINER)
+    trainer.chmod(0o755)
+    env = {"FAIRSEQ_TRAIN": str(trainer), "DEMO_DIR": str(tmp_path)}
+    process = start(RECIPES / f"{name}.sh", data, env=env)
+    next(line for line in process.stdout if line == "error: training\n")
+    process.terminate()
+    assert (process.communicate(timeout=60)[0], process.returncode) == ("error: saved\n", 75)
 
 
 def test_usage_and_other_peoples_folders(tmp_path):
