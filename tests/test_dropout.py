@@ -1,6 +1,7 @@
 """Dropouts that share random numbers are as good as dropouts that do not."""
 
 import itertools
+import json
 import math
 import sys
 
@@ -61,6 +62,39 @@ print("equal masks:", sum(torch.equal(*pair) for pair in pairs))
 def test_xla_overflows_to_the_same_masks(tmp_path):
     (tmp_path / "masks.py").write_text(ON_XLA)
     assert "equal masks: 4" in shell(sys.executable, tmp_path / "masks.py").output
+
+
+IN_BF16 = """
+import json, torch
+import torch.nn.functional as F
+from fairseq_tpu.step.gpu_habits import InTrace
+from fairseq_tpu.xla.devices import open_devices
+from fairseq_tpu.xla.tracing import trace
+
+devices = open_devices(1)
+x = (1 + torch.rand(4000, 1000)).bfloat16().to(devices.device)
+WAYS = {
+    "dropout": lambda p: F.dropout(x, p),
+    "in place": lambda p: F.dropout(x.clone(), p, inplace=True),
+    "channels": lambda p: F.dropout1d(x.view(-1, 4, 1), p).view_as(x),
+    "coins": lambda p: x.float() * torch.empty_like(x).bernoulli_(1 - p) / (1 - p),
+}
+
+def figures():
+    with InTrace(devices):
+        dropped = [way(p).float() for way in WAYS.values() for p in (0.002, 0.1, 0.3)]
+    return [torch.stack([(y == 0).float().mean(), y.mean() / x.float().mean()]) for y in dropped]
+
+print(json.dumps(torch.stack(trace(figures)).view(len(WAYS), 3, 2).tolist()))
+"""
+
+
+@pytest.mark.slow
+def test_bf16_has_the_rate_and_keeps_the_mean(tmp_path):
+    (tmp_path / "rates.py").write_text(IN_BF16)
+    for way in json.loads(shell(sys.executable, tmp_path / "rates.py").output.splitlines()[-1]):
+        assert [rate for rate, _ in way] == pytest.approx([0.002, 0.1, 0.3], abs=7e-4)
+        assert [mean for _, mean in way] == pytest.approx([1, 1, 1], abs=1.2e-3)
 
 
 @pytest.mark.slow

@@ -35,20 +35,9 @@ def _drop(static: StaticModel, self: Any, x: Tensor, inplace: bool = False) -> T
     return x * (keeps(*unused.pop(0), self.p).to(x.dtype) * (1 / (1 - self.p)))
 
 
-def _select(self: Any, x: Tensor, inplace: bool = False) -> Tensor:
-    """torch_xla's own draw, kept for the backward pass as booleans and not as factors."""
-    if not (self.training and 0 < self.p < 1):
-        return type(self).forward(self, x)
-    _, kept = torch.native_dropout(torch.ones_like(x), self.p, True)
-    return torch.where(kept, x * (1 / (1 - self.p)), 0)
-
-
 def share_draws(static: StaticModel) -> None:
     # A layer that runs twice must find the same masks again.
     once = static.allows(Allows.SHARED_DRAWS) and not static.recomputes
     if static.settings.dtype == torch.float32 and once:
         for module in static.each(FairseqDropout) + static.each(nn.Dropout):
             override(module, "forward", functools.partial(_drop, static))
-    elif static.settings.dtype == torch.bfloat16:
-        for module in static.each(FairseqDropout) + static.each(nn.Dropout):
-            override(module, "forward", _select)

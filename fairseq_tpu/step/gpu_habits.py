@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
@@ -20,6 +21,13 @@ from fairseq_tpu.patches import replaced
 from fairseq_tpu.xla.devices import Devices, on_devices
 
 GET_DATA, SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+
+_DRAWS = (
+    *(torch.rand, torch.rand_like, Tensor.uniform_, torch.bernoulli, Tensor.bernoulli),
+    *(Tensor.bernoulli_, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout),
+    *(F.feature_alpha_dropout, F.gumbel_softmax, torch.randn, torch.randn_like, Tensor.normal_),
+)
+"""Plain dropout has kernels of its own."""
 
 
 def is_device(value: Any) -> bool:
@@ -130,6 +138,8 @@ class InTrace(OnOneDevice):
             return as_number(args[0])
         if func is Tensor.cpu:
             return args[0]
+        if _draws_in_bf16(func, args, kwargs):
+            return self._draw_in_fp32(func, args, kwargs)
         if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor):
             return self._constant(func, args, kwargs)
         if func in (Tensor.__getitem__, Tensor.__setitem__):
@@ -141,6 +151,17 @@ class InTrace(OnOneDevice):
         args, kwargs = pytree.tree_map_only(Tensor, self._taken_in, (args, kwargs))
         return func(*args, **kwargs)
 
+    def _draw_in_fp32(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """In bf16, torch_xla draws one of only 128 values, which would round a rate."""
+        kwargs = {name: x for name, x in kwargs.items() if x is not torch.bfloat16}
+        is_tensor = isinstance(args[0], Tensor)
+        first = args[0].to(torch.float32, copy=True) if is_tensor else args[0]
+        drawn = self.call(func, [first, *args[1:]], kwargs)
+        if func in (torch.rand, torch.rand_like, Tensor.uniform_) and len(args) == 1:
+            drawn = drawn.clamp(max=1 - 2**-8)  # It must not round up to 1.
+        in_place = kwargs.get("inplace") or func.__name__.endswith("_")
+        return args[0].copy_(drawn) if in_place else drawn.bfloat16()
+
     def _constant(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         *like, data = args
         dtype = kwargs.get("dtype") or (like[0].dtype if like else None)
@@ -149,6 +170,11 @@ class InTrace(OnOneDevice):
                 (data if isinstance(data, Tensor) else torch.stack(list(data))).detach().to(dtype)
             )
         return self._taken_in(torch.tensor(data, dtype=dtype)[None])[0]
+
+
+def _draws_in_bf16(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    dtype = kwargs.get("dtype") or getattr(args[0] if args else None, "dtype", None)
+    return bool(func in _DRAWS and args) and dtype == torch.bfloat16
 
 
 def _lists_as_tensors(index: Any) -> Any:

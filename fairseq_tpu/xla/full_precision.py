@@ -5,14 +5,13 @@ kernels that spell them out in matmuls and forward convolutions, so a user's mod
 """
 
 import functools
-import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fairseq_tpu.xla import kernels
 from fairseq_tpu.xla.library import load_torch_xla
 
 Sizes = Sequence[int]
@@ -109,15 +108,14 @@ def _convolution_backward(
 
 
 @functools.cache
-def _register() -> Any:
-    """The cache holds the library, whose kernels last only as long as it does."""
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        library.impl("einsum", torch.ops.aten.einsum.default.decompose, "AutogradXLA")
-        library.impl("convolution", _convolution, "AutogradXLA")
-        library.impl("convolution_backward", _convolution_backward, "AutogradXLA")
-    return library
+def _register() -> object:
+    return kernels.override(
+        {
+            "einsum": torch.ops.aten.einsum.default.decompose,
+            "convolution": _convolution,
+            "convolution_backward": _convolution_backward,
+        }
+    )
 
 
 def complete_full_precision() -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fairseq_tpu.errors import UnsupportedError
-from fairseq_tpu.xla import chance
+from fairseq_tpu.xla import chance, exact_dropout
 from fairseq_tpu.xla.devices import Devices
 from fairseq_tpu.xla.diagnostics import blamed_line, host_operations
 from fairseq_tpu.xla.full_precision import complete_full_precision
@@ -114,6 +114,7 @@ def _donating(tensors: Sequence[Tensor]) -> Iterator[None]:
 def trace(function: Callable[[], list[Tensor]], allow_reads: bool = False) -> list[Tensor]:
     """The function's outputs, recorded but not computed."""
     complete_full_precision()
+    exact_dropout.register()
     chance.restart()
     # autograd's threads for devices cannot count beyond 127, and a trace gains nothing from them.
     with torch.autograd.set_multithreading_enabled(False):
