@@ -9,6 +9,7 @@ import torch
 from fairseq.tasks import FairseqTask
 from support.commands import PLUGIN, reference, run, train, xla
 from support.comparisons import (
+    assert_same_run,
     assert_same_tensors,
     assert_same_updates,
     assert_whole_set_parity,
@@ -95,6 +96,13 @@ def test_hooks_of_a_task(pairs):
 def test_a_value_that_changes_once_and_a_hook_that_reads(pairs):
     ours = assert_as_stock(pairs, JOB, "--max-update 4", having="switch reads")
     assert "needs the values of the model's tensors" in ours.output
+
+
+@slow
+def test_values_in_a_large_array_a_large_dict_and_slots(pairs):
+    job = (pairs, TRANSLATION, "--task changes_values --criterion reads_values --batch-size 4")
+    ours = assert_same_run(job, "--max-update 7", devices=1, own=OWN)
+    assert "traced anew" not in ours.output
 
 
 @slow

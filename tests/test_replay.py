@@ -49,9 +49,9 @@ def test_a_value_that_keeps_changing_is_traced_each_time(pairs):
 
 @slow
 def test_a_python_value_frozen_into_a_replay_is_caught(pairs):
-    result = train(pairs, HABITUAL, xla(2), **habit("anneals", VOUCH="1"))
-    assert result.output.count("the captured value 0.75 is now 0.625") == 1
-    assert "From now on every update is traced" in result.output
+    result = train(pairs, HABITUAL, xla(2), fails=True, **habit("anneals", VOUCH="1"))
+    assert "the captured value 0.75 is now 0.625" in result.output.splitlines()[-1]
+    assert "add --no-replay" in result.output.splitlines()[-1]
 
 
 @slow

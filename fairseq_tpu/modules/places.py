@@ -1,20 +1,34 @@
 """Where a model keeps its tensors, so that others can stand in for them."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Iterable, MutableMapping, Sequence
+from logging import Logger
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from fairseq.data import Dictionary
 from fairseq.tasks import FairseqTask
+from omegaconf import Container
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from fairseq_tpu.errors import UnsupportedError
-from fairseq_tpu.modules.foreign import MODULE_INTERNALS, containers, entries
+from fairseq_tpu.modules.foreign import MODULE_INTERNALS
+from fairseq_tpu.modules.holders import entries, walk
 
 Place = tuple[Any, Any, Tensor]
 """A dict or a list, a key, and the tensor that was found there."""
 
+_WITHOUT_STATE = (Tensor, FairseqTask, Dataset, Dictionary, Container, Logger)
+_CODE = (type, ModuleType, FunctionType, MethodType, functools.partial)
+
 
 def _is_state(value: Any) -> bool:
     return isinstance(value, Tensor) and value.grad_fn is None and value.numel() > 0
+
+
+def _may_hold_state(value: Any) -> bool:
+    return not issubclass(type(value), (*_WITHOUT_STATE, *_CODE))
 
 
 def registered_places(roots: Iterable[nn.Module]) -> list[Place]:
@@ -30,15 +44,17 @@ def registered_places(roots: Iterable[nn.Module]) -> list[Place]:
 def loose_places(modules: Iterable[nn.Module]) -> list[Place]:
     """Tensors that are plain attributes, or lie in a list, a dict or an unregistered module."""
     places: list[Place] = []
-    kept = []
+    kept: list[tuple[str, Any]] = []
     for module in modules:
         attributes = {k: v for k, v in vars(module).items() if k not in MODULE_INTERNALS}
         places += [(vars(module), k, v) for k, v in attributes.items() if _is_state(v)]
-        kept += [value for value in attributes.values() if not isinstance(value, FairseqTask)]
-    for owner, held in containers(kept, lambda name: name not in ("task", "_parent", "_content")):
+        kept += attributes.items()
+    for _, owner, held, _ in walk(
+        kept, lambda owner, name, value: name[:2] != "__", _may_hold_state
+    ):
         if isinstance(owner, nn.Module):
-            places += registered_places([owner])
-        elif isinstance(held, dict | list):
+            places += registered_places([owner]) if held is vars(owner) else []
+        elif isinstance(held, MutableMapping | list):
             places += [(held, key, value) for key, value in entries(held) if _is_state(value)]
     return places
 

@@ -16,8 +16,10 @@ from fairseq_tpu.feeding.groups import Group, Turn, unpack_counts
 from fairseq_tpu.modules.static_model import Allows, StaticModel
 from fairseq_tpu.step.device_state import Weights
 from fairseq_tpu.step.gpu_habits import InTrace, numbers_stay_on_devices
+from fairseq_tpu.step.guards import Guards
 from fairseq_tpu.step.logged import Template
-from fairseq_tpu.step.python_state import Guards, Reads, Snapshot
+from fairseq_tpu.step.reads import Reads
+from fairseq_tpu.step.snapshot import Snapshot
 from fairseq_tpu.tasks.source import COUNTS
 from fairseq_tpu.xla.program import Policy, Traced
 
@@ -132,21 +134,24 @@ class Forward:
                 tensor.register_hook(hook)
         trained = [*tensors[:count], *(x.requires_grad_(training) for x in looked_up.values())]
         own = Replica(trained, self._own_batch(inputs) | looked_up)
-        static.updates, self._reads = self.num_updates, Reads()
+        static.updates, reads, guarded = self.num_updates, Reads(), not static.allows(Allows.REPLAY)
         if not self.has_own_code:
             static.original.train(training)
             static.original.set_num_updates(self.num_updates)
         with static.given(originals, tensors, own.batch) as standing_in:
             before = Snapshot(static.roots() if self.has_own_code else ())
             try:
-                with torch.set_grad_enabled(training):
+                noting = reads.noting() if guarded else contextlib.nullcontext()
+                with torch.set_grad_enabled(training), noting:
                     yield own
                 changed = standing_in.changed()
             finally:
                 effect = before.forget_tensors() if self.has_own_code else None
         self._add_further_outputs(own, changed, state)
-        if not static.allows(Allows.REPLAY):
-            guards = self._reads.guards([static.original, self.objective.criterion], originals)
+        if guarded:
+            roots = [static.original, self.objective.criterion]
+            hooks = [weight._backward_hooks for weight in weights.host_trained]
+            guards = Guards(reads, [*roots, hooks], [*originals, *static.tables])
             own.outdated = (lambda: effect) if effect else self._guard(guards)
             (self._has_effects.add if effect else self._has_effects.discard)(training)
             self.magnitudes = guards.magnitudes if training else self.magnitudes
@@ -191,7 +196,6 @@ class Forward:
                 classes = {kind for module in modules for kind in type(module).__mro__}
                 stack.enter_context(numbers_stay_on_devices(classes))
                 stack.enter_context(InTrace(self.devices))
-                stack.enter_context(self._reads.noting())
             scores = self.objective(static, batch)
         counts = {name: batch[name] * batch["real"] for name in COUNTS if self.objective.logs}
         own.scores = {**batch, **counts, **scores}

@@ -25,7 +25,7 @@ from fairseq_tpu.modules.static_model import Allows, Settings
 from fairseq_tpu.step import differences
 from fairseq_tpu.step.blame import Outputs
 from fairseq_tpu.step.differences import Result
-from fairseq_tpu.step.python_state import Snapshot
+from fairseq_tpu.step.snapshot import Snapshot
 from fairseq_tpu.step.stand_ins import SPANS, Dropout, Smoothed, WithoutChance
 from fairseq_tpu.tasks.source import Sample
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.step.forward import Forward
-from fairseq_tpu.step.python_state import magnitudes
+from fairseq_tpu.step.guards import magnitudes
 
 
 class LayoutChanged(UnsupportedError):

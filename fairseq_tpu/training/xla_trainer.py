@@ -29,8 +29,8 @@ from fairseq_tpu.step.building import Builder, fillers, flag_of, group_maker_for
 from fairseq_tpu.step.ema import Average
 from fairseq_tpu.step.forward import Forward
 from fairseq_tpu.step.host_code import HostCode
-from fairseq_tpu.step.python_state import Snapshot
 from fairseq_tpu.step.rechecking import Recheck
+from fairseq_tpu.step.snapshot import Snapshot
 from fairseq_tpu.step.update import Report, Updater
 from fairseq_tpu.training import rawloss
 from fairseq_tpu.training.agreement import confirm_same_job, confirm_same_layouts

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.xla.devices import Devices
 from fairseq_tpu.xla.tracing import Graph, HostReadError, compile_graph, trace
 
@@ -126,7 +127,9 @@ class Program:
             self._outdated_runs = self._outdated_runs + 1 if cause else 0
             if self._outdated_runs == _OFTEN:
                 logger.warning(
-                    "every update is traced anew, which is slower: %s keeps changing", cause
+                    "every update is traced anew, which is slower: %s keeps changing, or cannot "
+                    "be watched",
+                    cause,
                 )
         return cause
 
@@ -146,12 +149,10 @@ class Program:
     ) -> None:
         difference = known and not outdated and known.difference(fresh)
         if difference and self._policy.replay:
-            self._policy.replay = False
-            logger.warning(
-                "a fresh trace of %s differs from the replayed one: %s. The replays since the last "
-                "check used the old one. From now on every update is traced, as with --no-replay.",
-                self.name,
-                difference,
+            raise UnsupportedError(
+                f"a fresh trace of {self.name} differs from the replayed one: {difference}. Up to "
+                f"{self._runs[signature] - 2} of its runs have used an outdated value. Go back to "
+                "a checkpoint from before them, and add --no-replay."
             )
         if fresh.key not in self._policy.keys:
             self._policy.keys.add(fresh.key)

@@ -107,6 +107,15 @@ class WarmsUp(Smoothed):
         return loss + min(1, model.told / 10) * sample["target"].size(1), size, logged
 
 
+@register_criterion("reads_values", dataclass=Config)
+class ReadsValues(Smoothed):
+    def forward(self, model, sample, reduce=True):
+        (loss, size, logged), task = super().forward(model, sample, reduce), self.task
+        weights = torch.from_numpy(task.word_weights).to(loss.device)
+        loss = loss * weights[5] * task.table[5] * task.weight.value
+        return loss, size, {**logged, "loss": loss.data}
+
+
 @register_criterion("counts_padding", dataclass=Config)
 class CountsPadding(Smoothed):
     def forward(self, model, sample, reduce=True):

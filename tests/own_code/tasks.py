@@ -1,5 +1,8 @@
+import dataclasses
+import itertools
 import os
 
+import numpy as np
 from fairseq import metrics
 from fairseq.tasks import register_task
 from fairseq.tasks.audio_finetuning import AudioFinetuningConfig, AudioFinetuningTask
@@ -58,6 +61,28 @@ class OwnMaskedLm(MaskedLMTask):
 @register_task("own_finetuning", dataclass=AudioFinetuningConfig)
 class OwnFinetuning(AudioFinetuningTask):
     pass
+
+
+@dataclasses.dataclass(slots=True)
+class Weight:
+    value: float = 1.0
+
+
+@register_task("changes_values", dataclass=TranslationConfig)
+class ChangesValues(TranslationTask):
+    """Each value builds on its last, so a trial run that is not taken back would show too."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.word_weights, self.weight = np.full(8000, 1.5, np.float32), Weight(1.25)
+        self.table, self.steps = dict.fromkeys(range(2000), 1.125), itertools.count()
+
+    def train_step(self, sample, model, criterion, optimizer, update_num, ignore_grad=False):
+        step = next(self.steps)
+        self.word_weights += 0.3 * (step == 3)
+        self.table[5] += 0.4 * (step == 4)
+        self.weight.value += 0.7 * (step == 5)
+        return super().train_step(sample, model, criterion, optimizer, update_num, ignore_grad)
 
 
 @register_task("switches", dataclass=TranslationConfig)
