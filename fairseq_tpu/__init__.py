@@ -34,10 +34,12 @@ def activate() -> None:
     global _active
     if _active:
         return
-    from fairseq_tpu import patches
+    from fairseq_tpu import errors, patches
+    from fairseq_tpu.compat.release import other_fairseq
 
-    patches.apply(patches.MENDS)
-    patches.apply(patches.PLUGIN)
+    if problem := other_fairseq():
+        raise errors.Refusal(problem)
+    patches.apply([*patches.MENDS, *patches.ENTRIES, *patches.PLUGIN])
     _active = True
 
 

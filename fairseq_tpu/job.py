@@ -116,6 +116,8 @@ class XlaSettings:
     recompute: bool = False
     sparse_tables: bool = True
     legacy_ddp: bool = False
+    flat_gradients: bool = False
+    """fairseq's optimizer for --fp16 and --bf16 takes a missing gradient for one of zero."""
     refused: tuple[str, ...] = ()
     """Why the job cannot run, to be said along with what the model will show."""
 
@@ -245,6 +247,8 @@ def take_xla_settings(cfg: DictConfig) -> XlaSettings:
         shard_optimizer=not whole,
         shard_weights=fully_sharded,
         legacy_ddp=uses_legacy_ddp(cfg),
+        flat_gradients=(cfg.common.fp16 or cfg.common.bf16)
+        and not (cfg.common.memory_efficient_fp16 or cfg.common.memory_efficient_bf16),
         recompute=bool(lookup(cfg, "model.checkpoint_activations")),
         refused=tuple(refused),
     )

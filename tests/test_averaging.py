@@ -1,5 +1,7 @@
 import gc
 import math
+import re
+import resource
 import weakref
 
 import numpy as np
@@ -39,6 +41,7 @@ def test_the_last_the_best_and_named_ones(saved, pairs, tmp_path):
     assert best != [4, 5]
     named = [folder / f"checkpoint_1_{update}.pt" for update in (1, 3)]
     cases = {(3, 4, 5): (folder, "--last 3"), tuple(best): (folder, "--best 2"), (3, 1): named}
+    cases[1, 2, 3, 4, 5] = sorted(folder.glob("*.pt"))  # With the last and the best.
     for number, (updates, flags) in enumerate(cases.items()):
         out = tmp_path / "new" / f"{number}.pt"
         assert main(words("average", flags, "--out", out)) == 0
@@ -67,6 +70,17 @@ def test_one_checkpoint_is_in_memory_beside_the_sum(saved, tmp_path, monkeypatch
     monkeypatch.setattr(checkpoint_utils, "load_checkpoint_to_cpu", watched)
     assert main(words("average --last 5", saved[0], "--out", tmp_path / "mean.pt")) == 0
     assert alive == [0] * 5
+
+
+def test_a_full_disk_is_named_and_leaves_nothing(saved, tmp_path, capsys):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        status = main(words("average --last 2", saved[0], "--out", tmp_path / "mean.pt"))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 2 and not list(tmp_path.iterdir())
+    assert re.fullmatch(r"error: .*mean\.pt.*\n", capsys.readouterr().err)
 
 
 def test_bad_input_is_named(saved, tmp_path, capsys):

@@ -1,6 +1,7 @@
 """Checkpoints between us and stock fairseq."""
 
 import fractions
+import re
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from support.comparisons import load
 from support.jobs import ONE_SHAPE, TRANSLATION
 
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.saving.contents import drop_fused_copies, fused_copies
 
 SCHEDULE = "--lr-scheduler inverse_sqrt --warmup-updates 20 --dropout 0"
 # One update an epoch, which does not depend on who makes the batches.
@@ -28,6 +30,8 @@ def test_stock_fairseq_reads_our_checkpoint(pairs, tmp_path):
     path = tmp_path / "checkpoint_last.pt"
     needed = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     assert not [name for name in needed if "fairseq_tpu" in name or "xla" in name]
+    saved = torch.load(path, weights_only=False)
+    assert not [name for name in saved["model"] if re.search("_(weight|bias)$", name)]
     saved = load(tmp_path)
     assert "fairseq_tpu" not in str(saved["cfg"])
     assert not saved["cfg"].common.tpu
@@ -46,13 +50,15 @@ def test_stock_fairseq_reads_our_checkpoint(pairs, tmp_path):
     assert resumed.values("train_inner", "num_updates").tolist() == [6]
 
 
+def trained_names(state):
+    tied = ("decoder.embed_tokens.weight", "decoder.output_projection.weight")
+    return [x for x in state["model"] if not x.endswith(("version", "_float_tensor", *tied))]
+
+
 def as_fp16_run(state, step_in_group):
     """What FP16Optimizer stores: the state of one flat vector of all weights, and a loss scale."""
-    saved, shapes = state["last_optimizer_state"], {}
-    tied = ("decoder.embed_tokens.weight", "decoder.output_projection.weight")
-    for name, tensor in state["model"].items():
-        if not name.endswith(("version", "_float_tensor", *tied)):
-            shapes[len(shapes)] = tensor.shape
+    saved = state["last_optimizer_state"]
+    shapes = dict(enumerate(state["model"][name].shape for name in trained_names(state)))
     assert len(shapes) == len(saved["param_groups"][0]["params"])
     flat = {
         key: torch.cat(
@@ -69,11 +75,23 @@ def as_fp16_run(state, step_in_group):
     state["optimizer_history"][-1]["optimizer_name"] = "FP16Optimizer"
 
 
+def as_git_main_saves_it(state):
+    """Its encoder layers have no fused copies, so its optimizer numbers fewer weights."""
+    copies, saved = fused_copies(state["model"]), state["last_optimizer_state"]
+    kept = [place for place, name in enumerate(trained_names(state)) if name not in copies]
+    assert len(copies) == 8
+    saved["state"] = {kept.index(place): slots for place, slots in saved["state"].items()}
+    saved["param_groups"][0]["params"] = list(range(len(kept)))
+    drop_fused_copies(state["model"])
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["plain", "flat", "flat-apex"])
+@pytest.mark.parametrize("form", ["plain", "flat-apex", "main-flat"])
 def test_a_stock_checkpoint_resumes(stock, pairs, tmp_path, form):
     folder, whole = stock
     state = torch.load(folder / "checkpoint3.pt", weights_only=False)
+    if "main" in form:
+        as_git_main_saves_it(state)
     if form != "plain":
         as_fp16_run(state, step_in_group=form == "flat-apex")
     torch.save(state, tmp_path / "checkpoint_last.pt")
@@ -84,6 +102,16 @@ def test_a_stock_checkpoint_resumes(stock, pairs, tmp_path, form):
         np.testing.assert_allclose(
             ours.values("train", key), whole.values("train", key)[3:], rtol=1e-4
         )
+
+
+@pytest.mark.slow
+def test_a_plateau_is_counted_across_a_resume(pairs, tmp_path):
+    job = (pairs, TRANSLATION, "--train-subset test --batch-size 8 --num-workers 0 --cpu")
+    job += ("--lr-scheduler reduce_lr_on_plateau --lr-patience 2 --lr-threshold 0.9 --max-epoch",)
+    whole = train(*job, "6 --no-save", plugin="").values("train", "lr").tolist()
+    parts = [train(*job, epochs, "--save-dir", tmp_path) for epochs in (3, 6)]
+    assert [rate for part in parts for rate in part.values("train", "lr")] == whole
+    assert whole[-1] < whole[2]
 
 
 @pytest.mark.slow

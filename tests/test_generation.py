@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -96,6 +97,37 @@ def test_interactive(pairs, model, text):
     assert_generates_as_stock(*job, "--path", model, command="interactive")
 
 
+def test_interactive_finds_the_folders_tokenizer(pairs, model, text, tmp_path):
+    def lines(kinds, *flags):
+        output = run("interactive", pairs, "--cpu --max-len-b 20 --path", model, *flags).output
+        return re.findall(rf"^[{kinds}]-\d+\t(.*)", output, re.M)
+
+    raw = ("--input", text / "test.en")
+    told = lines(
+        "SHD", raw, "--bpe sentencepiece --sentencepiece-model", pairs / "sentencepiece.model"
+    )
+    assert lines("SHD", raw) == told and len(told) == 18
+    assert lines("D", raw, "--post-process sentencepiece") == told[2::3]
+    (tmp_path / "pieces").write_text("\n".join(told[::3]) + "\n")
+    assert lines("H", "--input", tmp_path / "pieces") == told[1::3]
+
+
+def test_unknown_words_are_copied_from_the_source(pairs, model, tmp_path):
+    for side in ("en", "es"):
+        shutil.copy(pairs / f"dict.{side}.txt", tmp_path)
+        (tmp_path / f"test.en-es.{side}").write_text("Zug Bahn Gleis\n")
+    (tmp_path / "words").write_text("Zug tren\nBahn vía\n")
+    job = (tmp_path, "--cpu --dataset-impl raw --unkpen -30 --beam 1 --max-len-b 4 --path", model)
+    aligned = re.search(r"^A-0\t(.*)", run("generate", job, "--print-alignment").output, re.M)[1]
+    places = [int(pair.split("-")[0]) for pair in aligned.split()]
+    for file, source in ([], "Zug Bahn Gleis"), (tmp_path / "words", "tren vía Gleis"):
+        output = run("generate", job, PLUGIN, "--replace-unk", file).output
+        expected = [source.split()[place] for place in places]
+        assert re.search(r"^H-0\t\S+\t(.*)", output, re.M)[1].split() == expected != []
+    refused = run("generate", pairs, "--tpu --replace-unk --path", model, fails=True).output
+    assert "only with --dataset-impl raw" in refused and "Traceback" not in refused
+
+
 @pytest.mark.parametrize("task", ["", "--task translation_from_pretrained_bart --langs en,es"])
 def test_bart_and_mbart_which_ends_with_the_language_tag(pairs, tmp_path, task):
     model = trained(tmp_path, pairs, task, BART, SMOOTHED, "--lr 2e-2")
@@ -162,6 +194,22 @@ def test_bleu_is_that_of_fairseq_without_the_plugin(pairs, model, ours):
     result = train(*job, ours, "--num-batch-buckets 1")
     assert result.values("valid", "bleu").tolist() == stock and 0 < stock[0] != stock[1]
     assert "--cpu" in ours or (result.graphs()[1] == 0 and "on the host" not in result.output)
+
+
+def test_bleu_leaves_the_language_tag_out_as_generate_does(pairs, tmp_path):
+    task = "--task translation_from_pretrained_bart --langs en,es"
+    job = (pairs, task, BART, SMOOTHED, "--cpu --max-tokens 512 --num-workers 0 --dropout 0")
+    job += ("--lr 2e-2 --valid-subset test --validate-interval 99 --save-interval 99 --eval-bleu",)
+    job += ("--eval-bleu-remove-bpe sentencepiece --eval-bleu-args '{\"max_len_b\": 20}'",)
+    job += ("--best-checkpoint-metric bleu --maximize-best-checkpoint-metric --save-dir", tmp_path)
+    (inflated,) = train(*job, "--max-update 60", plugin="").values("valid", "bleu")
+    resumed = train(*job, "--max-update 61")
+    flags = "--cpu --max-len-b 20 --post-process sentencepiece --scoring sacrebleu --path"
+    generated = run("generate", pairs, task, flags, tmp_path / "checkpoint_best.pt").output
+    expected = float(re.search(r"BLEU = ([\d.]+)", generated)[1])
+    assert resumed.values("valid", "bleu").tolist() == [expected]
+    assert resumed.values("valid", "best_bleu").tolist() == [expected]
+    assert 0 < expected < inflated and (tmp_path / "earlier_best.pt").exists()
 
 
 def test_bleu_stops_where_max_valid_steps_does(pairs, model):

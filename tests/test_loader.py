@@ -4,6 +4,8 @@ import contextlib
 import os
 import re
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -26,6 +28,36 @@ def test_a_signal_spares_workers_that_are_still_starting(monkeypatch, number):
     monkeypatch.setattr(loader, "_leave_signals_to_parent", signalled_first)
     assert list(loader.Loader(str, range(3), workers=2)) == ["0", "1", "2"]
     assert number not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+
+ENDS_WHILE_BUSY = """
+import time, torch
+from fairseq_tpu.feeding import background
+
+def work():
+    while True:
+        torch.ones(200, 200).sum()
+
+threads = [background.start(work) for _ in range(4)]
+time.sleep(0.2)
+"""
+
+
+@pytest.mark.slow
+def test_a_process_ends_well_while_a_thread_is_within_torch():
+    assert subprocess.run([sys.executable, "-c", ENDS_WHILE_BUSY]).returncode == 0
+
+
+def test_a_closed_loader_makes_nothing_more():
+    made = []
+    groups = loader.Loader(lambda step: made.append(step), range(99), 0, upload=lambda x: x)
+    next(groups)
+    while len(made) < 4:  # Two are waiting, and the thread holds one more.
+        time.sleep(0.01)
+    time.sleep(0.05)
+    groups.close()
+    groups._thread.join()
+    assert made == [0, 1, 2, 3]
 
 
 def test_no_worker_is_forked_while_another_thread_holds_numpys_generator():

@@ -9,14 +9,18 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+import fairseq
+import fairseq_cli
 import pytest
 from fairseq import utils
 from omegaconf import OmegaConf
+from support.commands import shell
 
 import fairseq_tpu
 from fairseq_tpu import job, patches
 from fairseq_tpu.chips import count_tpu_chips
 from fairseq_tpu.cli.doctor import check_environment
+from fairseq_tpu.compat import release
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.xla import devices
 
@@ -47,13 +51,24 @@ print("torch_xla" in sys.modules, fairseq_tpu.is_active())
     assert python(code).splitlines()[-1] == "False False"
 
 
-@pytest.mark.parametrize(
-    ("target", "message"),
-    [("fairseq.utils:gone", "does not exist"), ("fairseq.utils:item", "takes .tensor., not .x.")],
-)
-def test_a_patch_checks_its_target(target, message):
-    with pytest.raises(RuntimeError, match=message):
-        patches.apply([patches.Patch(target, "x", "compat.libraries:old_numpy", "")])
+def test_the_checksums_are_the_releases():
+    assert release.checksums_of(Path(fairseq.__path__[0]).parent) == release.CHECKSUMS.read_text()
+
+
+@pytest.mark.slow
+def test_another_fairseq_is_named_in_one_line(tmp_path):
+    ignored = shutil.ignore_patterns("examples")
+    shutil.copytree(fairseq.__path__[0], tmp_path / "fairseq", ignore=ignored)
+    shutil.copytree(fairseq_cli.__path__[0], tmp_path / "fairseq_cli")
+    (tmp_path / "fairseq/models/mine.py").touch()
+    env = {"PYTHONPATH": str(tmp_path)}
+    assert "ready to train" in shell("fairseq-tpu doctor --no-self-test", env=env).output
+    with (tmp_path / "fairseq/trainer.py").open("a") as file:
+        file.write("CHANGED = True\n")
+    for command in ("fairseq-tpu doctor", "fairseq-train data --tpu"):
+        output = shell(command, env=env, fails=True).output
+        assert output.count("is not the release 0.12.2") == 1 and "Traceback" not in output
+        assert "differs in fairseq/trainer.py. Run" in output
 
 
 def ways_to_torch_xla(source):

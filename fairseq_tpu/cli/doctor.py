@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from fairseq_tpu.chips import count_tpu_chips
+from fairseq_tpu.compat.release import RELEASE, other_fairseq
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.parity import logs, runs
 from fairseq_tpu.parity.verdict import compare
 
 _TESTED = {
-    "fairseq": "0.12.2",
     "torch": "2.9.",
     "torch_xla": "2.9.",
     "hydra-core": "1.0.",
@@ -59,6 +59,8 @@ def _version(package: str) -> str | None:
 
 def check_versions(chips: int) -> Iterator[Finding]:
     yield Finding("python", platform.python_version())
+    problem = other_fairseq()
+    yield Finding("fairseq", "not the release" if problem else RELEASE, problem)
     for package, wanted in {**_TESTED, "libtpu": _LIBTPU}.items():
         found = _version(package)
         fits = (found or "").startswith(wanted) or (package == "libtpu" and not chips)
@@ -122,7 +124,7 @@ def _run(args: argparse.Namespace) -> int:
     chips = count_tpu_chips()
     findings = [*check_versions(chips), *check_environment(os.environ, chips)]
     findings.append(Finding("TPU chips", str(chips) if chips else "none, so --tpu runs on XLA:CPU"))
-    if not args.no_self_test:
+    if not (args.no_self_test or other_fairseq()):
         findings += self_test(chips)
     problems = sum(finding.fix is not None for finding in findings)
     if args.json:

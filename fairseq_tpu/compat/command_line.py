@@ -12,6 +12,7 @@ from typing import Any
 from fairseq.dataclass.configs import DistributedTrainingConfig
 from omegaconf import DictConfig
 
+from fairseq_tpu.compat import replace_unk
 from fairseq_tpu.compat.spellings import hints, on_devices, respell, stock_name, task_for
 from fairseq_tpu.errors import Refusal
 from fairseq_tpu.generation import commands
@@ -71,6 +72,8 @@ def _settle(args: argparse.Namespace, generating: bool) -> None:
         setattr(
             args, PREFIX + "profile_dir", folder or _profile_dir(getattr(args, "save_dir", "."))
         )
+    if generating:
+        replace_unk.settle(args)
     if on_xla and generating:
         _generate_on_devices(args)
 

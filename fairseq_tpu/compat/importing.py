@@ -6,11 +6,12 @@ import pkgutil
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from fairseq_tpu.compat.release import other_fairseq
 from fairseq_tpu.errors import Refusal, UsageError
 
 
@@ -85,7 +86,13 @@ class _MendingLoader(SourceFileLoader):
 
         with _hashable_dataclasses(), _without_torch_xla():
             super().exec_module(module)
-        patches.apply(patches.MENDS)
+        if other_fairseq() is None:
+            patches.apply([*patches.MENDS, *patches.ENTRIES])
+            return
+        # Another fairseq stays as it is, but --tpu has to say why it cannot run.
+        for patch in patches.ENTRIES:
+            with suppress(ImportError, AttributeError):
+                patches.apply([patch])
 
 
 def mend_on_import(spec: ModuleSpec) -> ModuleSpec:

@@ -31,8 +31,8 @@ def _is_plugin(user_dir: str) -> bool:
 
 def _switch_on_for(flag: str) -> None:
     if not fairseq_tpu.is_active() and os.environ.get(STAY_OFF, "0") in ("", "0"):
-        logger.warning("%s switches fairseq_tpu on; %s=1 keeps it off", flag, STAY_OFF)
         fairseq_tpu.activate()
+        logger.warning("%s switches fairseq_tpu on; %s=1 keeps it off", flag, STAY_OFF)
 
 
 def _without_plugin_dir(words: Sequence[str]) -> list[str]:

@@ -1,10 +1,11 @@
 """Work for the next epoch, done while this one trains."""
 
 import logging
-import threading
 import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
+
+from fairseq_tpu.feeding import background
 
 logger = logging.getLogger(__name__)
 
@@ -13,12 +14,9 @@ _POLL_SECONDS = 0.1
 
 
 class Ahead(Generic[Result]):
-    """No exit waits for it, as it would for an executor's thread."""
-
     def __init__(self, work: Callable[[], Result | None]) -> None:
         self._result: Result | None = None
-        self._thread = threading.Thread(target=self._run, args=(work,), daemon=True)
-        self._thread.start()
+        self._thread = background.start(lambda: self._run(work))
 
     def _run(self, work: Callable[[], Result | None]) -> None:
         try:

@@ -1,6 +1,7 @@
 """Make batches ahead of time: in worker processes, then onto the devices in a thread."""
 
 import contextlib
+import functools
 import logging
 import queue
 import signal
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from torch.utils.data._utils.signal_handling import _remove_worker_pids
 
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.feeding import background
 from fairseq_tpu.feeding.groups import Group
 
 logger = logging.getLogger(__name__)
@@ -104,8 +106,7 @@ class Loader:
             _remove_worker_pids(id(self._made))
             self._made._worker_pids_set = False
         if self._upload is not None or self._workers:
-            self._thread = threading.Thread(target=self._prefetch, args=(self._made,), daemon=True)
-            self._thread.start()
+            self._thread = background.start(functools.partial(self._prefetch, self._made))
 
     def _prefetch(self, made: Iterator[Any]) -> None:
         for _ in self._steps:
@@ -119,7 +120,7 @@ class Loader:
             if self._closed:
                 return
             self._ready.put(group)
-            if isinstance(group, BaseException):
+            if self._closed or isinstance(group, BaseException):
                 return
 
     def _check_workers(self) -> None:

@@ -105,3 +105,9 @@ def hypothesis(words: np.ndarray, scores: np.ndarray, score: np.ndarray) -> Hypo
         "attention": None,
         "alignment": torch.empty(0),
     }
+
+
+def tags_in_output(generator: Any, dictionary: Any) -> set[int]:
+    """Those that `fairseq-generate` strips before it scores. mBART ends each sentence with one."""
+    stripped = getattr(generator, "symbols_to_strip_from_output", None) or {generator.eos}
+    return set(stripped) - {dictionary.eos()}

@@ -53,11 +53,29 @@ def _split_flat_state(flat: dict[str, Any], weights: Sequence[Tensor]) -> dict[i
     return state
 
 
-def adopt_mixed_precision(checkpoint: dict[str, Any], optimizer: Any, name: str) -> None:
-    """Rewrite a checkpoint of an --fp16, --bf16 or --amp run for the plain optimizer `name`."""
-    last, saved = checkpoint["optimizer_history"][-1], checkpoint.get("last_optimizer_state")
-    if saved is None or last["optimizer_name"] not in _MIXED_PRECISION:
+def adopt_optimizer_state(
+    checkpoint: dict[str, Any], optimizer: Any, name: str, fused_copies: set[int]
+) -> None:
+    """`fused_copies` are the ids of weights that only fairseq 0.12.2 has, and never trains."""
+    if (saved := checkpoint.get("last_optimizer_state")) is None:
         return
+    weights = list(optimizer.params)
+    places = [place for place, weight in enumerate(weights) if id(weight) not in fused_copies]
+    if checkpoint["optimizer_history"][-1]["optimizer_name"] in _MIXED_PRECISION:
+        _adopt_mixed_precision(checkpoint, optimizer, name, [weights[x] for x in places])
+    sizes = [len(group["params"]) for group in saved.get("param_groups", ())]
+    if fused_copies and sizes == [len(places)]:
+        (group,) = saved["param_groups"]
+        moved = dict(zip(group["params"], places, strict=True))
+        saved["state"] = {moved[key]: slots for key, slots in saved["state"].items()}
+        group["params"] = list(range(len(weights)))
+
+
+def _adopt_mixed_precision(
+    checkpoint: dict[str, Any], optimizer: Any, name: str, without_copies: list[Tensor]
+) -> None:
+    """Rewrite a checkpoint of an --fp16, --bf16 or --amp run for the plain optimizer `name`."""
+    last, saved = checkpoint["optimizer_history"][-1], checkpoint["last_optimizer_state"]
     stored_as = (
         (checkpoint["cfg"]["optimizer"] or {"_name": name}) if checkpoint.get("cfg") else None
     )
@@ -75,7 +93,10 @@ def adopt_mixed_precision(checkpoint: dict[str, Any], optimizer: Any, name: str)
         return  # Such an optimizer was not flattened.
     (group,) = saved["param_groups"]
     if len(group["params"]) == 1 and len(weights) > 1:
-        saved["state"] = _split_flat_state(next(iter(saved["state"].values()), {}), weights)
+        flat = next(iter(saved["state"].values()), {})
+        sizes = {value.numel() for value in flat.values() if torch.is_tensor(value)}
+        weights = without_copies if sum(x.numel() for x in without_copies) in sizes else weights
+        saved["state"] = _split_flat_state(flat, weights)
         group["params"] = list(range(len(weights)))
     if "step" in group:  # Where apex's fused Adam keeps it.
         step = group.pop("step")

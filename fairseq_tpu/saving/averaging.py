@@ -1,6 +1,6 @@
 """`fairseq-tpu average`: the mean of several checkpoints' weights."""
 
-import functools
+import hashlib
 import math
 import os
 from collections.abc import Sequence
@@ -11,11 +11,11 @@ from fairseq import checkpoint_utils
 from torch import Tensor
 
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.saving import storage
+from fairseq_tpu.saving import dictionaries, storage
 from fairseq_tpu.saving.catalog import Saved, checkpoints_in, require_whole, score_in
-from fairseq_tpu.saving.contents import plain_config
+from fairseq_tpu.saving.contents import drop_fused_copies, plain_config
 
-_KEPT = ("train_iterator", "metrics", "previous_training_time")
+_KEPT = ("train_iterator", "metrics", "previous_training_time", dictionaries.KEY)
 """Of `extra_state`. The rest describes one checkpoint, and is untrue of a mean."""
 
 
@@ -47,6 +47,7 @@ def _load(path: str) -> dict[str, Any]:
     require_whole(path)
     state = checkpoint_utils.load_checkpoint_to_cpu(storage.local_path(path))
     state.pop("last_optimizer_state", None)
+    drop_fused_copies(state["model"])
     state["extra_state"] = {key: x for key, x in state["extra_state"].items() if key in _KEPT}
     return state
 
@@ -60,8 +61,16 @@ def _weights(state: dict[str, Any]) -> dict[tuple[str, str], Tensor]:
     }
 
 
-def _add(sums: dict[tuple[str, str], Tensor], first: str, path: str) -> None:
-    weights = _weights(_load(path))
+def _digest(state: dict[str, Any]) -> bytes:
+    digest = hashlib.sha256()
+    for name, value in sorted(_weights(state).items()):
+        if "_float_tensor" not in name[1]:  # fairseq fills it with whatever memory holds.
+            digest.update(value.detach().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+    return digest.digest()
+
+
+def _add(sums: dict[tuple[str, str], Tensor], first: str, path: str, state: dict[str, Any]) -> None:
+    weights = _weights(state)
     for key in sorted(sums.keys() | weights.keys()):
         mine, its = (list(x[key].shape) if key in x else "absent" for x in (sums, weights))
         if mine != its:
@@ -94,13 +103,23 @@ def average(paths: Sequence[str], out: str) -> None:
     newest, *others = sorted(paths, key=lambda path: -Saved(path).updates)
     print(f"reading {newest}")
     state = _load(newest)
+    counted, known = {_digest(state): newest}, dictionaries.stored_digests(state, newest)
     sums = _as_sums(state)
     for path in others:
         print(f"reading {path}")
-        _add(sums, newest, path)
+        other = _load(path)
+        if known and dictionaries.stored_digests(other, path) not in ({}, known):
+            raise UsageError(f"{path} and {newest} were trained with different dictionaries")
+        # fairseq saves one state under several names, and `*.pt` finds them all.
+        if (digest := _digest(other)) in counted:
+            print(f"it has the weights of {counted[digest]}, which count once")
+        else:
+            counted[digest] = path
+            _add(sums, newest, path, other)
+        del other
     for total in {id(total): total for total in sums.values()}.values():
-        total /= len(paths)
+        total /= len(counted)
     state["cfg"] = plain_config(state["cfg"])
     storage.make_folder(os.path.dirname(out) or ".")
-    storage.write(out, functools.partial(torch.save, state))
-    print(f"wrote {out}, the mean of {len(paths)} checkpoints")
+    storage.save(out, state)
+    print(f"wrote {out}, the mean of {len(counted)} checkpoints")

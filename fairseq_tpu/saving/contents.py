@@ -5,6 +5,7 @@ import io
 import pickle
 import shutil
 from argparse import Namespace
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,10 @@ from omegaconf import OmegaConf
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.options import GROUP
 from fairseq_tpu.saving import storage
+
+_FUSED = [
+    f"{x}_{kind}" for x in ("in_proj", "out_proj", "fc1", "fc2") for kind in ("weight", "bias")
+]
 
 
 def plain_config(node: Any) -> Any:
@@ -36,6 +41,19 @@ def plain_config(node: Any) -> Any:
     if kept.get("user_dir") and Path(kept["user_dir"]).name == GROUP:
         kept["user_dir"] = None
     return kept
+
+
+def fused_copies(names: Collection[str]) -> list[str]:
+    """fairseq 0.12.2 rebuilds these whenever it loads an encoder layer, and its git main refuses
+    a checkpoint that has them."""
+    layers = (name.removesuffix(_FUSED[0]) for name in names if name.endswith(_FUSED[0]))
+    found = ([layer + name for name in (*_FUSED, "fc1.weight")] for layer in layers)
+    return [name for own in found if all(x in names for x in own) for name in own[:-1]]
+
+
+def drop_fused_copies(weights: dict[str, Any]) -> None:
+    for name in fused_copies(weights):
+        del weights[name]
 
 
 class _Rehearsal(pickle.Pickler):

@@ -76,7 +76,7 @@ def _was_resized(state: dict[str, Any], stored_size: int, size: int) -> bool:
 
 
 def require_same(state: dict[str, Any], task: Any, path: str, fine_tuning: bool = False) -> None:
-    """Fine-tuning may have other classes, other tags or another number of units, and learns them."""
+    """Fine-tuning may have other classes or tags, or another number of units: it learns them."""
     stored = stored_digests(state, path)
     current = digests(task)["roles"] if stored else {}
     roles = [role for role in stored if role in current and not (fine_tuning and role == "label")]

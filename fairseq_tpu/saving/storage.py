@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import IO, Any, TypeVar
 
 import fsspec
+import torch
 from fsspec.implementations.local import LocalFileSystem
 
 from fairseq_tpu.errors import UsageError
@@ -144,6 +145,17 @@ def write(path: str, dump: Callable[[IO[bytes]], object]) -> None:
         dump(spool)
         spool.flush()
         _create(path, lambda system, name: system.put_file(spool.name, name))
+
+
+def save(path: str, state: dict[str, Any]) -> None:
+    try:
+        write(path, functools.partial(torch.save, state))
+    except (OSError, RuntimeError) as error:
+        # torch hides a failed write behind an error about the file's length.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        raise OSError(cause.errno, cause.strerror or str(cause), path) from None
 
 
 def copy(source: str, target: str) -> bool:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from fairseq import checkpoint_utils
 
 from fairseq_tpu.errors import UsageError
@@ -54,12 +53,9 @@ class Writer:
                 self._lock.confirm()
                 save()
             except Exception as error:
-                # torch hides a failed write behind an error about the file's length.
-                hidden = isinstance(error, RuntimeError) and isinstance(error.__context__, OSError)
                 self._failure = SaveError(
-                    f"could not write a checkpoint to {save_dir}: "
-                    f"{error.__context__ if hidden else error}. The older ones are intact; mend "
-                    "the cause, and the same command goes on from them."
+                    f"could not write a checkpoint to {save_dir}: {error}. The older ones are "
+                    "intact; mend the cause, and the same command goes on from them."
                 )
 
         self._thread = threading.Thread(target=run)
@@ -68,7 +64,7 @@ class Writer:
     def write(self, path: str, state: dict[str, Any]) -> None:
         around, self.around_first_save = self.around_first_save, nullcontext
         with around(path):
-            storage.write(path, lambda file: torch.save(state, file))
+            storage.save(path, state)
 
     def check(self) -> None:
         failure, self._failure = self._failure, None

@@ -26,7 +26,7 @@ from fairseq_tpu.step.choosing import LayoutChoice, Moments
 from fairseq_tpu.step.device_state import Spread, Weights
 from fairseq_tpu.step.forward import Forward
 from fairseq_tpu.step.probe import Hooks, Probe
-from fairseq_tpu.step.python_state import Snapshot
+from fairseq_tpu.step.snapshot import Snapshot
 from fairseq_tpu.xla.devices import Devices
 from fairseq_tpu.xla.diagnostics import blamed_line, silenced
 from fairseq_tpu.xla.program import Policy
@@ -146,9 +146,9 @@ class Builder:
             hooks = self.hooks if planner.training else None
             probe = Probe(self.task, self.model, self.objective, survey, settings, hooks)
             probe.rates = self.rates
-        choice = LayoutChoice(
-            planner, probe, static, self.objective, least, trained.probe if trained else None
-        )
+        of_training = trained.probe if trained else None
+        best = self.cfg.checkpoint.best_checkpoint_metric if trained else None
+        choice = LayoutChoice(planner, probe, static, self.objective, least, of_training, best)
         moments = [updates]
         if planner.training and static.has_own_code:  # A term may begin with a weight of zero.
             moments.append(max(updates, self.cfg.optimization.max_update or _MANY_UPDATES))

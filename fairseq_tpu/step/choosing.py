@@ -33,6 +33,7 @@ class LayoutChoice:
         objective: Objective,
         least: Kind = Kind.PACKED,
         of_training: Probe | None = None,
+        best_metric: str | None = None,
     ) -> None:
         """Without a `probe`, it goes by what the model and the objective say of themselves."""
         self.planner, self.probe, self._static = planner, probe, static
@@ -40,7 +41,7 @@ class LayoutChoice:
             least = max(least, Kind.FILLED)
         elif objective.details:  # They are read row by row.
             least = max(least, Kind.BUCKETS)
-        self._of_training = of_training
+        self._of_training, self._best_metric = of_training, best_metric
         if probe is None and (static.has_own_code or not planner.survey.source.probed):
             least = max(least, Kind.EXACT_ROWS if objective.logs else Kind.FILLED)
         elif probe is None and not static.allows(Allows.PACKING):
@@ -112,6 +113,11 @@ class LayoutChoice:
         return True
 
     def _warn_of(self, figures: list[str]) -> None:
+        if self._best_metric in figures:
+            raise UnsupportedError(
+                f"its logged {self._best_metric!r} depends on padding, and would choose the best "
+                "checkpoint; mask the padding there, or name another --best-checkpoint-metric"
+            )
         for name in sorted(set(figures) - self._warned):
             self._warned.add(name)
             logger.warning(

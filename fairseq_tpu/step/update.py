@@ -65,7 +65,9 @@ class Updater:
     ) -> None:
         self.forward, self.weights, self.devices = forward, forward.weights, forward.devices
         self._seed = seed
-        self._zero_for_missing = settings.legacy_ddp and forward.replicas > 1
+        self._zero_for_missing = settings.flat_gradients or (
+            settings.legacy_ddp and forward.replicas > 1
+        )
         self.optimizer = OptimizerStep(forward, rules, settings, clip_norm)
         self._one_graph = settings.one_graph
         weights, devices = self.weights, self.devices

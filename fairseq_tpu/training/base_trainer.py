@@ -31,11 +31,16 @@ from fairseq_tpu.feeding.survey import Survey, Surveyor
 from fairseq_tpu.feeding.workers import Workers
 from fairseq_tpu.job import options_of
 from fairseq_tpu.modules import dropout
-from fairseq_tpu.optim.stock_state import adopt_mixed_precision
+from fairseq_tpu.optim.stock_state import adopt_optimizer_state
 from fairseq_tpu.options import GROUP
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.saving import dictionaries
-from fairseq_tpu.saving.contents import check_can_save, plain_config
+from fairseq_tpu.saving.contents import (
+    check_can_save,
+    drop_fused_copies,
+    fused_copies,
+    plain_config,
+)
 from fairseq_tpu.saving.writer import Writer
 from fairseq_tpu.training import resuming
 from fairseq_tpu.training.bleu import Bleu, wants_bleu
@@ -338,6 +343,7 @@ class BaseTrainer(Trainer):
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
         state["cfg"] = plain_config(state["cfg"])
+        drop_fused_copies(state["model"])
         state["extra_state"][GROUP] = resuming.run_state(self)
         state["extra_state"][dictionaries.KEY] = self._dictionary_digests
         return state
@@ -360,7 +366,9 @@ class BaseTrainer(Trainer):
             if hasattr(self.task, "adapt_checkpoint"):
                 self.task.adapt_checkpoint(state, filename)
             if not (reset_optimizer or common.fp16 or common.bf16 or common.amp):
-                adopt_mixed_precision(state, self.optimizer, self.cfg.optimizer._name)
+                named = dict(self.get_model().named_parameters())
+                copies = {id(named[name]) for name in fused_copies(named)}
+                adopt_optimizer_state(state, self.optimizer, self.cfg.optimizer._name, copies)
             return state
 
         if self.data_parallel_world_size > 1:

@@ -12,7 +12,7 @@ from fairseq import utils
 from fairseq_tpu.batching.shapes import Limits
 from fairseq_tpu.generation import generator as standing_in
 from fairseq_tpu.generation.resident import Resident
-from fairseq_tpu.generation.rules import Rules
+from fairseq_tpu.generation.rules import Rules, tags_in_output
 from fairseq_tpu.generation.work import Work
 from fairseq_tpu.job import options_of
 from fairseq_tpu.patches import replaced
@@ -34,6 +34,12 @@ class Bleu:
         self.subsets: list[str] = cfg.dataset.valid_subset.split(",")
         self._batches: dict[str, list[Any]] = {}
         self.on_devices: standing_in.OnDevices | None = None
+        self.strips_tags = bool(tags_in_output(task.sequence_generator, task.target_dictionary))
+        if self.strips_tags:
+            logger.warning(
+                "--eval-bleu leaves the language tag out, as fairseq-generate does. fairseq's own "
+                "--eval-bleu counts it as words, and so logs a higher BLEU."
+            )
 
     def batches(self, subset: str) -> list[Any]:
         if subset not in self._batches:

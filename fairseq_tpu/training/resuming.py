@@ -7,24 +7,28 @@ import functools
 import hashlib
 import json
 import logging
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from fairseq import checkpoint_utils
 from fairseq.dataclass import configs
 from fairseq.distributed import utils as distributed_utils
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.options import GROUP
 from fairseq_tpu.patches import replaced
-from fairseq_tpu.saving import recovery
+from fairseq_tpu.saving import recovery, storage
 from fairseq_tpu.saving.contents import plain_config
 from fairseq_tpu.saving.writer import Place
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
+"""From 2 on, BLEU is scored without language tags."""
 
 _TRAINED = ("task", "model", "criterion", "optimizer", "lr_scheduler", "optimization")
 _MAY_CHANGE = {"max_update", "max_epoch", "stop_time_hours", "update_freq", "seed"} | {
@@ -56,6 +60,12 @@ def _patience(trainer: Any) -> dict[str, Any]:
     return vars(getattr(trainer.process.loop, "should_stop_early", Namespace()))
 
 
+def _plateau(trainer: Any) -> Any:
+    """torch's part of `reduce_lr_on_plateau`, whose count of bad epochs fairseq does not save."""
+    inner = getattr(trainer.lr_scheduler, "lr_scheduler", None)
+    return inner if isinstance(inner, ReduceLROnPlateau) else None
+
+
 def run_state(trainer: Any) -> dict[str, Any]:
     stopper, counted = trainer.stopper, _patience(trainer)
     interrupted = stopper.stopping and stopper.validating
@@ -64,6 +74,7 @@ def run_state(trainer: Any) -> dict[str, Any]:
         "command": trainer.command,
         "metric": trainer.cfg.checkpoint.best_checkpoint_metric,
         "patience": {name: counted[name] for name in ("best", "num_runs") if name in counted},
+        "bad_epochs": getattr(_plateau(trainer), "num_bad_epochs", None),
         "validation_due": [stopper.place.epoch, stopper.place.at_end] if interrupted else None,
     }
 
@@ -124,17 +135,44 @@ def _finish_validation(trainer: Any, place: Place) -> None:
         trainer.lr_step(place.epoch, losses[0])
 
 
+def _forget_inflated_best(trainer: Any, extra_state: dict[str, Any]) -> bool:
+    """No later checkpoint could beat a BLEU that has counted language tags."""
+    cfg, version = trainer.cfg.checkpoint, extra_state.get(GROUP, {}).get("version", 1)
+    chosen_by_bleu = trainer.bleu and cfg.best_checkpoint_metric == "bleu" and "best" in extra_state
+    if version >= 2 or not (chosen_by_bleu and trainer.bleu.strips_tags):
+        return False
+    vars(checkpoint_utils.save_checkpoint).pop("best", None)
+    best = os.path.join(cfg.save_dir, f"checkpoint_best{trainer.checkpoint_suffix}.pt")
+    kept = os.path.join(cfg.save_dir, f"earlier_best{trainer.checkpoint_suffix}.pt")
+    if trainer.should_save_checkpoint_on_current_rank and not cfg.no_save:
+        if storage.exists(best) and not storage.exists(kept):
+            storage.copy(best, kept)
+        logger.warning(
+            "the best BLEU so far, %s, has counted language tags. The next validation sets a new "
+            "best, and %s keeps the old one's checkpoint.",
+            *(extra_state["best"], kept),
+        )
+    return True
+
+
 def _go_on(trainer: Any, extra_state: dict[str, Any]) -> None:
     stored, cfg = extra_state.get(GROUP), trainer.cfg.checkpoint
+    has_new_scores = _forget_inflated_best(trainer, extra_state)
     if stored is None:
         return
     if stored["version"] > VERSION:
         raise UsageError("the checkpoint was written by a newer fairseq_tpu; upgrade")
-    if stored["metric"] == cfg.best_checkpoint_metric:
+    if stored["metric"] == cfg.best_checkpoint_metric and not has_new_scores:
         _patience(trainer).update(stored["patience"])
         if 0 < cfg.patience <= stored["patience"].get("num_runs", 0):
             logger.info("done: the checkpoint has run out of --patience; raise it to go on")
             sys.exit(0)
+    if stored.get("bad_epochs") is not None and _plateau(trainer):
+        _plateau(trainer).num_bad_epochs = stored["bad_epochs"]
+        place, loss = extra_state["train_iterator"], extra_state.get("val_loss")
+        # fairseq saves at an epoch's end before its scheduler has heard of that validation.
+        if not place["iterations_in_epoch"] and loss is not None:
+            trainer.lr_step(place["epoch"] - 1, loss)
     if stored["validation_due"]:
         epoch, at_end = stored["validation_due"]
         trainer.stopper.place = Place(epoch, at_end, extra_state["train_iterator"])

@@ -4,11 +4,14 @@ import numpy as np
 import torch
 from fairseq import checkpoint_utils
 
+from fairseq_tpu.saving.contents import drop_fused_copies
 from support.commands import PLUGIN, reference, train, xla
 
 
 def load(folder, name="checkpoint_last.pt"):
-    return checkpoint_utils.load_checkpoint_to_cpu(str(folder / name))
+    state = checkpoint_utils.load_checkpoint_to_cpu(str(folder / name))
+    drop_fused_copies(state["model"])
+    return state
 
 
 def assert_same_updates(ours, stock, tolerance=1e-4):

@@ -47,8 +47,11 @@ class Noise:
                 empty_spans = sizes * (self.mask * math.exp(-self.span_mean) / self.span_mean)
                 room = room + np.ceil(empty_spans + 4 * np.sqrt(empty_spans) + 1).astype(np.int64)
             else:
-                # In a longer sample, the spans remove more than the empty ones among them add.
-                room = room + 2 * (sizes <= 30)
+                # Each span leaves at most one token. Those that overlap remove fewer between them.
+                masked = sizes * self.mask
+                spans = (masked + 3 * np.sqrt(masked)) / self.span_mean
+                growth = np.ceil(spans + masked * (self.mask / 2 - 1)).astype(np.int64)
+                room = room + np.maximum(growth, 2 * (sizes <= 30))
         return room + np.ceil(room * self.insert).astype(np.int64)
 
     def _permute_sentences(self, tokens: np.ndarray, random: Generator) -> np.ndarray:

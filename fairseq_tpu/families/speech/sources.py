@@ -39,15 +39,13 @@ def shapes_with_labels(words: Any, longest_label: int) -> tuple[Shape, ...]:
     )
 
 
-def fitted(source: np.ndarray, room: int, longest: str, unit: str) -> np.ndarray:
+def require_room(length: int, room: int, longest: str, unit: str) -> None:
     """Only a clip that was not measured at the start can overflow its shape."""
-    if source.shape[1] > room:
-        logger.warning(
-            "%s is longer than the manifest says, so its batch loses its last %d %s; "
-            "correct the manifest",
-            *(longest, source.shape[1] - room, unit),
+    if length > room:
+        raise UsageError(
+            f"{longest} has at least {length} {unit}, more than the manifest says and than its "
+            "batch has room for; correct the manifest's lengths, and run the command again"
         )
-    return source[:, :room]
 
 
 class ClipSource(Source):
@@ -117,7 +115,7 @@ class ClipSource(Source):
         if sample is not None:
             longest = self.describe(int(sample["id"][sample["sizes"].argmax()]))
             source = sample["net_input"]["source"].numpy()
-            source = fitted(source, shape.lengths[0], longest, "samples")
+            require_room(source.shape[1], shape.lengths[0], longest, "samples")
             frames = self.frames(sample, source.shape[1])
             if self._masked:
                 masks = backbone.masks(frames, sample["seed"])
@@ -139,7 +137,7 @@ class ClipSource(Source):
         return {
             "ntokens": sample.get("ntokens", 0),
             "nsentences": rows,
-            "real_slots": int(sample["sizes"].clamp(max=min(extent, shape.lengths[0])).sum()),
+            "real_slots": int(sample["sizes"].clamp(max=extent).sum()),
             "used_slots": rows * shape.lengths[0],
         }
 

@@ -13,7 +13,7 @@ from fairseq_tpu.batching.padding import pad_to
 from fairseq_tpu.batching.shapes import Census, Shape
 from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.errors import UnsupportedError, UsageError
-from fairseq_tpu.families.speech.sources import fitted, one_seed, shapes_with_labels
+from fairseq_tpu.families.speech.sources import one_seed, require_room, shapes_with_labels
 from fairseq_tpu.tasks.source import Arrays, Sample, Source
 
 logger = logging.getLogger(__name__)
@@ -104,9 +104,8 @@ class FeatureSource(Source):
         frames = lengths = np.zeros(0, np.int64)
         if sample is not None:
             inputs = {name: x.numpy() for name, x in sample["net_input"].items()}
-            features, frames = inputs["src_tokens"], np.minimum(inputs["src_lengths"], room)
-            if features.shape[1] > room:
-                features = fitted(features, room, self.describe(sample["longest"]), "frames")
+            features, frames = inputs["src_tokens"], inputs["src_lengths"]
+            require_room(features.shape[1], room, self.describe(sample["longest"]), "frames")
             target, before = sample["target"].numpy(), inputs["prev_output_tokens"]
             lengths = sample["target_lengths"].numpy()
         before = pad_to(before, (rows, words), self._pad)
@@ -124,7 +123,7 @@ class FeatureSource(Source):
         return sample["net_input"]["src_tokens"].size(1), sample["target"].size(1)
 
     def count(self, sample: Sample, batch: Batch, shape: Shape) -> dict[str, int]:
-        frames = sample["net_input"]["src_lengths"].clamp(max=shape.lengths[0])
+        frames = sample["net_input"]["src_lengths"]
         return {
             "ntokens": sample["ntokens"],
             "nsentences": len(frames),

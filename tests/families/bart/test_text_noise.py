@@ -157,6 +157,15 @@ def test_no_bos_and_no_input_eos(multilingual, tagged):
     assert bare.collater([bare[3], bare[4]])["nsentences"] == 2
 
 
+@pytest.mark.parametrize("span_mean", [0.5, 1, 2, 3.5])
+@pytest.mark.parametrize("replace_length", [-1, 0, 1])
+def test_noise_hardly_ever_outgrows_its_room(span_mean, replace_length):
+    noise = Noise(9, 10, 2, mask=0.35, span_mean=span_mean, replace_length=replace_length)
+    random, sizes = np.random.default_rng(0), np.tile([8, 25, 40, 200], 150)
+    noised = [len(noise.apply(np.full(size, 5), None, random)) for size in sizes]
+    assert (noised > noise.room_for(sizes)).mean() < 0.01
+
+
 @pytest.mark.parametrize("rows", [None, np.zeros(2, int)])
 def test_a_source_that_outgrows_its_room_keeps_its_tag_and_is_counted(multilingual, rows):
     task, data = dataset_of(

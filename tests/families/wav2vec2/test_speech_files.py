@@ -166,9 +166,8 @@ def test_lengths_that_the_start_did_not_see(folder, monkeypatch, caplog):
         return source.pad(source.collate(batch, shape, (1,)), batch, shape)[0]
 
     assert padded([1, 2], 4000)["padding_counts"].tolist() == [54, 4]
-    assert "longer than" not in caplog.text
-    assert padded([1, 2], 3999)["padding_counts"].tolist() == [54, 5]
-    assert "line 4) is longer than the manifest says" in caplog.text
+    with pytest.raises(UsageError, match=r"line 4\) has at least 4000 samples, more than"):
+        padded([1, 2], 3999)
     with pytest.raises(UsageError, match=r"line 5\) has only 50 samples"):
         padded([3], 4000)
 
