@@ -33,13 +33,14 @@ def records(path: Path, lines: Iterable[str]) -> Iterator[tuple[int, dict[str, A
         if not line:
             continue
         try:
-            value = json.loads(line, strict=False)
-        except (ValueError, RecursionError):
-            value = None
+            value, reason = json.loads(line, strict=False), ""
+        except (ValueError, RecursionError) as error:
+            value, reason = None, f" ({str(error).replace('line 1 ', '')})"
         if not isinstance(value, dict):
             raise UsageError(
-                f"{path}, line {number}: {line[:40]!r} is not a JSON object. JSON Lines has one on "
-                """each line, such as {"text": "..."}; `jq -c '.[]'` makes that of an array."""
+                f"{path}, line {number}: {line[:40]!r} is not a JSON object{reason}. JSON Lines "
+                """has one on each line, such as {"text": "..."}; `jq -c '.[]'` makes that of an """
+                "array."
             )
         record = dict(_flattened(value))
         for key, field in record.items():

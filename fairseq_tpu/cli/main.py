@@ -1,6 +1,7 @@
 """Parse `fairseq-tpu COMMAND`. Each command imports its heavy parts only when it runs."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -29,6 +30,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(words: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # An ASCII locale could not print a label.
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     parser = build_parser()
     args, others = parser.parse_known_args(words)
     if others and not getattr(args, "takes_fairseq_arguments", False):

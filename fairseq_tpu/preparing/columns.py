@@ -10,6 +10,8 @@ from fairseq_tpu.preparing.table import NoText, Table, folded
 
 _TEXTS = ("text", "sentence")
 _PAIRS = (*glue.PAIRS, ("premise", "hypothesis"), ("text1", "text2"), ("texta", "textb"))
+_HALVES = {name for pair in _PAIRS for name in pair} - {"question", "sentence"}
+"""Alone, these show that the other text is missing."""
 _LABELS = ("label", "labels", "goldlabel")
 _ID = re.compile(r"(?:^|[\W_])(?i:id|idx|index|uid|guid|uuid|url)$|[a-z]I[Dd]$")
 _ABOUT_LABELS = re.compile(r"label|annotat")
@@ -29,6 +31,9 @@ class Columns:
     classes: bool
 
     def known_names(self) -> set[str]:
+        """None if the label goes by number: a row with the label `text` would pass for a header."""
+        if any(map(str.isdecimal, self.labels)):
+            return set()
         given = (name for name in (*self.texts, *self.labels) if not name.isdecimal())
         usual = (*_TEXTS, *(name for pair in _PAIRS for name in pair), *_LABELS, *glue.LABELS)
         return {*map(folded, given), *usual, "score"}
@@ -137,8 +142,10 @@ def _plain_texts(table: Table, labels: list[int]) -> list[int]:
     possible = [place for place, profile in profiles.items() if profile.could_be_text()]
     if known and not possible:
         return known
-    if not known and len(possible) == 1 and not (others[1:] and profiles[possible[0]].repeats()):
-        return possible
+    if not known and len(possible) == 1:
+        is_category = len(others) > 1 and profiles[possible[0]].repeats()
+        if not is_category and names[possible[0]] not in _HALVES:
+            return possible
     raise UsageError(
         f"{table.path}: it is not plain which of the columns "
         f"{table.described(sorted(known + possible))} the model should read; name one or two "
@@ -149,7 +156,7 @@ def _plain_texts(table: Table, labels: list[int]) -> list[int]:
 def choose(table: Table, columns: Columns) -> Places:
     """In the training split."""
     if next(table.rows(), None) is None:
-        raise UsageError(f"{table.path} has a header and no example; see --no-header")
+        raise UsageError(f"{table.path} has no example" + "; see --no-header" * any(table.names))
     labels = _named(table, columns.labels, "--label") or _plain_label(table, columns.regression)
     texts = _named(table, columns.texts, "--text") or _plain_texts(table, labels)
     if len(texts) not in (1, 2) or set(texts) & set(labels):

@@ -61,7 +61,8 @@ def _keys(wanted: Wanted, record: dict[str, Any]) -> tuple[str, str | None]:
     elif wanted.shared and not language_key:
         names = [wanted.language or ""]
     else:
-        names = ["text", wanted.language or "text", *(record if len(record) == 1 else ())]
+        only = [key for key in record if len(record) == 1 and isinstance(record[key], str)]
+        names = ["text", wanted.language or "text", *only]
     for key in (key for name in names for key in (name, f"translation.{name}")):
         if key in record:
             return key, language_key

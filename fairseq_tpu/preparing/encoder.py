@@ -90,7 +90,7 @@ class Encoder:
         usable = (ids < len(dictionary)) & (ids != dictionary.pad())
         self._indices = np.where(usable, ids, dictionary.unk())
         self._split = lambda lines: [
-            line.ids for line in tokenizer.encode_batch(lines, add_special_tokens=False)
+            line.ids for line in tokenizer.encode_batch_fast(lines, add_special_tokens=False)
         ]
 
     def binarize(self, text: Text, prefix: Path, training: bool) -> None:

@@ -17,7 +17,7 @@ from fairseq_tpu.preparing.examples import Examples
 _RESERVED = (*Dictionary().symbols, "<mask>")
 _NUMBER = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][-+]?\d{1,3})?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-_MISSING = re.compile(r"nan|n/?a|<na>|null|none|-?inf(?:inity)?|[-?]|#[a-z/0]+[!?]?", re.IGNORECASE)
+_MISSING = re.compile(r"nan|n/?a|<na>|null|\?|#(?:n/a|div/0!|name\?|[a-z]+!)", re.IGNORECASE)
 _AS_SPELLED = "or add --classes to take each label as it is spelled"
 
 
@@ -91,7 +91,7 @@ def _check_classes(path: Path, counts: Mapping[str, int], lines: Mapping[str, in
             problem = f"and {first!a} would be two classes; spell them alike,"
         elif among_numbers and numbers.get(name, 0) % 1:
             problem = "looks like a score; add --regression,"
-        elif _MISSING.fullmatch(name) and (among_numbers or rare):
+        elif _MISSING.fullmatch(name) or (among_numbers and name.lower() in ("none", "-", "inf")):
             problem = "looks like a missing label; mend or remove the line,"
         elif among_numbers and rare and name not in numbers:
             problem = "stands alone among numbers; mend or remove the line,"

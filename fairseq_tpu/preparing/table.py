@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -80,20 +80,14 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _named_header(head: list[str], delimiters: str, known: Collection[str]) -> tuple[int, str]:
-    """The line that has most of the names that we look for, and its delimiter, if any."""
-    best, most, titles_only = (0, ""), 0, True
-    for place, line in enumerate(head):
-        splits = {delimiter: _cells(line, delimiter) for delimiter in delimiters}
-        for delimiter, cells in splits.items():
-            count = len({folded(cell) for cell in cells} & set(known))
-            # One name alone could be a value, and the rows above it examples.
-            if (count > 1 or (count and titles_only)) and count > most:
-                best, most = (place, delimiter), count
-        titles_only &= line.startswith("#") or all(
-            sum(map(bool, cells)) < 2 for cells in splits.values()
-        )
-    return best
+def _by_names(head: list[str], delimiters: str, known: set[str]) -> tuple[int, str] | None:
+    """The first line that has most of the names that we look for, and its delimiter."""
+    counts = {
+        (place, delimiter): len({folded(cell) for cell in _cells(line, delimiter)} & known)
+        for place, line in enumerate(head)
+        for delimiter in delimiters
+    }
+    return max(counts, key=counts.__getitem__) if any(counts.values()) else None
 
 
 def _by_shape(head: list[str], delimiters: str) -> tuple[int, str]:
@@ -106,7 +100,7 @@ def _by_shape(head: list[str], delimiters: str) -> tuple[int, str]:
     return 0, delimiters[0]
 
 
-def _start(file: Input, has_header: bool, known: Collection[str]) -> tuple[int, str, bool]:
+def _start(file: Input, has_header: bool, known: set[str]) -> tuple[int, str, bool]:
     """The lines above the table, its delimiter, and whether it begins with a header."""
     csv.field_size_limit(LONGEST_LINE)
     numbered = ((n, line) for n, line in enumerate(file.lines()) if line.strip(_DELIMITERS + ' "'))
@@ -120,17 +114,18 @@ def _start(file: Input, has_header: bool, known: Collection[str]) -> tuple[int, 
     numbers, lines = list(head), list(head.values())
     if glue.is_cola(lines):
         return numbers[0], "\t", False
-    # Even with --no-header, since CoLA's test split alone has one.
-    place, delimiter = _named_header(lines if has_header else lines[:1], delimiters, known)
-    if delimiter and (has_header or glue.is_cola_test(lines[0])):
-        if len(_cells(lines[place], delimiter)) == 1 and ".csv" in str(file.path).lower():
-            delimiter = ","
-        return numbers[place], delimiter, True
+    if glue.is_cola_test(lines[0]):  # Even with --no-header, which its other splits may be given.
+        return numbers[0], "\t", True
+    if has_header and (found := _by_names(lines, delimiters, known)):
+        place, delimiter = found
+        # A single column shows no delimiter, but a CSV's is quoted all the same.
+        is_csv = len(_cells(lines[place], delimiter)) == 1 and ".csv" in file.path.name.lower()
+        return numbers[place], "," if is_csv else delimiter, True
     place, delimiter = _by_shape(lines, delimiters)
     return numbers[place if has_header else 0], delimiter, has_header
 
 
-def open_table(file: Input, has_header: bool, known: Collection[str]) -> Table:
+def open_table(file: Input, has_header: bool, known: set[str]) -> Table:
     """`known` are the folded names by which the header is told from a title above it."""
     if is_json(file.path, file.first_line()):
         return _json_table(file)

@@ -28,11 +28,9 @@ _QUOTATION = re.compile(
 )
 _WITHIN_WORDS = "\xb7\u05f3\u05f4"
 """Catalan's middle dot, and Hebrew's geresh and gershayim."""
+_ALWAYS_KEPT = re.compile(f"['&{JOINERS}§‰℃℉№\u3300-\u33ff]")
+"""The range has CJK's signs for units."""
 _VIRAMA = 9
-
-
-def _is_letter(character: str) -> bool:
-    return unicodedata.category(character)[0] in "LMN"
 
 
 def _is_hidden(before: str, character: str, after: str) -> bool:
@@ -49,10 +47,14 @@ def _is_spoken(before: str, character: str, after: str) -> bool:
         return before.isdecimal() and after.isdecimal()
     if character in _WITHIN_WORDS:
         return unicodedata.category(before) in ("Ll", "Lu") or "\u05d0" <= before <= "\u05ea"
-    if character in "%\xb0":  # Before a word, % marks a hesitation.
+    if character in "%\xb0#+":  # Before a letter, they mark a hesitation or a stress.
         return before.isdecimal() or not after.isalpha()
-    symbol = character in f"'&{JOINERS}" or unicodedata.category(character) == "Sc"
-    return symbol or _is_letter(character)
+    if character in "*=\xd7\xf7":  # Beside a word, a star is emphasis.
+        return all(beside.isspace() or beside.isdecimal() for beside in (before, after))
+    if character == "@":
+        return before.isalnum() == after.isalnum()
+    category = unicodedata.category(character)
+    return category[0] in "LMN" or category == "Sc" or bool(_ALWAYS_KEPT.match(character))
 
 
 def _in_context(text: str) -> list[tuple[str, str, str]]:
@@ -79,6 +81,8 @@ def spell(text: str, parentheses: str | None = None) -> str:
     text = "".join(place[1] for place in _in_context(text) if not _is_hidden(*place))
     text = _PRESENTATION_FORMS.sub(lambda run: unicodedata.normalize("NFKC", run[0]), text)
     text = _without_markers(unicodedata.normalize("NFC", text), parentheses)
-    text = _QUOTATION.sub(r" \1 ", text.translate(_APOSTROPHES).replace("''", '"'))
+    # In text that is spelled as LibriSpeech already, each of these marks is an apostrophe.
+    if not re.fullmatch(r"[A-Z' ]*", text):
+        text = _QUOTATION.sub(r" \1 ", text.translate(_APOSTROPHES).replace("''", '"'))
     kept = "".join(place[1] if _is_spoken(*place) else " " for place in _in_context(text))
     return " ".join(word for word in kept.split() if word.strip("'"))

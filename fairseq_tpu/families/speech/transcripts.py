@@ -94,7 +94,7 @@ def _row(line: str, header: _Header | None, folder: _Folder) -> tuple[str, list[
     if "\t" in line:
         name, *rest = split_fields(line)
     else:
-        rows = (line.lstrip().split(" ", 1), *(split_fields(line, mark) for mark in ",;|"))
+        rows = (line.split(maxsplit=1), *(split_fields(line, mark) for mark in ",;|"))
         name, *rest = next((row for row in rows if folder.clips(row[0])), rows[0])
     # A count of samples, a duration and a spreadsheet's empty columns are no text. But in
     # `a.wav,1,000 people` and `a.wav,1984, he said`, the comma is the text's own.
