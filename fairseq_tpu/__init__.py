@@ -35,7 +35,7 @@ def activate() -> None:
     if _active:
         return
     from fairseq_tpu import errors, patches
-    from fairseq_tpu.compat.release import other_fairseq
+    from fairseq_tpu.fairseq_release import other_fairseq
 
     if problem := other_fairseq():
         raise errors.Refusal(problem)

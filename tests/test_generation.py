@@ -198,17 +198,20 @@ def test_bleu_is_that_of_fairseq_without_the_plugin(pairs, model, ours):
 
 def test_bleu_leaves_the_language_tag_out_as_generate_does(pairs, tmp_path):
     task = "--task translation_from_pretrained_bart --langs en,es"
-    job = (pairs, task, BART, SMOOTHED, "--cpu --max-tokens 512 --num-workers 0 --dropout 0")
+    job = (pairs, task, TRANSLATION, "--cpu --max-tokens 512 --num-workers 0 --dropout 0")
     job += ("--lr 2e-2 --valid-subset test --validate-interval 99 --save-interval 99 --eval-bleu",)
-    job += ("--eval-bleu-remove-bpe sentencepiece --eval-bleu-args '{\"max_len_b\": 20}'",)
+    job += (
+        '--eval-bleu-remove-bpe sentencepiece --eval-bleu-args \'{"beam": 1, "max_len_b": 20}\'',
+    )
     job += ("--best-checkpoint-metric bleu --maximize-best-checkpoint-metric --save-dir", tmp_path)
-    (inflated,) = train(*job, "--max-update 60", plugin="").values("valid", "bleu")
-    resumed = train(*job, "--max-update 61")
-    flags = "--cpu --max-len-b 20 --post-process sentencepiece --scoring sacrebleu --path"
+    silent = """--eval-bleu-args '{"beam": 1, "max_len_b": 1}' --max-update 10 --no-save"""
+    assert train(*job, silent).values("test", "bleu").tolist() == [0]
+    (inflated,) = train(*job, "--max-update 150", plugin="").values("test", "bleu")
+    resumed = train(*job, "--max-update 151")
+    flags = "--beam 1 --max-len-b 20 --post-process sentencepiece --scoring sacrebleu --path"
     generated = run("generate", pairs, task, flags, tmp_path / "checkpoint_best.pt").output
     expected = float(re.search(r"BLEU = ([\d.]+)", generated)[1])
-    assert resumed.values("valid", "bleu").tolist() == [expected]
-    assert resumed.values("valid", "best_bleu").tolist() == [expected]
+    assert resumed.values("test", "bleu").tolist() == [expected]
     assert 0 < expected < inflated and (tmp_path / "earlier_best.pt").exists()
 
 

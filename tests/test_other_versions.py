@@ -7,7 +7,7 @@ import torch
 from fairseq import checkpoint_utils, options, tasks
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from support.commands import words
-from support.jobs import BART, CTC, MBART, ROBERTA, WAV2VEC
+from support.jobs import BART, CTC, ROBERTA, WAV2VEC
 
 from fairseq_tpu.saving.contents import plain_config
 
@@ -52,8 +52,7 @@ def test_speech_models_load_and_are_fine_tuned(speech, tmp_path, keys):
     tuned = built(speech, CTC, "--w2v-path", path)
     name = "encoder.layers.0.fc1.weight"
     assert tuned["model"][f"w2v_encoder.w2v_model.{name}"].equal(state["model"][name])
-    tuned["cfg"]["model"].w2v_args = state["cfg"]
-    tuned["cfg"]["model"] = vars(tuned["cfg"]["model"]) | {"_name": "wav2vec_ctc"}
+    tuned["cfg"]["model"]["w2v_args"] = state["cfg"]
     tuned["cfg"]["task"]["eval_wer_config"]["beam_mt"] = 0
     tuned["cfg"]["criterion"]["wer_sil_weight"] = 0
     path.unlink()
@@ -66,9 +65,13 @@ def test_mains_masked_lm(monolingual, tmp_path):
     assert_loads(state, tmp_path / "model.pt")
 
 
-def test_mains_denoising_has_a_config_for_its_task(multilingual, tmp_path):
-    state = built(multilingual, MBART)
-    state["cfg"]["task"] = {k: x for k, x in vars(state["cfg"]["task"]).items() if k != "task"}
+def test_mains_denoising_has_a_config_for_its_task(pairs, monolingual, tmp_path):
+    state = built(pairs, BART)
+    state["cfg"]["task"] = {"_name": "denoising", "data": str(monolingual), "seed": 1}
+    state["cfg"]["task"] |= {"max_source_positions": 1024, "max_target_positions": 1024}
+    for name, weight in state["model"].items():
+        if name.endswith(("embed_tokens.weight", "output_projection.weight")):
+            state["model"][name] = torch.cat([weight, weight[:1]])  # For <mask>.
     assert_loads(state, tmp_path / "model.pt")
 
 

@@ -108,10 +108,10 @@ def test_each_optimizer_with_clipping_and_accumulation(pairs, tmp_path, optimize
 
 @slow
 def test_under_fp16_a_dropped_layer_moves_as_in_fairseqs_flat_optimizer(pairs, tmp_path):
-    job = (pairs, TRANSLATION, ONE_SHAPE, "--encoder-layerdrop 0.999 --weight-decay 1 --fp16")
+    job = (pairs, TRANSLATION, "--batch-size 4 --encoder-layerdrop 0.999 --weight-decay 1 --fp16")
     job += ("--max-update 2 --disable-validation --fp16-init-scale 1 --save-dir",)
-    train(*job, tmp_path / "ours", xla(1))
-    train(*job, tmp_path / "stock", "--cpu", plugin="")
+    train(*job, tmp_path / "ours", ONE_SHAPE, xla(1))
+    train(*job, tmp_path / "stock", "--cpu --fp16-no-flatten-grads", plugin="")
     name = "encoder.layers.0.final_layer_norm.weight"
     ours, stock = (load(tmp_path / side)["model"][name].float() for side in ("ours", "stock"))
     assert ours.allclose(stock, atol=1e-3) and stock.max() < 0.99

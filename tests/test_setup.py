@@ -17,10 +17,9 @@ from omegaconf import OmegaConf
 from support.commands import shell
 
 import fairseq_tpu
-from fairseq_tpu import job, patches
+from fairseq_tpu import fairseq_release, job, patches
 from fairseq_tpu.chips import count_tpu_chips
 from fairseq_tpu.cli.doctor import check_environment
-from fairseq_tpu.compat import release
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.xla import devices
 
@@ -52,7 +51,8 @@ print("torch_xla" in sys.modules, fairseq_tpu.is_active())
 
 
 def test_the_checksums_are_the_releases():
-    assert release.checksums_of(Path(fairseq.__path__[0]).parent) == release.CHECKSUMS.read_text()
+    found = fairseq_release.checksums_of(Path(fairseq.__path__[0]).parent)
+    assert found == fairseq_release.CHECKSUMS.read_text()
 
 
 @pytest.mark.slow

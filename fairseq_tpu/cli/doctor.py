@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from fairseq_tpu.chips import count_tpu_chips
-from fairseq_tpu.compat.release import RELEASE, other_fairseq
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.fairseq_release import RELEASE, other_fairseq
 from fairseq_tpu.parity import logs, runs
 from fairseq_tpu.parity.verdict import compare
 

@@ -35,7 +35,7 @@ _CONSTANT = (
 )
 _COLLECTIONS = (dict, list, tuple, set, frozenset, collections.deque, types.MappingProxyType)
 _BUFFERS = (Tensor, np.ndarray, bytearray, array.array)
-_WRAPPERS = (
+_WRAPPERS: tuple[type, ...] = (
     *(types.MethodType, types.MethodWrapperType, functools.partial, property),
     *(staticmethod, classmethod, type({}.keys()), type({}.values()), type({}.items())),
 )
@@ -46,7 +46,7 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _PURE_MODULES = {
     *("builtins", "math", "cmath", "_operator", "operator", "itertools", "_functools"),
     *("functools", "_collections", "collections", "_heapq", "_bisect", "_warnings", "_abc"),
-    *("_weakref", "weakref", "_sre", "re", "types", "array", "torch", "numpy", "_XLAC"),
+    *("_weakref", "weakref", "_sre", "re", "types", "array", "torch", "numpy"),
 }
 """Their C functions and classes depend on nothing but their arguments. These few do."""
 _IMPURE = {
@@ -117,7 +117,7 @@ def _is_written_in_python(kind: type) -> bool:
 
 
 @functools.cache
-def _layout(kind: type) -> tuple[bool, dict[str, Any]]:
+def _layout(kind: Any) -> tuple[bool, dict[str, Any]]:
     """Whether attributes are all that its objects have, and its slots."""
     slots = {
         name: field
@@ -132,7 +132,7 @@ def _layout(kind: type) -> tuple[bool, dict[str, Any]]:
 def _attribute_tables(value: Any) -> Iterator[Any]:
     with contextlib.suppress(AttributeError):
         yield (type if isinstance(value, type) else object).__getattribute__(value, "__dict__")
-    fields = {name: (field, value) for name, field in _layout(type(value))[1].items()}
+    fields = {name: (field, value) for name, field in _layout(value.__class__)[1].items()}
     if isinstance(value, types.FunctionType):
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         fields = {name: (vars(types.CellType)["cell_contents"], cell) for name, cell in cells}
@@ -175,7 +175,7 @@ def _parts(value: Any) -> list[Any] | None:
         return None
     known = isinstance(value, (*_COLLECTIONS, *_BUFFERS, types.FunctionType))
     children = [value._modules] if isinstance(value, nn.Module) else []
-    return children if known or _layout(type(value))[0] else None
+    return children if known or _layout(value.__class__)[0] else None
 
 
 def walk(

@@ -93,7 +93,7 @@ def _adopt_mixed_precision(
         return  # Such an optimizer was not flattened.
     (group,) = saved["param_groups"]
     if len(group["params"]) == 1 and len(weights) > 1:
-        flat = next(iter(saved["state"].values()), {})
+        flat: dict[str, Any] = next(iter(saved["state"].values()), {})
         sizes = {value.numel() for value in flat.values() if torch.is_tensor(value)}
         weights = without_copies if sum(x.numel() for x in without_copies) in sizes else weights
         saved["state"] = _split_flat_state(flat, weights)

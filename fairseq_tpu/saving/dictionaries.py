@@ -27,7 +27,7 @@ _APPENDED = re.compile(r"<mask>|<unused\d*>|madeupword\d+|\[[\w:.-]+\]|__[\w:.-]
 
 
 def _dictionaries(task: Any) -> dict[str, Dictionary]:
-    found = {}
+    found: dict[str, Any] = {}
     for role, attribute in _ROLES.items():
         try:
             held = getattr(task, attribute, None)

@@ -56,7 +56,7 @@ def _imported(name: str, table: dict[str, Any]) -> list[str]:
 
 
 def _note_lines(names: Names, code: CodeType, table: dict[str, Any], lines: set[Any]) -> None:
-    found = None  # After `math`, the name `log` means `math.log` and no other object's.
+    found: Any = None  # After `math`, the name `log` means `math.log` and no other object's.
     for instruction in (x for line, x in _instructions(code) if line in lines):
         name, loaded, found = instruction.argval, found, None
         if instruction.opname in _GLOBAL:

@@ -130,4 +130,7 @@ class Bleu:
                 counts.update(_bleu_sys_len=bleu.sys_len, _bleu_ref_len=bleu.ref_len)
                 for name, orders in (("counts", bleu.counts), ("totals", bleu.totals)):
                     counts.update({f"_bleu_{name}_{n}": own for n, own in enumerate(orders)})
+        if counts and not counts["_bleu_totals_0"]:
+            # For empty hypotheses fairseq would log no BLEU at all, and then fail to find it.
+            counts["_bleu_totals_0"] = 1
         return dict(counts)

@@ -12,29 +12,27 @@ from torch import Tensor
 from fairseq_tpu.xla import kernels
 
 _BF16_VALUES = 128
-"""How many values a uniform bf16 number takes. It costs a quarter of an fp32 one's random bits."""
+"""How many chances a bf16 coin can have. It costs a quarter of an fp32 one's random bits."""
 
 
-def _uniform(x: Tensor) -> Tensor:
-    """In fp32, and in the shape of `x`."""
+def _kept(x: Tensor, share: float) -> Tensor:
     if x.dtype != torch.bfloat16 or x.dim() < 2:
-        return torch.rand(x.shape, device=x.device)
-    coarse = torch.rand(x.shape, dtype=x.dtype, device=x.device).float()
-    # The lower digits come from one number for each row and one for each column. Summed modulo 1,
-    # those are uniform, and independent for any two places.
-    rows, columns = (
-        torch.rand(size, device=x.device) for size in ((*x.shape[:-1], 1), x.shape[-1])
-    )
-    fine = rows + columns
-    return coarse + (fine - fine.floor()) / _BF16_VALUES
+        drawn = torch.rand(x.shape, device=x.device)
+        # Against a Python number, torch_xla would compare in 64 bits.
+        return drawn < drawn.new_full((), share)
+    # Each place gets one of the two nearest chances that bf16 draws exactly. One number for each
+    # row and one for each column choose: summed modulo 1, those of any two places are independent.
+    sizes = (*x.shape[:-1], 1), x.shape[-1]
+    rows, columns = (torch.rand(size, device=x.device) for size in sizes)
+    dither = (rows + columns) - (rows + columns).floor()
+    chances = (dither + share * _BF16_VALUES).floor() / _BF16_VALUES
+    return torch.bernoulli(chances.bfloat16()).bool()
 
 
 def _native_dropout(x: Tensor, rate: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    drawn = _uniform(x)
-    # Against a Python number, torch_xla would compare in 64 bits.
-    kept = drawn >= drawn.new_full((), rate)
+    kept = _kept(x, 1 - rate)
     scaled = x.float() * (1 / (1 - rate) if rate < 1 else 0)
     return torch.where(kept, scaled.to(x.dtype), 0), kept
 

@@ -43,13 +43,13 @@ class Noise:
         """A length that the noised form of each sample hardly ever exceeds."""
         room = sizes.astype(np.int64)
         if self.mask > 0 and self.span_mean is not None:
+            masked = sizes * self.mask
+            spans = (masked + 3 * np.sqrt(masked)) / self.span_mean
             if self.replace_length == -1:
-                empty_spans = sizes * (self.mask * math.exp(-self.span_mean) / self.span_mean)
+                empty_spans = spans * math.exp(-self.span_mean)
                 room = room + np.ceil(empty_spans + 4 * np.sqrt(empty_spans) + 1).astype(np.int64)
             else:
                 # Each span leaves at most one token. Those that overlap remove fewer between them.
-                masked = sizes * self.mask
-                spans = (masked + 3 * np.sqrt(masked)) / self.span_mean
                 growth = np.ceil(spans + masked * (self.mask / 2 - 1)).astype(np.int64)
                 room = room + np.maximum(growth, 2 * (sizes <= 30))
         return room + np.ceil(room * self.insert).astype(np.int64)

@@ -108,7 +108,7 @@ def prepare_criteo(path: Path, out: Path, max_index: int | None) -> None:
                 records["indices"][:, table, 0] = number(
                     (hashes % (max_index or 2**32)).astype(np.uint32)
                 )
-            records.tofile(file)
+            file.write(records.tobytes())
             total += len(records)
         last_day = total // _DAYS
         if last_day < 2:

@@ -1,6 +1,6 @@
 """Whether the installed fairseq is the release. Its git main also calls itself 0.12.2.
 
-`python -m fairseq_tpu.compat.release` prints the list of checksums for the installed one.
+`python -m fairseq_tpu.fairseq_release` prints the list of checksums for the installed one.
 """
 
 import functools
@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 RELEASE = "0.12.2"
-CHECKSUMS = Path(__file__).with_name("release_checksums.txt")
+CHECKSUMS = Path(__file__).with_name("fairseq_checksums.txt")
 
 
 def _checksum(path: Path) -> str:
