@@ -144,7 +144,7 @@ def _load(task: Any, split: str, real: bool) -> tuple[list[Any], list[list[list[
         if stored is None and (real or not Path(f"{path}.idx").exists()):
             return None
         texts.append(_some_sentences(stored, dictionary.eos()) if real else [])
-        counts.append(len(stored) if real else 1)
+        counts.append(1 if stored is None else len(stored))
         return _KnownSentences(counts[-1], dictionary.eos())
 
     if hasattr(task, "data_manager"):

@@ -51,6 +51,10 @@ class Splitter(abc.ABC):
         """Those that the task's own sentences are unlikely to hold."""
         return []
 
+    def obstacle(self) -> str:
+        """Why no conversion may follow it."""
+        return ""
+
     def coverage(self) -> float:
         words = self.dictionary.symbols[self.dictionary.nspecial :]
         return sum(word in self.tokens for word in words) / len(words)
@@ -165,8 +169,13 @@ class Pieces(Splitter):
         rare = [*self._missing[:: len(self._missing) // 100 + 1], *self._foreign, *self._whole]
         return [_STRANGE + piece.replace("▁", " ").rstrip() for piece in rare]
 
+    def obstacle(self) -> str:
+        lacking = f", since the dictionary lacks {len(self._missing)} pieces of {self.path}"
+        return lacking * bool(self._missing)
+
     def _normalizing(self) -> list[Any]:
-        spec, steps = self._model.normalizer_spec, []
+        spec = self._model.normalizer_spec
+        steps: list[Any] = []
         if spec.precompiled_charsmap:
             steps = [normalizers.Precompiled(spec.precompiled_charsmap)]
             # Unlike SentencePiece, that step does not compose a letter with several marks. NFC

@@ -49,7 +49,8 @@ def _tokens(job: Incoming, tokenizer: Any) -> list[str]:
     tokens = [by_id.get(n, f"{files.FILLER}{n:04}") for n in range(job.config.vocab_size)]
     roles = ("bos", "pad", "eos", "unk")
     for place, (role, symbol) in enumerate(zip(roles, Dictionary().symbols, strict=True)):
-        if (own := getattr(tokenizer, f"{role}_token_id")) != place or tokens[place] != symbol:
+        own = getattr(tokenizer, f"{role}_token_id")  # mBART-50's gives <s> no role.
+        if own not in (place, None) or tokens[place] != symbol:
             raise UsageError(
                 f"the tokenizer of {job.name} has {role}_token_id = {own}, which has no "
                 f"counterpart: a fairseq dictionary has {symbol} at {place}"

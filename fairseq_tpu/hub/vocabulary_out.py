@@ -218,8 +218,8 @@ def _write(source: _Texts, target: _Texts | None, config: Any, folder: Path) -> 
         if best is None:
             raise UsageError(
                 f"no tokenizer of transformers gives {mistakes[0][:80]!r} the ids that training "
-                "gave it; add --pretokenized, and split each text yourself as you did for "
-                "fairseq-preprocess"
+                f"gave it{source.splitter.obstacle()}; add --pretokenized, and split each text "
+                "yourself as you did for fairseq-preprocess"
             )
         shutil.copytree(best, folder, dirs_exist_ok=True)
     splitter = source.splitter

@@ -71,7 +71,8 @@ def ctc_table(prefix: str, their_defaults: dict[str, Any], only_ours: tuple[str,
 
 
 def encoder_cfg(job: Outgoing) -> Any:
-    return job.model.w2v_encoder.w2v_model.cfg
+    """HuBERT keeps none of its own, which would have the options that an old file lacks."""
+    return getattr(job.model.w2v_encoder.w2v_model, "cfg", None) or job.model.cfg.w2v_args.model
 
 
 def some_sound(config: Any) -> Tensor:

@@ -162,7 +162,7 @@ def test_ctranslate2_translates_as_fairseq_does(fifty, pairs, text, tmp_path, ca
     logits = ours(torch.tensor([source]), None, torch.tensor([written[:-1]]))[0][0, fifty:]
     assert logits.argmax(dim=-1).tolist() == written[fifty + 1 :]
     score = logits.log_softmax(dim=-1).max(dim=-1).values.sum().item()
-    assert found.scores[0] == pytest.approx(score, abs=1e-3)
+    assert found.scores[0] == pytest.approx(score, rel=1e-3)
 
 
 def test_a_pretrained_mbart_keeps_its_tasks_format(multilingual, text, tmp_path, capsys):

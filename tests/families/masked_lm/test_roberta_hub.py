@@ -172,6 +172,15 @@ def test_a_damaged_folder_is_named(text, tmp_path, capsys):
     assert "no config.json" in error()
 
 
+def test_an_import_knows_its_dictionary(text, tmp_path, capsys):
+    saved(tmp_path / "hub", text)
+    command(capsys, "import", tmp_path / "hub", "--out", folder := tmp_path / "in")
+    first, second, *rest = (folder / "dict.txt").read_text().splitlines(keepends=True)
+    (folder / "dict.txt").write_text("".join([second, first, *rest]))
+    said = command(capsys, "export", folder / "model.pt", "--out", tmp_path / "out", fails=True)
+    assert "was trained with another" in said
+
+
 def test_a_wrong_table_cannot_pass(text, tmp_path, capsys, monkeypatch):
     from fairseq_tpu.families.masked_lm.hub import MASKED
 

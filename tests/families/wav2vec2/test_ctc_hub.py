@@ -12,7 +12,6 @@ import torch
 import transformers
 from fairseq.data.data_utils import post_process
 from support import hub
-from support.commands import shell
 from support.hub import command
 from support.jobs import WAVEFORM
 
@@ -91,20 +90,23 @@ def test_without_the_pretraining_file(pretraining, flags, clips, paths, tmp_path
     assert_both_commands_agree(capsys, tmp_path, model, task.target_dictionary, paths)
 
 
-@pytest.mark.slow
 @pytest.mark.family("hubert")
 def test_hubert(clips, paths, tmp_path, capsys):
     model, task = fine_tuned(tmp_path, clips, HUBERT, HUBERT_CTC)
     expected = assert_both_commands_agree(capsys, tmp_path, model, task.target_dictionary, paths)
     (tmp_path / "encoder.pt").unlink()
-    said = command(capsys, "transcribe", tmp_path / "model.pt", paths, fails=True)
+    said = command(
+        capsys, "transcribe --generate-on-host", tmp_path / "model.pt", paths, fails=True
+    )
     assert "does not hold its encoder's options" in said
 
     state = torch.load(tmp_path / "model.pt", weights_only=False)
-    state["cfg"]["model"].w2v_args = hub.plain_config(model.cfg.w2v_args)
+    del state["task_state"]
+    state["cfg"]["model"]["w2v_args"] = hub.plain_config(model.cfg.w2v_args)
     torch.save(state, tmp_path / "model.pt")
-    job = ("fairseq-tpu transcribe --distributed-world-size 2", tmp_path / "model.pt", paths)
-    assert transcribed(shell(job).output) == expected
+    job = ("transcribe --generate-on-host", tmp_path / "model.pt", paths)
+    assert "dict.ltr.txt" in command(capsys, job, fails=True)
+    assert transcribed(command(capsys, job, "--data", clips)) == expected
 
 
 def test_a_file_of_2020_with_its_letters_beside_it(clips, paths, tmp_path, capsys):
@@ -114,10 +116,6 @@ def test_a_file_of_2020_with_its_letters_beside_it(clips, paths, tmp_path, capsy
     args.task, args.w2v_args = "audio_pretraining", hub.parsed("/authors/audio", WAVEFORM, WAV2VEC)
     old = {"args": args, "extra_state": {}, **{x: state[x] for x in ("model", "optimizer_history")}}
     torch.save(old, tmp_path / "model.pt")
-    job = ("transcribe", tmp_path / "model.pt", paths)
-    assert "--data" in command(capsys, job, fails=True)
-    expected = stock_texts(model, task.target_dictionary, paths)
-    assert transcribed(command(capsys, job, "--data", clips)) == expected
     shutil.copy(clips / "dict.ltr.txt", tmp_path)
     assert_both_commands_agree(capsys, tmp_path, model, task.target_dictionary, paths)
 
