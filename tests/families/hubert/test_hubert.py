@@ -128,6 +128,13 @@ def test_files_as_they_come_give_stocks_examples(data, caplog):
         write(*lines[:3])
 
 
+def test_another_number_of_units_starts_at_random(data, caplog):
+    task, state = task_for(data), {"model": {"label_embs_concat": torch.zeros(504, 8)}}
+    task.adapt_checkpoint(state, "model.pt")
+    assert state["model"]["label_embs_concat"].shape == (len(task.dictionaries[0]), 8)
+    assert "model.pt has embeddings of 504 units" in caplog.text
+
+
 @pytest.mark.slow
 def test_against_fairseq_without_the_plugin(clips):
     fixed = ["--user-dir", Path(__file__).parent / "fixed_spans"]
