@@ -30,7 +30,7 @@ $(UV):
 	$(PYTHON) scripts/get_uv.py .tools
 
 $(READY): pyproject.toml fairseq_tpu_startup.pth | $(UV)
-	test -x .venv/bin/python || $(UV) venv --python '>=3.10,<3.13' .venv
+	test -x .venv/bin/python || $(UV) venv --python '>=3.11,<3.14' .venv
 	$(UV) pip install --python .venv --editable '.[$(EXTRAS)]'
 	if $(HAS_CHIPS); then $(UV) pip install --python .venv --editable '.[tpu]'; fi
 	touch $@

@@ -16,7 +16,7 @@ _TPU_MODELS = {0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76}
 
 
 def count_tpu_chips(pci_devices: Path = Path("/sys/bus/pci/devices")) -> int:
-    """torch_xla can count them too, but its environment has to be set before it is imported."""
+    """JAX can count them too, but its environment has to be set before it is imported."""
     return sum(
         int(vendor.read_text(), 16) == _GOOGLE
         and int(vendor.with_name("device").read_text(), 16) in _TPU_MODELS
@@ -54,9 +54,15 @@ GENERATIONS = {
 }
 
 
+def generation_of(device_kind: str) -> str:
+    """From JAX's name for a device, such as `TPU v5 lite`. The CPU has none."""
+    name = device_kind.removeprefix("TPU").strip().replace(" lite", "e")
+    return {"v5": "v5p"}.get(name, name) if device_kind.startswith("TPU") else ""
+
+
 def peak_flops(generation: str) -> float | None:
     """None for a chip that we do not know, rather than a guess."""
-    known = GENERATIONS.get(generation.replace("v5litepod", "v5e"))
+    known = GENERATIONS.get(generation)
     return known.peak_flops if known else None
 
 

@@ -55,7 +55,7 @@ _ANNOUNCED = {
     **_DROPPED,
     "common.memory_efficient_bf16": "--memory-efficient-bf16 is --bf16 here: weights stay in fp32",
     "distributed_training.distributed_init_method": "--distributed-init-method has no effect: "
-    "torch_xla finds the other hosts itself",
+    "see --coordinator for how the hosts meet",
     "model.offload_activations": "--offload-activations only recomputes activations here",
 }
 
@@ -102,6 +102,8 @@ _ONLY_ON_XLA = (
     "compile_cache",
     "profile_dir",
     "coordinator",
+    "num_hosts",
+    "host_index",
     "tpu_model_parallel_group_len",
 )
 

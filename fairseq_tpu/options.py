@@ -77,12 +77,18 @@ class PluginConfig:
     coordinator: Optional[str] = flag(
         None, "where a pod's hosts meet (default: port 12390 of host 0)", metavar="ADDRESS:PORT"
     )
+    num_hosts: int = flag(
+        0, "join H processes at --coordinator; on Cloud TPU, leave it out", type=int, metavar="H"
+    )
+    host_index: Optional[int] = flag(
+        None, "which of --num-hosts this process is, from 0", type=int, metavar="I"
+    )
     host_timeout: int = flag(
         600, "take a host of a pod for dead after this much silence", type=int, metavar="SECONDS"
     )
     compile_cache: Optional[str] = flag(
         None,
-        "keep compiled graphs in this folder, or `off` (the default)",
+        "keep compiled graphs in this folder or bucket, or `off` (default: ~/.cache/fairseq_tpu)",
         metavar="FOLDER",
     )
     profile_dir: Optional[str] = flag(
@@ -92,7 +98,7 @@ class PluginConfig:
     )
     metrics_debug: bool = flag(
         False,
-        "print torch_xla's metrics report after each epoch",
+        "print the counts and times of compiles, executions and transfers after each epoch",
         "--metrics_debug",
         action="store_true",
     )
@@ -104,6 +110,20 @@ class PluginConfig:
         for name in ("num_batch_buckets", "tpu_model_parallel_group_len", "host_timeout"):
             if getattr(self, name) == 0:
                 raise UsageError(f"{flag_name(name)} is 0; it must be at least 1")
+
+    def check_pod(self, has_chips: bool) -> None:
+        """Cloud TPU knows what the flags leave out."""
+        address, _, port = (self.coordinator or "").rpartition(":")
+        if self.coordinator and not (address and port.isdecimal()):
+            raise UsageError(f"--coordinator {self.coordinator} is not ADDRESS:PORT")
+        given = [bool(self.coordinator), bool(self.num_hosts), self.host_index is not None]
+        if any(given[has_chips:]) and not all(given):
+            raise UsageError("give --coordinator, --num-hosts and --host-index together")
+        if self.host_index is not None and self.host_index >= self.num_hosts:
+            raise UsageError(
+                f"--host-index is {self.host_index}; with --num-hosts {self.num_hosts} it runs "
+                f"from 0 to {self.num_hosts - 1}"
+            )
 
 
 def flag_name(field_name: str) -> str:

@@ -1,5 +1,6 @@
 import os
 import shutil
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -21,6 +22,14 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 pytest.register_assert_rewrite("support")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """All runs share one compile cache, which is not the user's. Workers inherit it."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        os.environ["XDG_CACHE_HOME"] = folder.name
 
 
 def pytest_ignore_collect(collection_path):

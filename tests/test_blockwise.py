@@ -66,24 +66,22 @@ def test_output_and_gradients_are_stocks(blocks, causal, packed, dtype):
 DROPOUT = """
 import torch
 from fairseq_tpu.modules import blockwise
-from fairseq_tpu.xla.devices import open_devices
-from fairseq_tpu.xla.tracing import trace
+from support.one_graph import on_a_device
 
 blockwise.SCORES_AT_ONCE = 2**14
-devices = open_devices(1)
-device, size = devices.device, 2 * blockwise.TILE
+size = 2 * blockwise.TILE
 torch.manual_seed(0)
 queries, keys = (torch.randn(1, 1, size, 4) for _ in range(2))
 upstream = torch.randn(size, size)
 # With these values, the output is the matrix of weights after dropout.
 on_host = [x.requires_grad_() for x in (queries, keys, torch.eye(size)[None, None])]
-inputs = [x.detach().to(device).requires_grad_() for x in on_host]
 
-def run():
+def run(upstream, *inputs):
+    inputs = [x.requires_grad_() for x in inputs]
     output = blockwise.Blockwise(lambda x, *block: x, 1.0, False, 0.25)(*inputs)
-    return [output, *torch.autograd.grad(output, inputs, upstream.to(device)[None, None])]
+    return [output, *torch.autograd.grad(output, inputs, upstream[None, None])]
 
-output, *grads = devices.download([x.detach() for x in trace(run)])
+output, *grads = on_a_device(run, upstream, *on_host)
 kept = (output != 0).float()
 plain = ((queries @ keys.mT).softmax(dim=-1) * kept / 0.75) @ on_host[2]
 expected = torch.autograd.grad(plain, on_host, upstream[None, None])

@@ -116,17 +116,6 @@ def test_meters_cover_every_update_in_every_format(pairs, tmp_path):
 
 
 @slow
-def test_two_starts_give_the_same_cache_keys(pairs, tmp_path):
-    for start in ("first", "second"):
-        train(pairs, SHORT, xla(2), "--parity --compile-cache", tmp_path / start)
-    first, second = (
-        {p.name for p in (tmp_path / s / "highest/host0").iterdir()} for s in ("first", "second")
-    )
-    assert len(first) == 3
-    assert first == second
-
-
-@slow
 @pytest.mark.parametrize(
     "schedule",
     [

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 from fairseq.modules import FairseqDropout
-from support.commands import shell, xla
+from support.commands import OPTIMISED, shell, xla
 from support.jobs import ONE_SHAPE, TRANSLATION
 from support.sharding import dump_graphs, read_graphs
 from torch import nn
@@ -50,10 +50,13 @@ def test_a_chain_of_dropouts_keeps_and_scales_as_stocks_does():
 ON_XLA = """
 import torch
 from fairseq_tpu.modules.shared_draws import MULTIPLIERS, VALUES, keeps
-from fairseq_tpu.xla.devices import open_devices
+from support.one_graph import on_a_device
 
-device, drawn = open_devices(1).device, torch.arange(VALUES, dtype=torch.int32)
-pairs = [(keeps(drawn.to(device), m, 0.3).cpu(), keeps(drawn, m, 0.3)) for m in MULTIPLIERS]
+def masks(drawn):
+    return [keeps(drawn, multiplier, 0.3) for multiplier in MULTIPLIERS]
+
+drawn = torch.arange(VALUES, dtype=torch.int32)
+pairs = zip(on_a_device(masks, drawn), masks(drawn))
 print("equal masks:", sum(torch.equal(*pair) for pair in pairs))
 """
 
@@ -68,31 +71,31 @@ IN_BF16 = """
 import json, torch
 import torch.nn.functional as F
 from fairseq_tpu.step.gpu_habits import InTrace
-from fairseq_tpu.xla.devices import open_devices
-from fairseq_tpu.xla.tracing import trace
+from support.one_graph import on_a_device
 
-devices = open_devices(1)
-x = (1 + torch.rand(4000, 1000)).bfloat16().to(devices.device)
 WAYS = {
-    "dropout": lambda p: F.dropout(x, p),
-    "in place": lambda p: F.dropout(x.clone(), p, inplace=True),
-    "channels": lambda p: F.dropout1d(x.view(-1, 4, 1), p).view_as(x),
-    "coins": lambda p: x.float() * torch.empty_like(x).bernoulli_(1 - p) / (1 - p),
+    "dropout": lambda x, p: F.dropout(x, p),
+    "in place": lambda x, p: F.dropout(x.clone(), p, inplace=True),
+    "channels": lambda x, p: F.dropout1d(x.view(-1, 4, 1), p).view_as(x),
+    "coins": lambda x, p: x.float() * torch.empty_like(x).bernoulli_(1 - p) / (1 - p),
 }
 
-def figures():
-    with InTrace(devices):
-        dropped = [way(p).float() for way in WAYS.values() for p in (0.002, 0.1, 0.3)]
+def figures(x):
+    with InTrace():
+        dropped = [way(x, p).float() for way in WAYS.values() for p in (0.002, 0.1, 0.3)]
     return [torch.stack([(y == 0).float().mean(), y.mean() / x.float().mean()]) for y in dropped]
 
-print(json.dumps(torch.stack(trace(figures)).view(len(WAYS), 3, 2).tolist()))
+x = (1 + torch.rand(4000, 1000)).bfloat16()
+print(json.dumps(torch.stack(on_a_device(figures, x)).view(len(WAYS), 3, 2).tolist()))
 """
 
 
 @pytest.mark.slow
 def test_bf16_has_the_rate_and_keeps_the_mean(tmp_path):
     (tmp_path / "rates.py").write_text(IN_BF16)
-    for way in json.loads(shell(sys.executable, tmp_path / "rates.py").output.splitlines()[-1]):
+    for way in json.loads(
+        shell(sys.executable, tmp_path / "rates.py", env=OPTIMISED).output.splitlines()[-1]
+    ):
         assert [rate for rate, _ in way] == pytest.approx([0.002, 0.1, 0.3], abs=7e-4)
         # As on a GPU, bf16 rounds a factor of 1.002 away.
         assert [mean for _, mean in way[1:]] == pytest.approx([1, 1], abs=1.2e-3)

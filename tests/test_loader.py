@@ -48,6 +48,22 @@ def test_a_process_ends_well_while_a_thread_is_within_torch():
     assert subprocess.run([sys.executable, "-c", ENDS_WHILE_BUSY]).returncode == 0
 
 
+KILLED_WHILE_LOADING = """
+import os, time
+from fairseq_tpu.feeding.loader import Loader
+
+print(next(groups := Loader(lambda step: time.sleep(999 * step), range(9), workers=1)), flush=True)
+os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.mark.slow
+def test_workers_die_with_their_parent_and_so_keep_none_of_its_descriptors():
+    """This one would hold the pipe open for as long as it sleeps."""
+    command = [sys.executable, "-c", KILLED_WHILE_LOADING]
+    assert subprocess.run(command, stdout=subprocess.PIPE, timeout=120).stdout.endswith(b"None\n")
+
+
 def test_a_closed_loader_makes_nothing_more():
     made = []
     groups = loader.Loader(lambda step: made.append(step), range(99), 0, upload=lambda x: x)

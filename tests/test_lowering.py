@@ -1,4 +1,4 @@
-"""What torch_xla makes of a job: its precision under --parity, and the paths only chips take."""
+"""What torch_xla makes of a job: the module that a TPU would get, and its precision."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.commands import reference, train, xla
-from support.comparisons import assert_same_tensors, assert_same_updates, load
+from support.comparisons import assert_same_updates
 from support.jobs import CTC, FCONV, LM, MBART, ONE_SHAPE, ROBERTA, TRANSLATION, WAV2VEC
 from support.sharding import parse_graph
 
@@ -15,7 +15,6 @@ from fairseq_tpu.xla import full_precision
 
 slow = pytest.mark.slow
 LOWERING = ["--user-dir", Path(__file__).parent / "lowering_plugin"]
-AS_FOR_A_TPU = {"LOWER_AS_FOR_A_TPU": "1"}
 BARE = f"{ONE_SHAPE} --parity --no-save --disable-validation --num-workers 0"
 OWN_MODEL = f"{TRANSLATION} --arch products"
 DLRM = (
@@ -36,10 +35,10 @@ FAMILIES = {
 MARKS = {"own": (), "dlrm": [slow, pytest.mark.family("dlrm")]}
 
 
-def gradient_graph(folder, *job, env):
-    """Traced, and not compiled. Only under SPMD do the lowerings follow `AS_FOR_A_TPU`."""
+def gradient_graph(folder, *job):
+    """Traced, and not compiled."""
     path = folder / "graph.txt"
-    train(*job, BARE, xla(2), plugin=LOWERING, env={"FIRST_GRAPH_TO": str(path), **env})
+    train(*job, BARE, xla(2), plugin=LOWERING, env={"FIRST_GRAPH_TO": str(path)})
     return parse_graph(path.read_text())
 
 
@@ -53,7 +52,7 @@ def test_every_product_asks_for_the_highest_precision(request, tmp_path, family)
         once = "--cpu --max-update 1 --disable-validation --save-dir"
         train(job, WAV2VEC, ONE_SHAPE, once, tmp_path)
         job += ["--w2v-path", tmp_path / "checkpoint_last.pt"]
-    graph = gradient_graph(tmp_path, job, flags, env=AS_FOR_A_TPU)
+    graph = gradient_graph(tmp_path, job, flags)
     products = [i for i in graph if i.operation in ("dot", "convolution")]
     convolves = family in ("wav2vec2", "ctc", "fconv", "own")
     assert len({i.operation for i in products}) == 1 + convolves
@@ -84,21 +83,7 @@ def test_spelt_out_convolutions_are_torchs(data, axes, groups, transposed):
 @slow
 def test_a_tpus_lowerings_give_stocks_updates(pairs, tmp_path):
     job = (pairs, OWN_MODEL, BARE, "--max-update 4")
-    ours = train(*job, xla(2), plugin=LOWERING, env=AS_FOR_A_TPU)
+    ours = train(*job, xla(2), plugin=LOWERING)
     assert_same_updates(ours, train(*job, reference(2), plugin=LOWERING))
-    for_tpu, for_cpu = (
-        [i.operation for i in gradient_graph(tmp_path, pairs, OWN_MODEL, env=env)]
-        for env in (AS_FOR_A_TPU, {})
-    )
-    assert for_tpu != for_cpu, "the switch no longer reaches torch_xla's lowerings"
-
-
-@slow
-def test_one_chip_under_spmd_gives_stocks_updates(pairs, tmp_path):
-    job = (pairs, TRANSLATION, ONE_SHAPE, "--parity --emulate-replicas 2 --max-update 4")
-    ours = train(*job, xla(1), "--save-dir", tmp_path / "ours", env={"XLA_USE_SPMD": "1"})
-    stock = train(*job, "--cpu --save-dir", tmp_path / "stock")
-    assert_same_updates(ours, stock)
-    assert ours.graphs() == (3, 0)
-    assert ours.values("valid", "loss") == pytest.approx(stock.values("valid", "loss"), rel=1e-4)
-    assert_same_tensors(*(load(tmp_path / side)["model"] for side in ("ours", "stock")))
+    gathers = [i for i in gradient_graph(tmp_path, pairs, OWN_MODEL) if i.operation == "gather"]
+    assert gathers and [16, 16] not in [i.shapes[0] for i in gathers], "it lowers as for a CPU"

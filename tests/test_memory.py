@@ -68,7 +68,7 @@ def test_recomputed_layers_keep_their_dropout(pairs, tmp_path):
     recomputed, plain = (
         read_graphs(tmp_path / name, "before")[0] for name in ("recomputed", "plain")
     )
-    assert [i.operation for i in recomputed].count("opt-barrier") == 2 + 1, "layers, and donors"
+    assert [i.operation for i in recomputed].count("opt-barrier") == 2
     assert matmul_flops([recomputed]) > 1.05 * matmul_flops([plain])
 
     # With the same masks in both runs, a small step of SGD lowers the loss as its gradient
@@ -117,24 +117,10 @@ def test_sharded_state(unsharded, tmp_path, flag, share):
 @slow
 @pytest.mark.parametrize("flags", [xla(1), f"{xla(2)} --bf16 --update-freq 2"])
 def test_every_optimizer_output_overwrites_its_own_input(pairs, tmp_path, flags):
-    """An output is known by the input that it keeps when the update is skipped."""
     dump_graphs(tmp_path, pairs, TRANSLATION, ONE_SHAPE, flags)
-    before, after = (
-        max(tmp_path.glob(f"*{stage}_optimizations.txt")).read_text()
-        for stage in ("before", "after")
-    )
-    header = after.partition("\n")[0]
-    aliases = {int(a): int(b) for a, b in re.findall(r"\{(\d+)\}: \((\d+), \{\}", header)}
-    graph = parse_graph(before[before.index("\nENTRY") :])
-    by_name = {instruction.name: instruction for instruction in graph}
-
-    def origin(name):
-        while (own := by_name[name]).operation in ("select", "custom-call", "broadcast"):
-            name = own.operands[-1]
-        return int(own.rest.partition(")")[0]) if own.operation == "parameter" else None
-
-    # A weight's gathered copy comes later, and has an input of its own.
-    first = {origin(name): n for n, name in reversed(list(enumerate(graph[-1].operands)))}
-    stepped = {n: source for source, n in first.items() if source is not None}
-    assert len(stepped) >= 3 * 5 and stepped.items() <= aliases.items()
-    assert all(source == n - 1 for n, source in aliases.items())
+    compiled = max(tmp_path.glob("*after_optimizations.txt")).read_text()
+    aliases = re.findall(r"\{(\d+)\}: \((\d+), \{\}", compiled.partition("\n")[0])
+    assert len(aliases) >= 3 * 5 and all(output == source for output, source in aliases)
+    # What overwrites nothing is a statistic, and smaller than any weight.
+    fresh = parse_graph(compiled[compiled.index("\nENTRY") :])[-1].shapes[len(aliases) :]
+    assert max(map(math.prod, fresh), default=0) < 16

@@ -1,10 +1,11 @@
 import json
 import re
+import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.commands import TEST_PLUGIN, words
+from support.commands import TEST_PLUGIN, shell, words
 from support.jobs import LM, ONE_SHAPE, TRANSLATION, WAV2VEC
 
 from fairseq_tpu.chips import parse_topology, peak_flops
@@ -137,3 +138,32 @@ def test_wav2vec_traces_without_weights(speech, tmp_path):
     job = words(speech, WAV2VEC, "--batch-size 2 --num-batch-buckets 1 --user-dir fairseq_tpu")
     traced = processes.trace(job, parse_topology("v5e-8"), tmp_path, shapes_only=False)
     assert len(traced["graphs"]) == 1
+
+
+COMPILES_AN_EXPORT = """
+import json, jax, torch
+from fairseq_tpu.planning.tpu_compiler import figures_of
+from fairseq_tpu.xla.exports import ExportingDevices, compile_exported
+from fairseq_tpu.xla.program import Policy
+from fairseq_tpu.xla.tracing import enter, leave
+
+def step(total, rows):
+    return {"total": total + leave(enter(rows, 0).T @ enter(rows, 0)).view(4, 64, 64).sum(dim=0)}
+
+devices = ExportingDevices(4, platform="cpu")
+total, rows = devices.upload([torch.zeros(64, 64), torch.zeros(32, 64)], [None, 0])
+Policy().program("a step", step, devices)({"rows": rows}, {"total": total})
+(exported,) = devices.exported
+compiled = compile_exported(exported.content, jax.devices(), **exported.options)
+print(json.dumps(figures_of(compiled, compiled.as_text())))
+"""
+
+
+@pytest.mark.slow
+def test_an_export_is_compiled_with_its_shards_and_donations(tmp_path):
+    """By XLA:CPU, so that all of plan's path but libtpu itself runs without it."""
+    (tmp_path / "export.py").write_text(COMPILES_AN_EXPORT)
+    figures = json.loads(shell(sys.executable, tmp_path / "export.py").output.splitlines()[-1])
+    assert figures["collectives"] == {"all-reduce": 1} and figures["new_output_bytes"] < 64
+    assert figures["argument_bytes"] == pytest.approx(4 * (64 * 64 + 8 * 64), abs=16)
+    assert figures["flops"] == pytest.approx(2 * 8 * 64 * 64, rel=0.2)

@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import jax
 import pytest
 from support.commands import OPTIMISED, shell, start
 
@@ -59,11 +60,13 @@ def test_the_other_demos_run(tmp_path, name, shows):
         ("wav2vec2", "speech"),
     ],
 )
-def test_the_full_size_commands_parse(request, name, data):
-    command = {"FAIRSEQ_TRAIN": "fairseq-tpu plan --topology v5e-8 --shapes-only --json"}
-    flags = "--min-sample-size 0" * (data == "speech")
-    output = shell(RECIPES / f"{name}.sh", request.getfixturevalue(data), flags, env=command).output
-    assert json.loads(output[output.index("{") :])["replicas"] == 8
+def test_the_full_size_updates_are_lowered_for_a_tpu(request, tmp_path, name, data):
+    command = {"FAIRSEQ_TRAIN": f"python -m fairseq_tpu.planning.tracer {tmp_path} 8 graphs"}
+    flags = "--min-sample-size 0 --num-batch-buckets 1" * (data == "speech")
+    shell(RECIPES / f"{name}.sh", request.getfixturevalue(data), flags, env=command)
+    job = json.loads((tmp_path / "job.json").read_text())
+    update = jax.export.deserialize(bytearray(Path(job["graphs"][0]["file"]).read_bytes()))
+    assert (update.platforms, update.nr_devices) == (("tpu",), 8) and job["weights"] > 8e7
 
 
 TRAINER = """#!/usr/bin/env bash

@@ -17,7 +17,6 @@ from support.commands import (
     train,
     xla,
 )
-from support.comparisons import load
 from support.jobs import CTC, ONE_SHAPE, TRANSLATION, WAV2VEC
 
 pytestmark = pytest.mark.slow
@@ -199,18 +198,6 @@ def test_spawned_ranks_fall_back_together_and_wait_for_the_last_save(pairs, tmp_
     assert updates(result) == [3], result.output[-3000:]
     assert "error: could not write a checkpoint" in result.output
     assert "Traceback" not in result.output
-
-
-def test_a_pod_gathers_each_shape_with_one_graph(pairs, tmp_path):
-    flags = "--ddp-backend fully_sharded --disable-validation --save-interval-updates 1"
-    job = (pairs, JOB, xla(2), flags, "--max-update 3 --save-dir")
-    alone = train(*job, tmp_path / "alone")
-    pod = train(*job, tmp_path / "pod", plugin=FAULTY, env={"POD_DOWNLOADS": "1"})
-    ours, theirs = (load(tmp_path / name) for name in ("pod", "alone"))
-    shapes = {weight.shape for weight in ours["model"].values()}
-    assert 0 < pod.graphs()[0] - alone.graphs()[0] <= len(shapes)
-    for name, weight in theirs["model"].items():
-        assert name.endswith("_float_tensor") or ours["model"][name].equal(weight)
 
 
 @pytest.mark.parametrize(("statuses", "last"), [("75 76 0", 0), ("76 1", 1)])

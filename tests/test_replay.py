@@ -1,5 +1,7 @@
 """Replay, and models with habits of their own."""
 
+import re
+
 import numpy as np
 import pytest
 from support.commands import TEST_PLUGIN, reference, refusal, train, xla
@@ -55,17 +57,16 @@ def test_a_python_value_frozen_into_a_replay_is_caught(pairs):
 
 
 @slow
-@pytest.mark.parametrize(
-    ("name", "devices", "reason"),
-    [
-        ("branches", 2, "a Python value changed its operations"),
-        ("reads_later", 1, "user_plugin/__init__.py:"),
-    ],
-)
-def test_an_unplanned_compile_warns_once(pairs, name, devices, reason):
-    result = train(pairs, HABITUAL, xla(devices), **habit(name))
+def test_a_later_read_stops_the_run_at_its_line(pairs):
+    result = train(pairs, HABITUAL, xla(1), fails=True, **habit("reads_later"))
+    assert re.search(r"error: .*user_plugin/__init__.py:.* reads a tensor's value", result.output)
+
+
+@slow
+def test_an_unplanned_compile_warns_once(pairs):
+    result = train(pairs, HABITUAL, xla(2), **habit("branches"))
     (warning,) = [line for line in result.output.splitlines() if "unplanned compile" in line]
-    assert reason in warning
+    assert "a Python value changed its operations" in warning
     assert result.graphs()[1] > 0
     assert np.isfinite(result.losses()).sum() == 6
 

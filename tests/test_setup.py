@@ -18,10 +18,10 @@ from support.commands import shell
 
 import fairseq_tpu
 from fairseq_tpu import fairseq_release, job, patches
-from fairseq_tpu.chips import count_tpu_chips
+from fairseq_tpu.chips import count_tpu_chips, generation_of
 from fairseq_tpu.cli.doctor import check_environment
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.xla import devices
+from fairseq_tpu.xla import runtime
 
 
 def python(code):
@@ -77,10 +77,10 @@ def ways_to_torch_xla(source):
     for node in ast.walk(ast.parse(source)):
         names = [getattr(node, key, None) for key in ("module", "name", "attr", "id", "value")]
         found |= {name.partition(".")[0] for name in names if isinstance(name, str)}
-    return found & {"torch_xla", "load_torch_xla", "_XLAC", "_xla", "_native"}
+    return found & {"torch_xla", "load_tracer", "_XLAC", "_native", "jax"}
 
 
-def test_only_one_package_reaches_torch_xla():
+def test_only_one_package_reaches_torch_xla_or_jax():
     root = Path(fairseq_tpu.__file__).parent
     outside = {
         str(path.relative_to(root)): ways
@@ -88,12 +88,12 @@ def test_only_one_package_reaches_torch_xla():
         if path.parent.name != "xla" and (ways := ways_to_torch_xla(path.read_text()))
     }
     assert outside == {
-        "cli/doctor.py": {"torch_xla"},  # Its version.
+        "cli/doctor.py": {"torch_xla", "jax"},  # Their versions.
         "compat/importing.py": {"torch_xla"},  # To keep fairseq from importing it.
         "compat/libraries.py": {"torch_xla"},  # To see whether it is loaded.
-        "modules/foreign.py": {"torch_xla"},  # To tell its code from a user's.
+        "modules/foreign.py": {"torch_xla", "jax"},  # To tell their code from a user's.
     }
-    for line in ("import torch_xla.core", "library.load_torch_xla()", "devices._native.f()"):
+    for line in ("import torch_xla.core", "library.load_tracer()", "devices._native.f()"):
         assert ways_to_torch_xla(line)
 
 
@@ -138,7 +138,9 @@ def test_make_asks_for_libtpu_only_where_there_are_chips(tmp_path, chips, extras
     env = {"PATH": os.environ["PATH"]}
     printed = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stdout
     assert re.findall(r"\.\[(.*)\]", printed) == extras
-    needed = [line for line in metadata.requires("fairseq-tpu") if line.startswith("libtpu")]
+    needed = [
+        line for line in metadata.requires("fairseq-tpu") if re.match(r"libtpu|jax\[tpu", line)
+    ]
     assert sorted(line.split("'")[-2] for line in needed) == ["plan", "tpu"]
 
 
@@ -165,12 +167,28 @@ def test_chips_are_told_from_googles_other_devices(tmp_path):
 
 
 def test_chips_without_libtpu_are_an_error(monkeypatch):
-    monkeypatch.setattr(devices, "find_spec", lambda name: None)
+    monkeypatch.setattr(runtime, "find_spec", lambda name: None)
     for name in ("PJRT_DEVICE", "TPU_LIBRARY_PATH"):
         monkeypatch.delenv(name, raising=False)
-    assert not devices.wants_tpu(0)
+    assert not runtime.wants_tpu(0)
     with pytest.raises(UsageError, match=r"4 TPU chips, but libtpu is not installed.*`tpu` extra"):
-        devices.wants_tpu(4)
+        runtime.wants_tpu(4)
+
+
+def test_the_tracer_leaves_nothing_in_the_environment():
+    code = """
+import os
+from fairseq_tpu.xla import library
+before = dict(os.environ)
+library.load_tracer()
+print(dict(os.environ) == before)
+"""
+    assert python(code).splitlines()[-1] == "True"
+
+
+def test_jaxs_names_for_chips():
+    kinds = ("cpu", "TPU v3", "TPU v4", "TPU v5 lite", "TPU v5", "TPU v6 lite")
+    assert list(map(generation_of, kinds)) == ["", "v3", "v4", "v5e", "v5p", "v6e"]
 
 
 def replicas(requested):

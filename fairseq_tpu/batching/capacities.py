@@ -52,6 +52,7 @@ class Demand:
     census: Census
     limits: Limits
     devices: int
+    """Those that have to run one shape together."""
     at_most: int
     price: float
 

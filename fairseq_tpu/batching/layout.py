@@ -1,7 +1,7 @@
 """Lay a step's batches out on the devices, in a few static shapes.
 
-A layout never changes which examples an update holds. A turn is one run of a graph, with a batch
-on each device, and a step takes as many turns as it needs.
+A layout never changes which examples an update holds. A turn has a batch of one shape for each
+device, and a step takes as many turns as it needs.
 """
 
 import enum
@@ -93,6 +93,8 @@ class Layout:
     """Whether all steps of an update are laid out together, as its first."""
     is_one_turn: bool = False
     """Whether no step can take more."""
+    side_by_side: bool = False
+    """Whether the turns of one step's shapes run at once, each device taking its own branch."""
 
     def place(
         self, steps: Steps, step: int, lengths: np.ndarray, update_freq: int = 1

@@ -21,25 +21,27 @@ from fairseq_tpu.parity.verdict import compare
 _TESTED = {
     "torch": "2.9.",
     "torch_xla": "2.9.",
+    "jax": "0.10.2",
+    "jaxlib": "0.10.2",
     "hydra-core": "1.0.",
     "omegaconf": "2.0.",
     "numpy": "2.",
 }
-_LIBTPU = "0.0.21"
+_LIBTPU = "0.0.42"
 _HARMFUL = {
     "XRT_TPU_CONFIG": "belongs to the retired XRT runtime",
     "XLA_USE_BF16": "makes every fp32 tensor bf16, the optimizer's too; use --bf16",
     "XLA_DOWNCAST_BF16": "makes every fp32 tensor bf16, the optimizer's too; use --bf16",
-    "XLA_AUTO_SPMD": "lets the compiler reshard what we shard by hand",
     "XLA_USE_EAGER_DEBUG_MODE": "compiles each operation alone",
 }
 _SELF_TEST = (
     "--task dummy_lm --dict-size 96 --tokens-per-sample 16 --dataset-size 8192 --batch-size 2 "
     "--arch transformer_lm --decoder-layers 1 --decoder-embed-dim 32 --decoder-ffn-embed-dim 32 "
     "--decoder-attention-heads 2 --optimizer adam --adam-eps 1e-6 --lr 1e-2 "
-    "--disable-validation --rawloss-per-replica --compile-cache off"
+    "--disable-validation --rawloss-per-replica --compile-cache off --log-interval 1"
 )
 _SELF_TEST_TOLERANCE = 1e-3
+_POD = {"--coordinator": "ADDRESS:PORT", "--num-hosts": "H", "--host-index": "I"}
 
 
 @dataclass
@@ -99,9 +101,9 @@ def check_environment(environment: Mapping[str, str], chips: int) -> Iterator[Fi
         yield Finding("environment", "no harmful settings")
 
 
-def self_test(chips: int) -> Iterator[Finding]:
+def self_test(chips: int, pod: list[str]) -> Iterator[Finding]:
     with tempfile.TemporaryDirectory() as scratch:
-        words = runs.comparable(_SELF_TEST.split(), Path(scratch), updates=5)
+        words = runs.comparable(_SELF_TEST.split() + pod, Path(scratch), updates=5)
         words += [] if chips else ["--distributed-world-size", "8"]
         try:
             paths, facts = runs.run_both(words, Path(scratch))
@@ -110,7 +112,8 @@ def self_test(chips: int) -> Iterator[Finding]:
             yield Finding("self-test", str(error), fix)
             return
         yield Finding("devices", facts["devices"])
-        reference, ours = map(logs.read, paths)
+        # Only a pod's first host prints RAWLOSS, so the others go by fairseq's own figures.
+        reference, ours = logs.on_common_ground(*map(logs.read, paths))
     verdict = compare(reference, ours, _SELF_TEST_TOLERANCE)
     found = (
         f"{len(ours.updates)} updates on each device differ from the CPU's by at most "
@@ -125,7 +128,7 @@ def _run(args: argparse.Namespace) -> int:
     findings = [*check_versions(chips), *check_environment(os.environ, chips)]
     findings.append(Finding("TPU chips", str(chips) if chips else "none, so --tpu runs on XLA:CPU"))
     if not (args.no_self_test or other_fairseq()):
-        findings += self_test(chips)
+        findings += self_test(chips, [f"{flag}={x}" for flag in _POD if (x := vars(args)[flag])])
     problems = sum(finding.fix is not None for finding in findings)
     if args.json:
         print(json.dumps({"problems": problems, "findings": [*map(asdict, findings)]}, indent=1))
@@ -149,4 +152,6 @@ def add_parser(commands: Any) -> None:
     )
     parser.add_argument("--no-self-test", action="store_true", help="leave the devices alone")
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    for flag, value in _POD.items():
+        parser.add_argument(flag, dest=flag, metavar=value, help="for a pod outside Cloud TPU")
     parser.set_defaults(run=_run)

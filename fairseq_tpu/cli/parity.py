@@ -52,9 +52,8 @@ def _finite(value: Any) -> Any:
 def _compare(args: argparse.Namespace, folder: Path) -> int:
     words = args.fairseq_arguments
     in_bf16, untested = any(flag in words for flag in runs.HALVES), []
-    tolerance = args.tolerance if args.tolerance is not None else 1e-2 if in_bf16 else 1e-4
-    if not 0 <= tolerance < math.inf:
-        raise UsageError(f"--tolerance is {tolerance}; it must be 0 or more")
+    if args.tolerance is not None and not 0 <= args.tolerance < math.inf:
+        raise UsageError(f"--tolerance is {args.tolerance}; it must be 0 or more")
     if args.run_both:
         folder.mkdir(parents=True, exist_ok=True)
         words = runs.comparable(words, folder, args.updates or _RUN_UPDATES)
@@ -67,6 +66,8 @@ def _compare(args: argparse.Namespace, folder: Path) -> int:
     a, b = logs.on_common_ground(*map(logs.read, paths))
     if args.updates:
         a, b = a.up_to(args.updates), b.up_to(args.updates)
+    usual = 1e-2 if in_bf16 else 1e-3 if "coarse chips" in a.notes | b.notes else 1e-4
+    tolerance = usual if args.tolerance is None else args.tolerance
     verdict = compare(a, b, tolerance)
     report = {**asdict(verdict), "not_tested": untested}
     text = "\n".join([describe(verdict), *(f"  not tested: {what}" for what in untested)])
@@ -122,7 +123,7 @@ def add_parser(commands: Any) -> None:
         "--tolerance",
         type=float,
         metavar="X",
-        help="relative (default: 1e-4, or 1e-2 for --run with --bf16 or --fp16)",
+        help="relative (default: 1e-4; 1e-3 on chips before v6e; 1e-2 for --run in half precision)",
     )
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help="draw both curves and their difference"

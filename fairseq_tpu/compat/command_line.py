@@ -23,7 +23,10 @@ logger = logging.getLogger(__name__)
 _FP16 = {"--fp16": "fp16", "--memory-efficient-fp16": "memory_efficient_fp16"}
 
 _HALVES = (*_FP16.values(), "amp", "bf16", "memory_efficient_bf16")
-_FOR_GENERATION = ("generate_on_host", "metrics_debug", "no_replay", "parity")
+_FOR_GENERATION = (
+    *("generate_on_host", "metrics_debug", "no_replay", "parity", "compile_cache"),
+    *("coordinator", "num_hosts", "host_index", "host_timeout"),
+)
 PREFIX = f"{GROUP}_"
 """Before our flags' names in a namespace, where a task's own `num_batch_buckets` must stay 0."""
 

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +18,8 @@ from fairseq_tpu.tasks.source import COUNTS, Arrays, Sample, Source, Stacked
 _CARRIED = (*COUNTS, "real")
 """What `counts` holds, before the stock batch's widths. A batch that is not `real` is filler."""
 
-Turn = dict[str, Tensor]
-"""One batch for each of this host's devices, stacked."""
+Turn = dict[str, Any]
+"""One batch for each device, stacked: tensors for this host's, or arrays once they are uploaded."""
 
 
 @dataclass
@@ -29,6 +30,9 @@ class Group:
     samples: list[dict[int, Sample | None]] = field(default_factory=list)
     """For each turn, its replicas, with the stock batch of each that has one, if those are kept."""
     turns: list[Turn] = field(default_factory=list)
+    shapes: list[Shape] = field(default_factory=list)
+    busy: list[list[int]] = field(default_factory=list)
+    """For each turn, the devices of all hosts that have examples in it."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,14 @@ class GroupMaker:
         return group
 
     def _add_turns(
+        self, group: Group, survey: Survey, placement: Placement, seed: tuple[int, ...]
+    ) -> None:
+        self._add_batches(group, survey, placement, seed)
+        added = len(group.turns) - len(group.shapes)
+        group.shapes += [placement.shape] * added
+        group.busy += [[device for device, batch in enumerate(placement.batches) if batch]] * added
+
+    def _add_batches(
         self, group: Group, survey: Survey, placement: Placement, seed: tuple[int, ...]
     ) -> None:
         source, shape = survey.source, placement.shape

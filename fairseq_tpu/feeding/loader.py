@@ -1,7 +1,9 @@
 """Make batches ahead of time: in worker processes, then onto the devices in a thread."""
 
 import contextlib
+import ctypes
 import functools
+import gc
 import logging
 import queue
 import signal
@@ -22,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _ON_DEVICE = 2
+_SET_PARENT_DEATH_SIGNAL = 1
 _POLL_SECONDS = 0.1
 _SILENT_SECONDS = 30
 
@@ -49,6 +52,9 @@ def _unchanged(item: Any) -> Any:
 
 def _leave_signals_to_parent(worker: int) -> None:
     """A signal to the whole process group must not end the workers before the update is saved."""
+    # A worker has the parent's descriptors, so one that outlived it would keep the chips busy.
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL))
+    gc.freeze()  # To free one of the parent's arrays here would call a runtime without its threads.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 

@@ -53,14 +53,17 @@ class Usage:
     def of(cls, layout: Layout, survey: Survey, steps: Steps, update_freq: int = 1) -> "Usage":
         sampled = [step for run in _sampled(steps, update_freq) for step in run]
         turns, real, used = Counter[Shape](), 0, 0
+        runs: dict[Any, int] = {}  # The slots of each. It lasts as long as its largest branch.
         for step in sampled:
             for placement in layout.place(steps, step, survey.lengths, update_freq):
                 turns[placement.shape] += 1
+                run = (step, placement.first_replica) if layout.side_by_side else len(runs)
+                runs[run] = max(runs.get(run, 0), placement.shape.slots)
                 for batch in filter(None, placement.batches):
                     real += int(survey.lengths[batch.examples].sum())
                     rows = len(batch) if batch.rows is None else int(batch.rows[-1]) + 1
                     used += rows * sum(placement.shape.lengths)
-        slots = layout.devices * sum(shape.slots * count for shape, count in turns.items())
+        slots = layout.devices * sum(runs.values())
         scale = len(steps) / len(sampled)
         in_an_epoch = {shape: round(turns[shape] * scale) for shape in layout.shapes}
         return cls(in_an_epoch, real / used, real / slots)
@@ -82,6 +85,8 @@ class Planner:
     """`--rawloss-per-replica` needs each batch on its replica."""
     stored: dict[str, Any] | None = None
     """The layout of the checkpoint that the run goes on from."""
+    may_branch: bool = False
+    """Whether each device may take a branch for its own shape. No collective may sit in one."""
 
     @classmethod
     def for_validation(cls, surveyor: Surveyor, splits: Sequence[Split], devices: int) -> "Planner":
@@ -161,14 +166,19 @@ class Planner:
             limits = replace(limits, length_multiple=self.survey.source.width_multiple() or 1)
         shapes = self._stored_shapes(kind) or self._shapes(kind, limits, pooled)
         only = shapes[0] if len(shapes) == 1 else None
+        side_by_side = only is None and self._branches(kind)
         if self._deal is not None:
             is_one_turn = kind <= Kind.FILLED and self._replicas <= self.devices
         elif kind is Kind.BUCKETS:
             most = self._replicas * (limits.max_rows or math.inf)
             is_one_turn = only is not None and only.rows * self.devices >= most
         else:
-            is_one_turn = only is not None and not kind.regroups and self._replicas <= self.devices
-        return Layout(kind, shapes, self.devices, limits, pooled, is_one_turn)
+            at_once = side_by_side or (only is not None and not kind.regroups)
+            is_one_turn = at_once and self._replicas <= self.devices
+        return Layout(kind, shapes, self.devices, limits, pooled, is_one_turn, side_by_side)
+
+    def _branches(self, kind: Kind) -> bool:
+        return self.may_branch and self.devices > 1 and not kind.regroups and self._deal is None
 
     def _demand(self, kind: Kind) -> capacities.Demand:
         if self.training:
@@ -176,7 +186,8 @@ class Planner:
         else:
             price = _VALID_STEPS_PER_COMPILE / sum(len(steps) for _, steps in self.splits)
         at_most = self.at_most or MOST_SHAPES[kind]
-        return capacities.Demand(self.census, self.limits, self.devices, at_most, price)
+        together = 1 if self._branches(kind) else self.devices
+        return capacities.Demand(self.census, self.limits, together, at_most, price)
 
     def _shapes(self, kind: Kind, limits: Limits, pooled: bool) -> tuple[Shape, ...]:
         if self._deal is not None:

@@ -14,14 +14,14 @@ from typing import Any
 from fairseq import tasks
 
 from fairseq_tpu.batching.shapes import Limits
-from fairseq_tpu.errors import UnsupportedError, without_traceback
+from fairseq_tpu.errors import UnsupportedError, UsageError, without_traceback
 from fairseq_tpu.generation import generator as standing_in
 from fairseq_tpu.generation.resident import Resident, rewritten
 from fairseq_tpu.generation.work import Work
 from fairseq_tpu.options import PluginConfig
 from fairseq_tpu.patches import replaced
-from fairseq_tpu.xla import diagnostics
-from fairseq_tpu.xla.devices import open_one_host
+from fairseq_tpu.xla import diagnostics, runtime
+from fairseq_tpu.xla.devices import Devices
 from fairseq_tpu.xla.program import Policy
 
 logger = logging.getLogger(__name__)
@@ -45,6 +45,14 @@ class Job:
     def buffer(self) -> int | None:
         """How many sentences fairseq-interactive reads at a time."""
         return max(1, self.args.buffer_size) if hasattr(self.args, "buffer_size") else None
+
+    def open_devices(self) -> Devices:
+        devices = runtime.start_for_inference(self.options, self.devices)
+        if devices.hosts > 1 and self.buffer and self.args.input == "-":
+            raise UsageError(
+                "the hosts of a pod need the same input; give each the file as --input"
+            )
+        return devices
 
     def limits(self) -> Limits:
         tokens, rows = self.args.max_tokens, self.args.batch_size
@@ -116,7 +124,7 @@ class _Generation:
         if reason is not None:
             logger.warning("generation runs on the host, in fp32, because of %s", reason)
             return
-        devices = open_one_host(job.devices, job.options.parity)
+        devices = job.open_devices()
         policy = Policy(replay=not job.options.no_replay)
         work = Work([Resident.upload(x, devices) for x in statics], devices, job.limits(), policy)
         on_host = functools.partial(self._on_host, stock.generate)

@@ -34,14 +34,9 @@ def _keys_and_values(static: StaticModel, attention: Any, x: Tensor) -> list[Ten
     return [_by_head(attention, part) for part in parts]
 
 
-def memory_size(model: Any) -> int:
-    """How many tensors `encode` gives."""
-    return 1 + 2 * len(model.decoder.layers) if hasattr(model, "encoder") else 0
-
-
 def encode(static: StaticModel, inputs: dict[str, Tensor]) -> list[Tensor]:
     """Where the source is padding, and then each layer's keys and values for it."""
-    if not memory_size(model := static.root):
+    if not hasattr(model := static.root, "encoder"):
         return []
     encoded = model.encoder(inputs["src_tokens"], src_lengths=inputs["src_lengths"])
     x, (padding,) = encoded["encoder_out"][0].transpose(0, 1), encoded["encoder_padding_mask"]

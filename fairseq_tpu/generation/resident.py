@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,9 @@ from torch import Tensor
 
 from fairseq_tpu.family import make_static
 from fairseq_tpu.modules.static_model import Settings, StaticModel
-from fairseq_tpu.step.device_state import Spread, Weights
-from fairseq_tpu.xla.devices import Devices
-from fairseq_tpu.xla.program import Policy, Program
+from fairseq_tpu.step.device_state import ModelState, Spread, Weights
+from fairseq_tpu.xla.devices import Array, Devices
+from fairseq_tpu.xla.program import Named, Policy, Program
 
 GATHER = "gathering"
 """The name of a graph."""
@@ -24,7 +24,7 @@ def rewritten(model: Any, bf16: bool, longest: int) -> StaticModel:
     return make_static(model, Settings(torch.bfloat16 if bf16 else torch.float32, longest))
 
 
-def upload_by_rows(devices: Devices, arrays: dict[str, np.ndarray]) -> dict[str, Tensor]:
+def upload_by_rows(devices: Devices, arrays: dict[str, np.ndarray]) -> dict[str, Array]:
     """Each device gets an equal part of the first axis."""
     tensors = [
         torch.from_numpy(x.astype(np.int32) if x.dtype == np.int64 else x) for x in arrays.values()
@@ -52,37 +52,25 @@ class Resident:
         if not sharded:
             return self
 
-        def gather(stacks: list[Tensor], unused: Any) -> list[Tensor]:
-            return list(map(weights.gather, sharded, stacks))
+        def gather(stacks: dict[int, Tensor]) -> Named:
+            return {"whole": weights.gather(stacks)}
 
         self._gather = self._gather or policy.program(GATHER, gather, weights.devices)
-        copies = dict(
-            zip(sharded, self._gather([weights.trained[n] for n in sharded], {}), strict=True)
-        )
+        copies = self._gather({"stacks": {n: weights.trained[n] for n in sharded}})["whole"]
         whole.trained = [copies.get(place, own) for place, own in enumerate(weights.trained)]
         whole.splits = [None] * len(weights.splits)
         return Resident(self.static, whole)
 
     @contextlib.contextmanager
-    def on_one_device(self, state: Sequence[Tensor], inputs: dict[str, Tensor]) -> Iterator[Any]:
-        """In a trace: the model, with `state` for `weights.all()`."""
+    def on_one_device(self, state: ModelState, inputs: dict[str, Tensor]) -> Iterator[Any]:
+        """In a trace: the model, with `state` for `weights.state()`."""
         static, weights = self.static, self.weights
         static.original.eval()
-        tensors, bf16 = weights.whole_on_each_device(state), static.settings.dtype == torch.bfloat16
+        tensors = weights.on_one_device(weights.whole(weights.holders(state)))
+        bf16 = static.settings.dtype == torch.bfloat16
         with (
             static.given(weights.host_trained + weights.host_fixed, tensors, inputs),
             torch.autocast("xla", torch.bfloat16, bf16, cache_enabled=False),
             torch.no_grad(),
         ):
             yield static.root
-
-
-def states_of(models: Sequence[Resident]) -> list[Tensor]:
-    return [tensor for model in models for tensor in model.weights.all()]
-
-
-def each_with_its_state(
-    models: Sequence[Resident], tensors: Iterator[Tensor]
-) -> list[tuple[Resident, list[Tensor]]]:
-    """The reverse of `states_of`. It takes only those from `tensors`."""
-    return [(model, [next(tensors) for _ in model.weights.all()]) for model in models]

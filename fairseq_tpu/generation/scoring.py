@@ -14,9 +14,12 @@ from fairseq_tpu.batching.search_shapes import SearchShape, SearchShapes, on_gri
 from fairseq_tpu.criterions.cross_entropy import net_input
 from fairseq_tpu.generation.choosing import places
 from fairseq_tpu.generation.decoder import logits_of
-from fairseq_tpu.generation.resident import each_with_its_state, states_of, upload_by_rows
+from fairseq_tpu.generation.resident import upload_by_rows
 from fairseq_tpu.generation.rules import Hypothesis, hypothesis
 from fairseq_tpu.generation.work import Work, of_ensemble, padded_sources
+from fairseq_tpu.step.device_state import ModelState
+from fairseq_tpu.xla.program import Named
+from fairseq_tpu.xla.tracing import enter, leave
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +62,7 @@ class Scoring:
             logger.info("scoring %d sentences in %s", len(own), shape)
             for turn in work.turns(shape, own):
                 inputs = upload_by_rows(work.devices, self._padded([rows[n] for n in turn], shape))
-                (scores,) = self._score(states_of(work.models), inputs)
+                scores = self._score({"states": work.states(), "inputs": inputs})["scores"]
                 found |= dict(zip(turn.tolist(), work.read(scores), strict=True))
         return [[self._hypothesis(row, found[number])] for number, row in enumerate(rows)]
 
@@ -77,12 +80,11 @@ class Scoring:
             arrays["prev_output_tokens"] = stacked(row.before for row in rows)
         return arrays | {"target": stacked(row.target for row in rows)}
 
-    def _trace(self, state: list[Tensor], inputs: dict[str, Tensor]) -> list[Tensor]:
-        devices, scores = self.work.devices, []
-        own = {name: devices.enter(tensor, 0) for name, tensor in inputs.items()}
-        for model, weights in each_with_its_state(self.work.models, iter(state)):
-            with model.on_one_device(weights, own) as root:
+    def _trace(self, states: list[ModelState], inputs: dict[str, Tensor]) -> Named:
+        own, scores = enter(inputs, 0), []
+        for model, state in zip(self.work.models, states, strict=True):
+            with model.on_one_device(state, own) as root:
                 of_all = logits_of(model.static, root(**net_input(own))[0]).log_softmax(dim=-1)
             wanted = own["target"][..., None] == places(of_all.size(-1), of_all)
             scores.append(torch.where(wanted, of_all, 0.0).sum(dim=-1))
-        return [devices.leave(of_ensemble(scores))]
+        return {"scores": leave(of_ensemble(scores))}

@@ -1,8 +1,8 @@
 """Decode sentences on all devices. Each shape has two graphs: its start, and one step."""
 
-import itertools
 import logging
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,9 +12,12 @@ from fairseq_tpu.batching.search_shapes import STEPS_PER_READ, SearchShape, Sear
 from fairseq_tpu.generation import beams as beaming
 from fairseq_tpu.generation import decoder
 from fairseq_tpu.generation.beams import Beams
-from fairseq_tpu.generation.resident import each_with_its_state, states_of, upload_by_rows
+from fairseq_tpu.generation.resident import upload_by_rows
 from fairseq_tpu.generation.rules import Hypothesis, Rules, Sentence
 from fairseq_tpu.generation.work import Work, of_ensemble, padded_sources
+from fairseq_tpu.step.device_state import ModelState
+from fairseq_tpu.xla.program import Named
+from fairseq_tpu.xla.tracing import enter, leave, tracing_device
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +48,7 @@ class Search:
         first, last = self._assign(sentences, expected)
         return sorted({*first, *filter(None, [last])})
 
-    def rehearse(self, sentences: Sequence[Sentence], shape: SearchShape) -> Beams:
+    def rehearse(self, sentences: Sequence[Sentence], shape: SearchShape) -> Any:
         """One step, on the shortest of the sentences."""
         shortest = min(sentences, key=lambda sentence: len(sentence.source))
         return next(self._steps([shortest] * (shape.rows * self._devices.count), shape))
@@ -93,51 +96,50 @@ class Search:
                 found[example] = beaming.hypotheses(rules, finished[row])
         return found
 
-    def _steps(self, sentences: Sequence[Sentence], shape: SearchShape) -> Iterator[Beams]:
+    def _steps(self, sentences: Sequence[Sentence], shape: SearchShape) -> Iterator[Any]:
         devices, rules, self._shape = self._devices, self.rules, shape
-        weights = states_of(self.work.models)
+        states = self.work.states()
         sources, lengths = [own.source for own in sentences], [own.length for own in sentences]
         inputs = upload_by_rows(devices, padded_sources(sources, lengths, shape.source, rules.pad))
-        started = self._start(weights, inputs, variant=shape)
-        devices.note_splits(started, 0)
-        size = sum(decoder.memory_size(model.static.root) for model in self.work.models)
-        kept, caches = weights + started[:size], started[size:]
+        started = self._start({"states": states, "inputs": inputs}, variant=shape)
         given = upload_by_rows(devices, beaming.conditions(rules, sentences, shape.steps))
+        read = {"states": states, "memories": started["memories"], "given": given}
         beams = beaming.first_beams(rules, sentences, shape.steps, devices.count)
-        state = devices.upload(beams, [0] * len(beams)) + caches
+        uploaded: Any = devices.upload(beams, [0] * len(beams))
+        changing = {"beams": Beams(*uploaded), "caches": started["caches"]}
         for _ in range(shape.steps):
-            state = self._step(kept, given, used_up=state, variant=shape)
-            yield Beams(*state[: len(beams)])
+            changing = self._step(read, changing, variant=shape)
+            yield changing["beams"]
 
-    def _trace_start(self, state: list[Tensor], inputs: dict[str, Tensor]) -> list[Tensor]:
-        devices, shape = self._devices, self._shape
-        own = {name: devices.enter(tensor, 0) for name, tensor in inputs.items()}
-        memory, caches = [], []
-        for model, weights in each_with_its_state(self.work.models, iter(state)):
-            with model.on_one_device(weights, own) as root:
-                memory += decoder.encode(model.static, own)
-            for size in decoder.cache_shapes(root, shape.rows, self.rules.beam, shape.steps):
-                dtype = model.static.settings.dtype
-                caches.append(torch.zeros(size, dtype=dtype, device=devices.device))
-        return [devices.leave(tensor) for tensor in memory + caches]
+    def _trace_start(self, states: list[ModelState], inputs: dict[str, Tensor]) -> Named:
+        shape, own, device = self._shape, enter(inputs, 0), tracing_device()
+        memories, caches = [], []
+        for model, state in zip(self.work.models, states, strict=True):
+            with model.on_one_device(state, own) as root:
+                memories.append(decoder.encode(model.static, own))
+            sizes = decoder.cache_shapes(root, shape.rows, self.rules.beam, shape.steps)
+            dtype = model.static.settings.dtype
+            caches.append([torch.zeros(size, dtype=dtype, device=device) for size in sizes])
+        return leave({"memories": memories, "caches": caches})
 
-    def _trace_step(self, state: list[Tensor], inputs: dict[str, Tensor]) -> list[Tensor]:
-        devices, rules, rest = self._devices, self.rules, iter(state)
-        models = each_with_its_state(self.work.models, rest)
-
-        def own(count: int) -> list[Tensor]:
-            return [devices.enter(tensor, 0) for tensor in itertools.islice(rest, count)]
-
-        memories = [own(decoder.memory_size(model.static.root)) for model, _ in models]
-        beams, scores, caches = Beams(*own(len(Beams._fields))).with_this_step(), [], []
-        for (model, weights), memory in zip(models, memories, strict=True):
-            with model.on_one_device(weights, {}) as root:
-                old = own(2 * len(root.decoder.layers))
-                its, new = decoder.decode(model.static, beams, memory, old, rules.temperature)
-            scores.append(its)
-            caches += new
-        given = {name: devices.enter(tensor, 0) for name, tensor in inputs.items()}
+    def _trace_step(
+        self,
+        beams: Beams,
+        caches: list[list[Tensor]],
+        states: list[ModelState],
+        memories: list[list[Tensor]],
+        given: dict[str, Tensor],
+    ) -> Named:
+        """Each list has an entry for each model."""
+        beams, caches, memories, given = enter((beams, caches, memories, given), 0)
+        beams, scores = beams.with_this_step(), []
+        for place, model in enumerate(self.work.models):
+            with model.on_one_device(states[place], {}):
+                logits, caches[place] = decoder.decode(
+                    model.static, beams, memories[place], caches[place], self.rules.temperature
+                )
+            scores.append(logits)
         if len(scores) > 1:
             scores = [of_ensemble([logits.log_softmax(dim=-1) for logits in scores])]
-        beams = beaming.advance(rules, beams, scores[0], given)
-        return [devices.leave(tensor) for tensor in (*beams, *caches)]
+        beams = beaming.advance(self.rules, beams, scores[0], given)
+        return leave({"beams": beams, "caches": caches})

@@ -15,7 +15,8 @@ from fairseq_tpu.batching.padding import pad_to
 from fairseq_tpu.batching.search_shapes import SearchShape
 from fairseq_tpu.batching.shapes import Limits
 from fairseq_tpu.generation.resident import Resident
-from fairseq_tpu.xla.devices import Devices
+from fairseq_tpu.step.device_state import ModelState
+from fairseq_tpu.xla.devices import Array, Devices
 from fairseq_tpu.xla.downloads import SplitDownloads
 from fairseq_tpu.xla.program import Policy
 
@@ -51,9 +52,12 @@ class Work:
         finally:
             self.models = models
 
-    def read(self, tensor: Tensor) -> np.ndarray:
+    def states(self) -> list[ModelState]:
+        return [model.weights.state() for model in self.models]
+
+    def read(self, array: Array) -> np.ndarray:
         self.reads += 1
-        return self._download(tensor, 0).numpy()
+        return self._download(array).numpy()
 
     def turns(self, shape: SearchShape, examples: np.ndarray) -> Iterator[np.ndarray]:
         """Each row's example, dealt round the devices. Spare rows do the first one again."""

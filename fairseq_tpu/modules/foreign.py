@@ -14,7 +14,7 @@ from torch import nn
 _FAIRSEQ = os.path.join(os.path.dirname(fairseq.__file__), "")
 _EXAMPLES = os.path.join(_FAIRSEQ, "examples", "")
 _TRUSTED = (
-    *("torch", "torch_xla", "numpy", "fairseq_cli", "fairseq_tpu", "omegaconf"),
+    *("torch", "torch_xla", "jax", "jaxlib", "numpy", "fairseq_cli", "fairseq_tpu", "omegaconf"),
     *("logging", "warnings", "typing", "typing_extensions", "abc", "contextlib", "enum"),
 )
 

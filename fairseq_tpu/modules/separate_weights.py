@@ -1,11 +1,12 @@
 """Weights that a family takes out of the module tree, to lay out and update them itself."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
 from fairseq_tpu.errors import UnsupportedError
-from fairseq_tpu.xla.devices import Devices
+from fairseq_tpu.xla.devices import Array, Devices
 from fairseq_tpu.xla.program import Policy
 
 
@@ -13,7 +14,7 @@ class SeparateWeights:
     """Those of a model that has none. A pass may set `static.separate` to a subclass."""
 
     def __init__(self) -> None:
-        self.tensors: list[Tensor] = []
+        self.tensors: list[Array] = []
         """On the devices."""
 
     def move_to(self, devices: Devices, group_size: int, policy: Policy) -> None:
@@ -28,7 +29,7 @@ class SeparateWeights:
         """In a trace: further inputs for one replica, whose gradients `update` will get."""
         return {}
 
-    def update(self, turn: dict[str, Tensor], gradients: list[Tensor], rate: Tensor) -> None:
+    def update(self, turn: dict[str, Any], gradients: dict[str, Array], rate: Array) -> None:
         """Called for each turn, after the optimizer. `rate` includes the gradient's scale."""
 
     def copy_to_host(self) -> None:

@@ -7,6 +7,7 @@ It runs in a process of its own: `python -m fairseq_tpu.parity.locator RESULT TO
 import contextlib
 import json
 import sys
+from collections import OrderedDict
 from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,7 +26,8 @@ from fairseq_tpu.feeding.groups import unpack_counts, with_counts
 from fairseq_tpu.modules.static_model import Allows, Settings
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.training.xla_trainer import XlaTrainer
-from fairseq_tpu.xla.full_precision import complete_full_precision
+from fairseq_tpu.xla.program import Named, Policy
+from fairseq_tpu.xla.tracing import enter, leave
 
 Tensors = dict[str, Tensor]
 
@@ -69,7 +71,6 @@ class _Locator(XlaTrainer):
         return outputs, {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
     def _on_xla(self, arrays: dict[str, Any], longest: int) -> tuple[Tensors, Tensors]:
-        complete_full_precision()
         dtype = torch.bfloat16 if self.settings.bf16 else torch.float32
         around = Allows.NOTHING if self.objective.logs else Allows.ALL
         static = make_static(
@@ -81,29 +82,28 @@ class _Locator(XlaTrainer):
             for name, knob in static.knobs.items()
         }
         arrays["gates"] = np.ones(1 + len(static.gates), np.float32)
-        inputs = dict(
-            zip(
-                arrays,
-                self.devices.upload([torch.from_numpy(x) for x in arrays.values()]),
-                strict=True,
-            )
-        )
         self._cropped = {n for n, own in static.root.named_modules() if own in static.cropped}
         self._turned = {n for n, own in static.root.named_modules() if own in static.batch_major}
         static.updates = self.get_num_updates()
         names = [name for name, weight in static.root.named_parameters() if weight.requires_grad]
         originals = [*static.trained(), *static.fixed()]
-        weights = self.devices.upload(originals)
-        trained = [weight.requires_grad_() for weight in weights[: len(names)]]
-        with (
-            static.given(originals, weights, unpack_counts(inputs)),
-            _recording(static.root) as outputs,
-        ):
-            loss = self.objective(static, static.inputs)["loss"]
-            found = torch.autograd.grad(loss, trained, allow_unused=True)
-        grads = {name: grad for name, grad in zip(names, found, strict=True) if grad is not None}
-        values = iter(self.devices.download([*outputs.values(), *grads.values()]))
-        return {name: next(values) for name in outputs}, {name: next(values) for name in grads}
+
+        def score(weights: list[Tensor], inputs: Tensors) -> Named:
+            weights = enter(weights)
+            trained = [weight.requires_grad_() for weight in weights[: len(names)]]
+            with (
+                static.given(originals, weights, unpack_counts(enter(inputs))),
+                _recording(static.root) as outputs,
+            ):
+                loss = self.objective(static, static.inputs)["loss"]
+                found = torch.autograd.grad(loss, trained, allow_unused=True)
+            grads = {name: x for name, x in zip(names, found, strict=True) if x is not None}
+            return leave({"outputs": OrderedDict(outputs), "grads": grads}, None)
+
+        inputs = {name: torch.from_numpy(np.asarray(x)) for name, x in arrays.items()}
+        program = Policy().program("one example", score, self.devices)
+        found = self.devices.download(program({"weights": originals, "inputs": inputs}))
+        return found["outputs"], found["grads"]
 
     def _comparable(self, name: str, stock: Tensor, ours: Tensor) -> Tensor:
         stock = stock.transpose(0, 1) if name in self._turned else stock

@@ -25,6 +25,8 @@ _FIGURE = re.compile(rf"(?:^|, )(\w+)=({_NUMBER})(?=,|\]|\s*$)")
 _FIGURES = ("loss", "gnorm", "wpb", "bsz")
 _FINISHED = re.compile(r"done training in ")
 _FAILED = re.compile(r"Traceback \(most recent call last\)|^(?:\S+: )?error: |Crashed! ")
+_COARSE_CHIPS = re.compile(r"running on [0-9]+ TPU devices, on [0-9]+ hosts \(v[2-5]")
+"""Before v6e, an fp32 `log` may be off by 4,030 units in its last place, and a `tanh` by 1,365."""
 _OVERFLOW = re.compile(r"gradient overflow detected|AMP: skipping this batch")
 
 
@@ -103,6 +105,8 @@ def _read_config(line: str, log: Log) -> None:
     switched_on = "'model'" in line and "'parity': True" not in line
     if switched_on and re.search(r"(?:dropout|layerdrop)(?:': |=)0\.0*[1-9]", line):
         log.notes.add("dropout")
+    if _COARSE_CHIPS.search(line):
+        log.notes.add("coarse chips")
     if "'fp16': True" in line:
         log.notes.add("fp16")
 

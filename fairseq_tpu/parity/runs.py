@@ -46,6 +46,9 @@ def run_both(words: Sequence[str], folder: Path) -> tuple[tuple[Path, Path], dic
         "--ddp-backend",
         "--zero-sharding",
         "--emulate-replicas",
+        "--coordinator",
+        "--num-hosts",
+        "--host-index",
     )
     plain = _without(words, (*HALVES, "--cpu-offload"), on_devices)
     plain = ["adam" if word == "cpu_adam" else word for word in plain]

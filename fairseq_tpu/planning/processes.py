@@ -4,7 +4,6 @@ import functools
 import json
 import shutil
 import subprocess
-import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,9 +23,6 @@ _COMPILER_ENVIRONMENT = {
     "TPU_LOG_DIR": "disabled",
     "JAX_PLATFORMS": "cpu",
     "XLA_FLAGS": "",
-    # As torch_xla sets them on a TPU VM.
-    "LIBTPU_INIT_ARGS": "--xla_latency_hiding_scheduler_rerun=1 "
-    "--xla_tpu_prefer_async_allgather_to_allreduce=true --xla_tpu_enable_flash_attention=false",
 }
 
 
@@ -36,11 +32,11 @@ def check_compiler() -> None:
             "this machine has TPU chips: start the job itself, which compiles every shape before "
             "update 1. `plan --shapes-only` works here too."
         )
-    if sys.version_info < (3, 11) or not (find_spec("jax") and find_spec("libtpu")):
+    if not find_spec("libtpu"):
         raise UsageError(
-            "the TPU compiler needs Python 3.11 or later and the `plan` extra "
+            "the TPU compiler needs the `plan` extra "
             "(`make install EXTRAS=dev,plan` or `uv pip install '.[plan]'` in a checkout); "
-            "--shapes-only needs neither"
+            "--shapes-only does without"
         )
 
 
@@ -70,7 +66,7 @@ def compile_graph(graph: dict[str, Any], topology: Topology) -> dict[str, Any]:
     path = Path(graph["file"])
     children.run(
         "fairseq_tpu.planning.tpu_compiler",
-        [topology.name, str(path), json.dumps(graph["donated"])],
+        [topology.name, str(path), json.dumps(graph["options"])],
         path.with_suffix(".log"),
         f"compiling {graph['name']} for {topology.name}, which can take minutes",
         _COMPILER_ENVIRONMENT,

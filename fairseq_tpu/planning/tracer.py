@@ -21,12 +21,12 @@ from fairseq_tpu import job
 from fairseq_tpu.batching.search_shapes import SearchShape
 from fairseq_tpu.modules.static_model import substitute
 from fairseq_tpu.patches import replaced
-from fairseq_tpu.step.building import fillers
+from fairseq_tpu.step.building import fillers, graphs_of
 from fairseq_tpu.step.update import GRADIENT, WHOLE_UPDATE
 from fairseq_tpu.training import launch
-from fairseq_tpu.training.hosts import Hosts
 from fairseq_tpu.training.xla_trainer import XlaTrainer
-from fairseq_tpu.xla.recording import EmptyDevices, RecordingPolicy
+from fairseq_tpu.xla.exports import Exported, ExportingDevices
+from fairseq_tpu.xla.hosts import Hosts
 
 
 class _StayWithoutData(TorchFunctionMode):
@@ -63,6 +63,7 @@ def _without_weights(setup_task: Callable[..., Any]) -> Callable[..., Any]:
 class _Tracer(XlaTrainer):
     folder: Path
     shapes_only: bool
+    devices: ExportingDevices
 
     def __init__(self, *args: Any) -> None:
         with _StayWithoutData():
@@ -72,12 +73,11 @@ class _Tracer(XlaTrainer):
         return None, self.get_train_iterator(epoch=1)
 
     def begin_epoch(self, epoch: int) -> None:
-        policy = RecordingPolicy()
         if self.shapes_only:
             self.builder = self.new_builder([])
             self.builder.choose_layouts(self.planners(), 0).raise_any()
         else:
-            self.move_to_devices(policy)
+            self.move_to_devices()
         choice = self.builder.choices[0]
         usage = choice.planner.usage(choice.layout)
         shapes = sorted(usage.turns, key=lambda shape: (shape.slots, shape.lengths), reverse=True)
@@ -102,16 +102,21 @@ class _Tracer(XlaTrainer):
             "row_multiple": choice.layout.limits.row_multiple,
         }
         if not self.shapes_only:
-            report |= self._record(policy, {entry["shape"]: entry for entry in report["shapes"]})
+            report |= self._record({entry["shape"]: entry for entry in report["shapes"]})
         (self.folder / "job.json").write_text(json.dumps(report))
         sys.exit(0)
 
-    def _bytes(self, tensors: list[torch.Tensor], splits: Sequence[int | None]) -> int:
+    def _bytes(self, arrays: list[Any], splits: Sequence[int | None]) -> int:
         """On each device."""
         shares = (1 if split is None else self.devices.count for split in splits)
-        return sum(x.nbytes // share for x, share in zip(tensors, shares, strict=True))
+        sizes = (x.size * x.dtype.itemsize for x in arrays)
+        return sum(size // share for size, share in zip(sizes, shares, strict=True))
 
-    def _record_generation(self, policy: RecordingPolicy, held: int) -> list[dict[str, Any]]:
+    def _kept(self, exported: Exported, name: str, stem: str) -> dict[str, Any]:
+        (path := self.folder / f"{stem}.jax").write_bytes(exported.content)
+        return {"name": name, "file": str(path), "options": exported.options}
+
+    def _record_generation(self, held: int) -> list[dict[str, Any]]:
         """`held` is what training keeps on each device meanwhile."""
         if self.bleu is None or (decoding := self.bleu.on_devices) is None:
             return []
@@ -127,40 +132,36 @@ class _Tracer(XlaTrainer):
                 sentences = decoding.rows_of(self.bleu.calls(subset))
                 for shape in sorted(set(decoding.search.shapes_for(sentences)) - seen):
                     seen.add(shape)
-                    policy.recorded.clear()
+                    self.devices.exported.clear()
                     decoding.search.rehearse(sentences, shape)
-                    for recorded in policy.recorded:
-                        path = self.folder / f"generation{len(graphs)}.hlo"
-                        path.write_bytes(recorded.hlo)
-                        graph = {"name": f"{recorded.name} {shape}", "file": str(path)}
-                        graphs.append(graph | {"donated": recorded.donated, "other_bytes": other})
+                    for own in self.devices.exported:
+                        graph = self._kept(own, f"{own.name} {shape}", f"generation{len(graphs)}")
+                        graphs.append(graph | {"other_bytes": other})
         return graphs
 
-    def _record(self, policy: RecordingPolicy, entries: dict[str, Any]) -> dict[str, Any]:
+    def _record(self, entries: dict[str, Any]) -> dict[str, Any]:
         static = self.forward.static
         self.forward.num_updates = max([0, *static.phase_starts])  # Unfrozen, which needs the most.
         graphs: list[dict[str, Any]] = []
         training, *validation = self.builder.choices
-        for number, (shape, filler) in enumerate(fillers(self.devices, training)):
+        for number, (_, filler) in enumerate(graphs_of(self.devices, training)):
             self.get_model().train()
             self.updater.update([self.forward.upload(filler)], rehearsal=True)
-            entries[str(shape)]["model_flops"] = static.flops
-            for recorded in policy.recorded:
-                own = recorded.name in (WHOLE_UPDATE, GRADIENT)
-                if own or not number:
-                    path = self.folder / f"{len(graphs)}.hlo"
-                    path.write_bytes(recorded.hlo)
-                    name = str(shape) if own else recorded.name
-                    graphs.append({"name": name, "file": str(path), "donated": recorded.donated})
-            policy.recorded.clear()
+            # A graph with a branch for each shape goes by the largest, which is traced last.
+            entries[shape := str(filler.shapes[0])]["model_flops"] = static.flops
+            for own in self.devices.exported:
+                has_shape = own.name in (WHOLE_UPDATE, GRADIENT)
+                if has_shape or not number:
+                    graphs.append(
+                        self._kept(own, shape if has_shape else own.name, str(len(graphs)))
+                    )
+            self.devices.exported.clear()
         for largest, filler in (next(fillers(self.devices, choice)) for choice in validation):
             # Without a backward pass, only a much larger batch can need more memory.
             if largest.slots > 2 * max(shape.slots for shape in training.layout.shapes):
                 self.get_model().eval()
                 self.forward.start_evaluation(self.forward.upload(filler).turns[0])
-                path = self.folder / "validation.hlo"
-                path.write_bytes(policy.recorded[0].hlo)
-                graphs.append({"name": "validation", "file": str(path), "donated": []})
+                graphs.append(self._kept(self.devices.exported[0], "validation", "validation"))
         weights, state = self.forward.weights, self.updater.optimizer.state
         slots = self._bytes(state.slots, state.stacks.splits)
         unread = slots + self._bytes(weights.trained, weights.stacks.splits) * bool(weights.copies)
@@ -169,7 +170,7 @@ class _Tracer(XlaTrainer):
             beside = {"validation": unread + sums, "the optimizer": 0}
             graph["other_bytes"] = beside.get(graph["name"], unread * bool(sums))
         held = slots + sums + self._bytes(weights.trained, weights.stacks.splits)
-        graphs += self._record_generation(policy, held)
+        graphs += self._record_generation(held)
         return {
             "graphs": graphs,
             "weights": sum(
@@ -193,7 +194,7 @@ def main(folder: Path, devices: int, shapes_only: bool, words: list[str]) -> Non
         job.set_everywhere(
             cfg, tensorboard_logdir=None, wandb_project=None, aim_repo=None, log_file=None
         )
-        return EmptyDevices(devices), settings, Hosts()
+        return ExportingDevices(devices), settings, Hosts()
 
     fairseq_tpu.activate()
     _Tracer.folder, _Tracer.shapes_only = folder, shapes_only

@@ -111,7 +111,7 @@ def _is_bucket(system: Any) -> bool:
     return "gs" in system.protocol
 
 
-def _create(path: str, fill: Callable[[Any, str], None]) -> None:
+def _create(path: str, fill: Callable[[Any, str], None], patient: bool = True) -> None:
     """`fill(file system, name)` makes the content, which appears as `path` once it is complete."""
 
     def request(system: Any, name: str) -> None:
@@ -128,10 +128,10 @@ def _create(path: str, fill: Callable[[Any, str], None]) -> None:
                 system.rm_file(partial)
             raise
 
-    ask(path, request)
+    ask(path, request, patient)
 
 
-def write(path: str, dump: Callable[[IO[bytes]], object]) -> None:
+def write(path: str, dump: Callable[[IO[bytes]], object], patient: bool = True) -> None:
     def to_disk(system: Any, name: str) -> None:
         with open(name, "wb") as file:
             dump(file)
@@ -144,7 +144,7 @@ def write(path: str, dump: Callable[[IO[bytes]], object]) -> None:
     with tempfile.NamedTemporaryFile() as spool:
         dump(spool)
         spool.flush()
-        _create(path, lambda system, name: system.put_file(spool.name, name))
+        _create(path, lambda system, name: system.put_file(spool.name, name), patient)
 
 
 def save(path: str, state: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ from fairseq_tpu.batching.shapes import Shape
 from fairseq_tpu.criterions.objective import Objective
 from fairseq_tpu.errors import Reasons, UnsupportedError, UsageError
 from fairseq_tpu.family import make_static
-from fairseq_tpu.feeding.groups import Group, GroupMaker
+from fairseq_tpu.feeding.groups import Group, GroupMaker, Turn
 from fairseq_tpu.feeding.planner import Planner
 from fairseq_tpu.job import XlaSettings, lookup
 from fairseq_tpu.modules.dropout import Rates
@@ -23,14 +23,14 @@ from fairseq_tpu.optim.rules import Rule
 from fairseq_tpu.options import PluginConfig
 from fairseq_tpu.step.blame import explained, users_line
 from fairseq_tpu.step.choosing import LayoutChoice, Moments
-from fairseq_tpu.step.device_state import Spread, Weights
-from fairseq_tpu.step.forward import Forward
+from fairseq_tpu.step.device_state import ModelState, Spread, Weights
+from fairseq_tpu.step.forward import Forward, Knobs
 from fairseq_tpu.step.probe import Hooks, Probe
 from fairseq_tpu.step.snapshot import Snapshot
 from fairseq_tpu.xla.devices import Devices
 from fairseq_tpu.xla.diagnostics import blamed_line, silenced
-from fairseq_tpu.xla.program import Policy
-from fairseq_tpu.xla.tracing import HostReadError, trace
+from fairseq_tpu.xla.program import Named, Policy
+from fairseq_tpu.xla.tracing import HostReadError
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +59,14 @@ def fillers(devices: Devices, choice: LayoutChoice) -> Iterator[tuple[Shape, Gro
             if not survey.source.whole_samples or len(survey.examples_within(shape)):
                 yield shape, maker.filler(survey, choice.layout, shape)
                 break
+
+
+def graphs_of(devices: Devices, choice: LayoutChoice) -> list[tuple[str, Group]]:
+    """The shapes of each graph that the layout needs, and a filler that runs it."""
+    found = [(str(shape), filler) for shape, filler in fillers(devices, choice)]
+    if choice.layout.side_by_side:
+        return [(" | ".join(shape for shape, _ in found), found[0][1])]
+    return found
 
 
 @dataclass
@@ -174,12 +182,10 @@ class Builder:
         self.settings = replace(self.settings, one_graph=one_graph)
         return reasons
 
-    def build(
-        self, planners: Sequence[Planner], updates: int, policy: Policy | None = None
-    ) -> Forward:
+    def build(self, planners: Sequence[Planner], updates: int) -> Forward:
         """Choose the layouts, and move the rewritten model to the devices."""
         reasons = self.choose_layouts(planners, updates)
-        static, policy = self._static, policy or Policy(replay=not self.options.no_replay)
+        static, policy = self._static, Policy(replay=not self.options.no_replay)
         if self.settings.recompute and not static.recomputes:
             logger.warning("--checkpoint-activations has no effect on this model")
         static.separate.move_to(self.devices, self.options.tpu_model_parallel_group_len, policy)
@@ -200,16 +206,17 @@ class Builder:
         training = choice.planner.training
         (turn,) = forward.upload(next(fillers(self.devices, choice))[1]).turns
         gates = {"gates": np.ones((forward.lanes, len(forward.static.gates)))}
-        inputs = turn | forward.knobs(**gates if forward.static.gates else {})
+        knobs = forward.knobs(**gates if forward.static.gates else {})
 
-        def score() -> list[torch.Tensor]:
-            with forward.on_one_replica(forward.weights.all(), inputs, training) as own:
+        def score(state: ModelState, batch: Turn, knobs: Knobs) -> Named:
+            with forward.on_one_replica(forward.gathered(state), batch, knobs, training) as own:
                 loss = forward.score(own)["loss"]
                 if loss.requires_grad:
                     loss.backward()
-            return []
+            return {}
 
         with Snapshot(forward.static.roots()), silenced():
             self.model.train(training)
             self.objective.criterion.train(training)
-            trace(score)
+            arguments = {"state": forward.weights.state(), "batch": turn, "knobs": knobs}
+            forward.policy.program("a trial", score, self.devices).trace(arguments)

@@ -2,7 +2,8 @@
 
 import enum
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +14,9 @@ from fairseq_tpu.modules.static_model import StaticModel
 from fairseq_tpu.optim.rules import Rule, Slots
 from fairseq_tpu.optim.stock_state import read_state, write_state
 from fairseq_tpu.step.stacks import Stacks, group_by_shape
-from fairseq_tpu.xla.devices import Devices
+from fairseq_tpu.xla.devices import Array, Devices
+from fairseq_tpu.xla.splits import Placed
+from fairseq_tpu.xla.tracing import enter, lay_out, leave
 
 
 class Spread(enum.Enum):
@@ -35,8 +38,18 @@ class Spread(enum.Enum):
         return cls.COPIED if read_in_bf16(static) else cls.WHOLE
 
 
+class ModelState(NamedTuple):
+    """What a forward pass reads."""
+
+    trained: list[Any]
+    """In stacks."""
+    fixed: list[Any]
+    tables: list[Any]
+    """Those of `SeparateWeights`."""
+
+
 class Weights:
-    """What a forward pass reads: stacks of trained weights, and then the fixed tensors.
+    """Stacks of trained weights, and then the fixed tensors.
 
     Each of those is a holder. A model may change a fixed tensor, and each replica then has its own
     value, as on GPUs. XLA is told that all have the same, so a download gives replica 0's.
@@ -64,83 +77,90 @@ class Weights:
         self._travel_as = [torch.bfloat16 if narrow[own[0]] else torch.float32 for own in groups]
         self.splits = self.stacks.splits if spread is Spread.GATHERED else [None] * len(groups)
         """How each stack lies when a forward pass gets it."""
-        self.copies: list[Tensor] = []
+        self.copies: list[Array] = []
         if spread is Spread.COPIED:
             stacks = self.stacks.join([weight.detach() for weight in self.host_trained])
             self.copies = devices.upload(list(map(Tensor.to, stacks, self._travel_as)))
         self._stack_of = {n: place for place, own in enumerate(self.stacks.groups) for n in own}
         self.trained = self.stacks.upload(self.host_trained)
-        fixed = self._upload_fixed(self.host_fixed)
+        fixed = devices.upload(self.host_fixed)
         self.fixed = [list(fixed) for _ in range(turns)]
         """For each of the replicas that a device works through in turn."""
         self._changed: set[int] = set()
         self.separate = static.separate
 
-    def _upload_fixed(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        # A tensor without axes gets no sharding, and its graph would differ from its successor's.
-        return self.devices.upload([torch.atleast_1d(tensor.detach()) for tensor in tensors])
-
     @property
     def has_changed_state(self) -> bool:
         return bool(self._changed)
 
-    def all(self, turn: int = 0) -> list[Tensor]:
-        return (self.copies or self.trained) + self.fixed[turn] + self.separate.tensors
+    def state(self, turn: int = 0) -> ModelState:
+        return ModelState(self.copies or self.trained, self.fixed[turn], self.separate.tensors)
 
-    def gather(self, place: int, stack: Tensor) -> Tensor:
-        """In a trace: the whole stack on each device, rounded before it travels if it may be."""
-        devices, split = self.devices, self.stacks.splits[place]
-        if self._travel_as[place] != stack.dtype:
-            # Rounded by hand, since XLA would move a mere cast behind the gathering.
-            stack = devices.leave(devices.enter(stack, split).to(self._travel_as[place]), split)
-        return devices.lay_out(stack)
+    def gather(self, stacks: Mapping[int, Tensor]) -> dict[int, Tensor]:
+        """In a trace: sharded stacks by their places, each whole and rounded before it travels."""
+        # Rounded on each device, since XLA would move a mere cast behind the gathering.
+        rounded = {
+            place: Placed(enter(stack, split).to(self._travel_as[place]), split)
+            for place, stack in stacks.items()
+            if self._travel_as[place] != stack.dtype
+            for split in [self.stacks.splits[place]]
+        }
+        return lay_out({**stacks, **leave(rounded)})
 
     def holder_of(self, index: int) -> int:
         """For an index among the trained and then the fixed tensors."""
         return self._stack_of.get(index, index - self.stacks.count + len(self.trained))
 
-    def enter(self, holder: int, tensor: Tensor) -> dict[int, Tensor]:
+    def holders(self, state: ModelState) -> dict[int, Any]:
+        return dict(enumerate([*state.trained, *state.fixed]))
+
+    def whole(self, holders: Mapping[int, Tensor]) -> dict[int, Tensor]:
+        """In a trace: the same holders, none of them in shards."""
+        splits = dict(enumerate(self.splits))
+        return {
+            **holders,
+            **self.gather({n: x for n, x in holders.items() if splits.get(n) is not None}),
+        }
+
+    def members(self, holder: int, whole: Tensor) -> dict[int, Tensor]:
         """In a trace: one replica's view of each tensor in a holder, by its index."""
-        devices, stacks = self.devices, self.stacks
+        stacks, own = self.stacks, enter(whole)
         if (fixed := holder - len(self.trained)) >= 0:
-            own = devices.enter(tensor)
-            return {stacks.count + fixed: own if self.host_fixed[fixed].dim() else own[0]}
-        whole = tensor if self.splits[holder] is None else self.gather(holder, tensor)
-        own = devices.enter(whole).to(self.host_trained[stacks.groups[holder][0]].dtype)
+            return {stacks.count + fixed: own}
         group = stacks.groups[holder]
+        own = own.to(self.host_trained[group[0]].dtype)
         members = own.unbind() if len(group) > 1 else [own]
         return {index: member.detach() for index, member in zip(group, members, strict=True)}
 
-    def leave(self, holder: int, members: list[Tensor]) -> Tensor:
-        """In a trace: the reverse of `enter`."""
-        is_fixed = holder >= len(self.trained)
-        whole = torch.stack(members).detach()  # Also of one: an output may not be a mere input.
-        whole = whole if len(members) > 1 else whole[0]
-        whole = self.devices.leave(torch.atleast_1d(whole) if is_fixed else whole, None)
-        return self.devices.lay_out(whole, None if is_fixed else self.stacks.splits[holder])
-
-    def whole_on_each_device(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def on_one_device(self, whole: Mapping[int, Tensor]) -> list[Tensor]:
         """In a trace: one replica's view of each trained and then each fixed tensor."""
-        found = {n: x for pair in enumerate(tensors) for n, x in self.enter(*pair).items()}
+        found = {n: x for pair in whole.items() for n, x in self.members(*pair).items()}
         return [found[index] for index in range(len(found))]
 
-    def replace(self, changed: dict[int, Tensor], turn: int) -> None:
-        for holder, tensor in changed.items():
+    def leave(self, members: Mapping[int, Sequence[Tensor]]) -> dict[int, Tensor]:
+        """In a trace: the holders of these members, each lying as it did."""
+        joined = {n: torch.stack([*own]) if len(own) > 1 else own[0] for n, own in members.items()}
+        splits = dict(enumerate(self.stacks.splits))
+        return lay_out({n: Placed(x, splits.get(n)) for n, x in leave(joined, None).items()})
+
+    def replace(self, changed: Mapping[int, Array], turn: int) -> None:
+        for holder, array in changed.items():
             if (fixed := holder - len(self.trained)) >= 0:
-                self.fixed[turn][fixed] = tensor
+                self.fixed[turn][fixed] = array
                 self._changed.add(fixed)
             elif turn == 0:
-                self.trained[holder] = tensor
+                self.trained[holder] = array
 
     def change(
-        self, holders: Sequence[int], run: Callable[[list[Tensor]], dict[int, Tensor]]
+        self, holders: Sequence[int], run: Callable[[dict[int, Array]], dict[int, Array]]
     ) -> None:
-        """Give `run` those holders' tensors, once for all replicas that have the same."""
-        views = [[own[n] for n in holders] for own in map(self.all, range(len(self.fixed)))]
-        done: dict[tuple[int, ...], dict[int, Tensor]] = {}
-        for turn, tensors in enumerate(views):
-            if (key := tuple(map(id, tensors))) not in done:
-                done[key] = run(tensors)
+        """Give `run` those holders, once for all replicas that have the same."""
+        states = (self.holders(self.state(turn)) for turn in range(len(self.fixed)))
+        views = [{holder: state[holder] for holder in holders} for state in states]
+        done: dict[tuple[int, ...], dict[int, Array]] = {}
+        for turn, arrays in enumerate(views):
+            if (key := tuple(map(id, arrays.values()))) not in done:
+                done[key] = run(arrays)
             self.replace(done[key], turn)
 
     def copy_to_host(self, everything: bool = False) -> None:
@@ -155,7 +175,7 @@ class Weights:
         fixed = range(len(self.host_fixed)) if everything else sorted(self._changed)
         values = self.devices.download([self.fixed[0][index] for index in fixed])
         for index, value in zip(fixed, values, strict=True):
-            self.host_fixed[index].data = value.reshape(self.host_fixed[index].shape)
+            self.host_fixed[index].data = value
 
     def take_from_host(self, before: Sequence[Tensor]) -> None:
         """Upload the tensors that are no longer as they were `before`."""
@@ -164,7 +184,7 @@ class Weights:
         if any(index < count for index in changed):
             self.trained = self.stacks.upload(self.host_trained)
         for index in (index for index in changed if index >= count):
-            (tensor,) = self._upload_fixed([now[index]])
+            (tensor,) = self.devices.upload([now[index]])
             for turn in range(len(self.fixed)):
                 self.replace({self.holder_of(index): tensor}, turn)
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fairseq_tpu.step.device_state import Weights
-from fairseq_tpu.xla.program import Policy
+from fairseq_tpu.step.device_state import ModelState, Weights
+from fairseq_tpu.xla.program import Named, Policy
 
 
 class Average:
@@ -33,8 +33,8 @@ class Average:
             [times[id(sources[n])] for n in weights.stacks.order]
             + [times[id(x)] for x in sources[count:]]
         )
-        self._tensors = weights.stacks.upload(self._host[:count])
-        self._tensors += weights.devices.upload([torch.atleast_1d(x) for x in self._host[count:]])
+        stacks, fixed = weights.stacks.upload(self._host[:count]), self._host[count:]
+        self._average = ModelState(stacks, weights.devices.upload(fixed), [])
         self._program = policy.program("the moving average", self._trace, weights.devices)
 
     def update(self, updates: int) -> None:
@@ -46,26 +46,25 @@ class Average:
         self._begun = True
 
     def run(self, decay: float) -> None:
-        weights = self._weights
-        (news,) = weights.devices.upload([torch.from_numpy(1 - decay**self._times).float()])
-        current = [*weights.trained, *(weights.fixed[0][index] for index in self._fixed)]
-        self._tensors = self._program(current, {"news": news}, used_up=self._tensors)
+        weights, shares = self._weights, torch.from_numpy(1 - decay**self._times).float()
+        current = ModelState(weights.trained, [weights.fixed[0][n] for n in self._fixed], [])
+        arguments = {"current": current, "one_minus_decay": shares}
+        self._average = self._program(arguments, {"average": self._average})["average"]
 
-    def _trace(self, tensors: list[Tensor], inputs: dict[str, Tensor]) -> list[Tensor]:
-        stacks, news, count = self._weights.stacks, inputs["news"], len(tensors) // 2
-        shares = [*(own(news) for own in stacks.pickers(whole=True)), *news[stacks.count :]]
-        splits = [*stacks.splits, *[None] * len(self._fixed)]
-        return [
-            self._weights.devices.lay_out(old + share * (new - old), split)
-            for new, old, share, split in zip(
-                tensors[:count], tensors[count:], shares, splits, strict=True
-            )
-        ]
+    def _trace(self, average: ModelState, current: ModelState, one_minus_decay: Tensor) -> Named:
+        def moved(old: Tensor, new: Tensor, share: Tensor) -> Tensor:
+            return old + share * (new - old)
+
+        stacks = self._weights.stacks
+        of_stacks = [pick(one_minus_decay) for pick in stacks.pickers(whole=True)]
+        trained = list(map(moved, average.trained, current.trained, of_stacks))
+        of_fixed = (one_minus_decay[stacks.count + n] for n in range(len(self._fixed)))
+        fixed = list(map(moved, average.fixed, current.fixed, of_fixed))
+        return {"average": ModelState(trained, fixed, [])}
 
     def copy_to_host(self) -> None:
-        weights, count = self._weights, len(self._weights.trained)
-        values = weights.stacks.download(self._tensors[:count])
-        values += weights.devices.download(self._tensors[count:])
+        values = self._weights.stacks.download(self._average.trained)
+        values += self._weights.devices.download(self._average.fixed)
         for tensor, value in zip(self._host, values, strict=True):
             tensor.data = value.reshape(tensor.shape)
         if self._stock.config.ema_fp32:

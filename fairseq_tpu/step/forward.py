@@ -14,28 +14,19 @@ from fairseq_tpu.criterions.objective import Objective
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.feeding.groups import Group, Turn, unpack_counts
 from fairseq_tpu.modules.static_model import Allows, StaticModel
-from fairseq_tpu.step.device_state import Weights
+from fairseq_tpu.step.device_state import ModelState, Weights
 from fairseq_tpu.step.gpu_habits import InTrace, numbers_stay_on_devices
 from fairseq_tpu.step.guards import Guards
-from fairseq_tpu.step.logged import Template
+from fairseq_tpu.step.logged import Logged, Template
 from fairseq_tpu.step.reads import Reads
 from fairseq_tpu.step.snapshot import Snapshot
 from fairseq_tpu.tasks.source import COUNTS
-from fairseq_tpu.xla.program import Policy, Traced
+from fairseq_tpu.xla.program import Named, Policy
+from fairseq_tpu.xla.splits import Placed
+from fairseq_tpu.xla.tracing import enter, lay_out, leave, watch
 
-KNOB = "knob."
-"""Before the name of an input that is the same on every device."""
-
-
-@dataclass
-class Note:
-    """What a graph gives beyond its usual outputs: changed state, and then the logging output."""
-
-    holders: list[int] = field(default_factory=list)
-    template: Template | None = None
-    count: int = 0
-    reached: Any = None
-    """Which weights get a gradient."""
+Knobs = dict[str, Tensor]
+"""Inputs that are the same on every device."""
 
 
 @dataclass
@@ -43,19 +34,13 @@ class Replica:
     """One replica's part of a trace."""
 
     trained: list[Tensor]
+    looked_up: dict[str, Tensor]
+    """What it has of the separate weights."""
     batch: dict[str, Tensor]
+    changed: dict[int, Tensor] = field(default_factory=dict)
+    """By its holder, each fixed tensor that the forward pass has changed."""
+    logged: Logged | None = None
     scores: dict[str, Any] = field(default_factory=dict)
-    note: Note = field(default_factory=Note)
-    further: list[Tensor] = field(default_factory=list)
-    outdated: Callable[[], str | None] | None = None
-
-    def finish(self, outputs: list[Tensor]) -> Traced:
-        self.note.count = len(self.further)
-        return Traced(outputs + self.further, self.note, self.outdated)
-
-
-Logged = tuple[Template, list[Tensor]]
-"""A turn's logging outputs, packed."""
 
 
 class Forward:
@@ -80,60 +65,54 @@ class Forward:
         self.magnitudes: dict[tuple[str, int], float] = {}
         """Of the Python numbers that the latest trace for training may have read."""
         self.num_updates = 0
-        self._evaluate = policy.program("validation", self.trace_validation, self.devices)
+        self._evaluate = policy.program("validation", self._trace_validation, self.devices)
 
     def upload(self, group: Group) -> Group:
-        group.turns = [
-            dict(zip(turn, self.devices.upload_rows(list(turn.values())), strict=True))
-            for turn in group.turns
-        ]
+        group.turns = list(map(self.devices.upload_rows, group.turns))
         return group
 
-    def knobs(self, **others: np.ndarray) -> dict[str, Tensor]:
+    def knobs(self, **others: np.ndarray) -> Knobs:
         values = {
             name: np.array([knob(self.num_updates)]) for name, knob in self.static.knobs.items()
         }
-        values.update(others)
-        tensors = [torch.from_numpy(value.astype(np.float32)) for value in values.values()]
-        uploaded = self.devices.upload(tensors) if tensors else []
-        return {KNOB + name: tensor for name, tensor in zip(values, uploaded, strict=True)}
+        return {k: torch.from_numpy(x.astype(np.float32)) for k, x in (values | others).items()}
 
     def turn_of(self, replicas: Any) -> int:
         """Which of a device's replicas these are."""
         return min(replicas) // self.devices.count
 
-    def _own_batch(self, inputs: Turn) -> dict[str, Tensor]:
-        batch = {
-            name.removeprefix(KNOB): self.devices.enter(tensor)
-            if name.startswith(KNOB)
-            else self.devices.enter(tensor, 0)[0]
-            for name, tensor in inputs.items()
-        }
+    def _own_batch(self, inputs: Turn, knobs: Knobs) -> dict[str, Tensor]:
+        batch = {name: rows[0] for name, rows in enter(inputs, 0).items()} | enter(knobs)
         if "gates" in batch:
             batch["gates"] = batch["gates"].index_select(0, batch["replica"][None])[0]
         if self.has_own_code:  # Many of torch's functions take no other integers.
             batch = {k: x.long() if x.dtype == torch.int32 else x for k, x in batch.items()}
         return unpack_counts(batch)
 
+    def gathered(self, state: ModelState) -> ModelState:
+        """In a trace: with every stack whole."""
+        return state._replace(
+            trained=[*self.weights.whole(dict(enumerate(state.trained))).values()]
+        )
+
     @contextlib.contextmanager
     def on_one_replica(
-        self, state: list[Tensor], inputs: Turn, training: bool
+        self, state: ModelState, inputs: Turn, knobs: Knobs, training: bool
     ) -> Iterator[Replica]:
-        """In a trace: give the model one replica's weights."""
+        """In a trace: give the model one replica's weights. None of `state` may be in shards."""
         static, weights = self.static, self.weights
-        in_tree, count = len(weights.trained) + len(weights.host_fixed), weights.stacks.count
-        originals = weights.host_trained + weights.host_fixed
-        tensors = weights.whole_on_each_device(state[:in_tree])
+        count, originals = weights.stacks.count, weights.host_trained + weights.host_fixed
+        tensors = weights.on_one_device(weights.holders(state))
         tensors[count:] = (
             [x.clone() for x in tensors[count:]] if self.has_own_code else tensors[count:]
         )
-        looked_up = weights.separate.look_up(state[in_tree:], inputs)
+        looked_up = weights.separate.look_up(state.tables, inputs)
         for weight, tensor in zip(weights.host_trained, tensors, strict=False):
             tensor.requires_grad_(training and weight.requires_grad)
             for hook in (weight._backward_hooks or {}).values() if tensor.requires_grad else ():
                 tensor.register_hook(hook)
-        trained = [*tensors[:count], *(x.requires_grad_(training) for x in looked_up.values())]
-        own = Replica(trained, self._own_batch(inputs) | looked_up)
+        looked_up = {name: x.requires_grad_(training) for name, x in looked_up.items()}
+        own = Replica(tensors[:count], looked_up, self._own_batch(inputs, knobs) | looked_up)
         static.updates, reads, guarded = self.num_updates, Reads(), not static.allows(Allows.REPLAY)
         if not self.has_own_code:
             static.original.train(training)
@@ -152,13 +131,16 @@ class Forward:
             roots = [static.original, self.objective.criterion]
             hooks = [weight._backward_hooks for weight in weights.host_trained]
             guards = Guards(reads, [*roots, hooks], [*originals, *static.tables])
-            own.outdated = (lambda: effect) if effect else self._guard(guards)
+            watch((lambda: effect) if effect else self._guard(guards))
             (self._has_effects.add if effect else self._has_effects.discard)(training)
             self.magnitudes = guards.magnitudes if training else self.magnitudes
 
-    def restorer(self, training: bool) -> Callable[[], None]:
-        """For each turn of a step, since all replicas begin it with the same Python values."""
-        if training not in self._has_effects:
+    def restorer(self, training: bool, always: bool = False) -> Callable[[], None]:
+        """For each turn of a step, since all replicas begin it with the same Python values.
+
+        Unless `always`, it does nothing for code that has changed none in its latest trace.
+        """
+        if not (training in self._has_effects or (always and self.has_own_code)):
             return lambda: None
         return Snapshot([self.static.original, self.objective.criterion]).restore
 
@@ -171,18 +153,16 @@ class Forward:
         )
 
     def _add_further_outputs(
-        self, own: Replica, changed: dict[int, Tensor], state: list[Tensor]
+        self, own: Replica, changed: dict[int, Tensor], state: ModelState
     ) -> None:
         weights, real = self.weights, own.batch["real"]
-        for index, new in sorted(changed.items()):
+        for index, new in changed.items():
             if index < weights.stacks.count:
                 raise UnsupportedError("its forward pass changes a weight that is being trained")
-            own.note.holders.append(holder := weights.holder_of(index))
-            old = weights.enter(holder, state[holder])[index]
-            own.further.append(weights.leave(holder, [torch.where(real > 0, new.detach(), old)]))
+            old = enter(state.fixed[index - weights.stacks.count])
+            own.changed[weights.holder_of(index)] = torch.where(real > 0, new.detach(), old)
         if self.objective.logs:
-            own.note.template, tensors = Template.pack(own.scores["logged"], real, self.devices)
-            own.further += tensors
+            own.logged = Template.pack(own.scores["logged"], real)
 
     def score(self, own: Replica) -> dict[str, Any]:
         static, batch = self.static, own.batch
@@ -195,7 +175,7 @@ class Forward:
                 modules = (module for root in static.roots() for module in root.modules())
                 classes = {kind for module in modules for kind in type(module).__mro__}
                 stack.enter_context(numbers_stay_on_devices(classes))
-                stack.enter_context(InTrace(self.devices))
+                stack.enter_context(InTrace())
             scores = self.objective(static, batch)
         counts = {name: batch[name] * batch["real"] for name in COUNTS if self.objective.logs}
         own.scores = {**batch, **counts, **scores}
@@ -209,31 +189,28 @@ class Forward:
         own = torch.arange(self.lanes, dtype=replica.dtype, device=replica.device) == replica
         return torch.where(own[None, :, None], row, 0.0)
 
-    def take_further(self, outputs: list[Tensor], note: Note, turn: int | None) -> Logged | None:
-        """Removes them from `outputs`. The state is that of `turn`, or of nobody."""
-        further = [outputs.pop() for _ in range(note.count)][::-1]
-        if turn is not None:
-            self.weights.replace(dict(zip(note.holders, further, strict=False)), turn)
-        return (note.template, further[len(note.holders) :]) if note.template else None
-
-    def trace_validation(self, state: list[Tensor], inputs: Turn) -> list[Tensor]:
-        with self.on_one_replica(state, inputs, training=False) as own:
+    def _trace_validation(self, state: ModelState, batch: Turn, knobs: Knobs) -> Named:
+        with self.on_one_replica(self.gathered(state), batch, knobs, training=False) as own:
             scores = self.score(own)
-        devices = self.devices
-        details = [devices.leave(scores[name][None]) for name in self.objective.details]
-        tally = devices.lay_out(devices.leave(self.tally(scores)).sum(dim=0))
-        return own.finish([tally, *details])
+        details = [scores[name][None] for name in self.objective.details]
+        changed = {holder: Placed(x, None) for holder, x in own.changed.items()}
+        logs = own.logged.arrays if own.logged else []
+        tally, details, changed, logs = leave((self.tally(scores), details, changed, logs))
+        logged = own.logged and own.logged._replace(arrays=lay_out(logs))
+        return {"tally": tally.sum(dim=0), "details": details, "changed": changed, "logged": logged}
 
-    def start_evaluation(self, inputs: Turn, turn: int = 0) -> tuple[list[Tensor], Logged | None]:
-        outputs = self._evaluate(self.weights.all(turn), {**inputs, **self.knobs()})
-        return outputs, self.take_further(outputs, self._evaluate.note, turn)
+    def start_evaluation(self, batch: Turn, turn: int = 0) -> Named:
+        arguments = {"state": self.weights.state(turn), "batch": batch, "knobs": self.knobs()}
+        outputs = self._evaluate(arguments)
+        self.weights.replace(outputs["changed"], turn)
+        return outputs
 
-    def evaluate(self, inputs: Turn, turn: int = 0) -> tuple[np.ndarray, list[Tensor], list[Any]]:
+    def evaluate(self, batch: Turn, turn: int = 0) -> tuple[np.ndarray, list[Tensor], list[Any]]:
         """The tally, the objective's details with a first axis of devices, and its own logs."""
-        (tally, *details), logged = self.start_evaluation(inputs, turn)
-        (values,) = self.devices.download([tally])
-        logs = logged[0].unpack(self.devices.download(logged[1])) if logged else []
-        return values.double().numpy(), list(map(self.devices.download_rows, details)), logs
+        outputs = self.start_evaluation(batch, turn)
+        tally, logged = self.devices.download((outputs["tally"], outputs["logged"]))
+        details = list(map(self.devices.download_rows, outputs["details"]))
+        return tally.double().numpy(), details, logged.unpack() if logged else []
 
     def validation_has_changed(self) -> bool:
         """Whether any value may be other than when it was traced. The model must be in `eval`."""

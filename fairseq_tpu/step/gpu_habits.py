@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fairseq_tpu.modules.foreign import is_foreign
 from fairseq_tpu.modules.numbers import as_number, is_arithmetic_on_numbers, out_of_place
 from fairseq_tpu.patches import replaced
-from fairseq_tpu.xla.devices import Devices, on_devices
+from fairseq_tpu.xla.tracing import is_traced, tracing_device
 
 GET_DATA, SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 
@@ -92,7 +92,7 @@ def _in_place_of(kind: type) -> type:
             return isinstance(value, kind)
 
         def __call__(cls, *args: Any) -> Any:
-            if args and on_devices(args[0]):
+            if args and is_traced(args[0]):
                 return as_number(args[0].to(torch.float32 if kind is float else torch.int64))
             return kind(*args)
 
@@ -115,22 +115,22 @@ def numbers_stay_on_devices(classes: Iterable[type]) -> Iterator[None]:
 
 
 class InTrace(OnOneDevice):
-    def __init__(self, devices: Devices) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._devices, self.device = devices, devices.device
+        self.device = tracing_device()
 
     def _taken_in(self, value: Any) -> Any:
-        """Under manual sharding, a tensor from the host has to enter each device's program."""
-        if not isinstance(value, Tensor) or on_devices(value) or value.dim() == 0:
+        """A tensor of the host becomes a constant of the graph."""
+        if not isinstance(value, Tensor) or is_traced(value) or value.dim() == 0:
             return value
-        return self._devices.enter(self._devices.upload([value])[0])
+        return value.detach().to(self.device)
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         stock = {stand_in: kind for kind, stand_in in _NUMBERS.items()}
         args, kwargs = pytree.tree_map_only(type, lambda x: stock.get(x, x), (args, kwargs))
         leaves = pytree.tree_leaves((args, kwargs))
         targets = [value for value in leaves if isinstance(value, torch.device)]
-        if not any(on_devices(x) for x in leaves) and self.device.type not in (
+        if not any(is_traced(x) for x in leaves) and self.device.type not in (
             target.type for target in targets
         ):
             return func(*args, **kwargs)
@@ -165,7 +165,7 @@ class InTrace(OnOneDevice):
     def _constant(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         *like, data = args
         dtype = kwargs.get("dtype") or (like[0].dtype if like else None)
-        if any(on_devices(x) for x in pytree.tree_leaves(data)):
+        if any(is_traced(x) for x in pytree.tree_leaves(data)):
             return (
                 (data if isinstance(data, Tensor) else torch.stack(list(data))).detach().to(dtype)
             )
@@ -186,4 +186,4 @@ def _lists_as_tensors(index: Any) -> Any:
 
 def _fills_under_a_mask(tensor: Tensor, index: Any, value: Any) -> bool:
     is_mask = isinstance(index, Tensor) and index.dtype == torch.bool
-    return is_mask and on_devices(tensor) and on_devices(index) and getattr(value, "ndim", 0) == 0
+    return is_mask and is_traced(tensor) and is_traced(index) and getattr(value, "ndim", 0) == 0

@@ -23,7 +23,9 @@ from fairseq_tpu.patches import replaced
 from fairseq_tpu.step.blame import users_line
 from fairseq_tpu.step.device_state import Weights
 from fairseq_tpu.step.gpu_habits import GET_DATA, SET_DATA, Aliases, is_device
-from fairseq_tpu.xla.program import Policy, Traced
+from fairseq_tpu.xla.devices import Array
+from fairseq_tpu.xla.program import Named, Policy
+from fairseq_tpu.xla.tracing import enter, tracing_device, watch
 
 logger = logging.getLogger(__name__)
 
@@ -71,11 +73,11 @@ class _NeedsValues(BaseException):
 class HostCode(TorchFunctionMode):
     def __init__(self, static: StaticModel, weights: Weights, policy: Policy) -> None:
         super().__init__()
-        self._weights, self._devices = weights, weights.devices
+        self._weights = weights
         self._state = [*weights.host_trained, *weights.host_fixed]
         self._refs = {id(tensor): _Ref("state", n) for n, tensor in enumerate(self._state)}
         self._places = [place for place in static.places() if id(place[2]) in self._refs]
-        self._program = policy.program("the model's own updates", self._trace, self._devices)
+        self._program = policy.program("the model's own updates", self._trace, weights.devices)
         self._rehearsal = self._warned = False
         self._start()
 
@@ -231,30 +233,26 @@ class HostCode(TorchFunctionMode):
     def _run_on_devices(self) -> None:
         weights, tape = self._weights, self._tape
         refs = {x for operation in tape for x in operation.leaves if isinstance(x, _Ref)}
-        self._holders = sorted({weights.holder_of(x.index) for x in refs if x.kind == "state"})
-        constants = self._devices.upload([x[None] for x in self._constants])
-        inputs = {str(n): constant for n, constant in enumerate(constants)}
+        holders = sorted({weights.holder_of(x.index) for x in refs if x.kind == "state"})
         seed = int(self._chance.integers(2**62))
-        variant = (*self._holders, *(operation.func for operation in tape))
+        variant = tuple(operation.func for operation in tape)
 
-        def run(tensors: list[Tensor]) -> dict[int, Tensor]:
-            outputs = self._program(tensors, inputs, seed=seed, variant=variant)
-            return {} if self._rehearsal else dict(zip(self._program.note, outputs, strict=True))
+        def run(holders: dict[int, Array]) -> dict[int, Array]:
+            arguments = {"holders": holders, "constants": self._constants}
+            changed = self._program(arguments, seed=seed, variant=variant)["changed"]
+            return {} if self._rehearsal else changed
 
-        weights.change(self._holders, run)
+        weights.change(holders, run)
 
-    def _trace(self, tensors: list[Tensor], inputs: dict[str, Tensor]) -> list[Tensor]:
-        weights, devices, tape = self._weights, self._devices, self._tape
+    def _trace(self, holders: dict[int, Tensor], constants: list[Tensor]) -> Named:
+        weights, tape = self._weights, self._tape
         members = {
-            holder: {n: x.clone() for n, x in weights.enter(holder, tensor).items()}
-            for holder, tensor in zip(self._holders, tensors, strict=True)
+            holder: {n: x.clone() for n, x in weights.members(holder, whole).items()}
+            for holder, whole in weights.whole(holders).items()
         }
         values = {_Ref("state", n): x for own in members.values() for n, x in own.items()}
-        values |= {_Ref("constant", int(n)): devices.enter(x)[0] for n, x in inputs.items()}
-        _play(tape, values, devices.device)
-        changed = [h for h, own in members.items() if any(x._version for x in own.values())]
-        changed = changed or self._holders[:1]  # A graph needs an output.
-        outputs = [weights.leave(holder, list(members[holder].values())) for holder in changed]
-        return Traced(
-            outputs, changed, lambda: None if self._tape == tape else "a number in a hook"
-        )
+        values |= {_Ref("constant", n): x for n, x in enumerate(enter(constants))}
+        _play(tape, values, tracing_device())
+        watch(lambda: None if self._tape == tape else "a number in a hook")
+        written = {h: own for h, own in members.items() if any(x._version for x in own.values())}
+        return {"changed": weights.leave({h: list(own.values()) for h, own in written.items()})}

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from fairseq_tpu.modules.numbers import is_number
-from fairseq_tpu.xla.devices import Devices, on_devices
+from fairseq_tpu.xla.tracing import is_traced
 
 
 @dataclass(frozen=True)
@@ -27,20 +27,19 @@ class Template:
     structure: Any
 
     @classmethod
-    def pack(cls, logged: Any, real: Tensor, devices: Devices) -> tuple["Template", list[Tensor]]:
-        """In a trace."""
+    def pack(cls, logged: Any, real: Tensor) -> "Logged":
+        """In one device's trace. The tensors get a first axis, along which devices are joined."""
         leaves, structure = pytree.tree_flatten(logged)
         scalars = [real.float()]
         others: list[Tensor] = []
         for place, leaf in enumerate(leaves):
-            if on_devices(leaf):
+            if is_traced(leaf):
                 dtype = torch.float32 if leaf.is_floating_point() else leaf.dtype
                 leaves[place] = _Slot(dtype, is_number(leaf), leaf.dim() == 0)
                 (others if leaf.dim() else scalars).append(
                     leaf.to(dtype if leaf.dim() else torch.float32)
                 )
-        tensors = [devices.lay_out(devices.leave(x[None])) for x in (torch.stack(scalars), *others)]
-        return cls(leaves, structure), tensors
+        return Logged(cls(leaves, structure), [x[None] for x in (torch.stack(scalars), *others)])
 
     def unpack(self, tensors: Sequence[Tensor]) -> list[Any]:
         """For each device, its logging output, or None if it had a stand-in batch."""
@@ -51,6 +50,17 @@ class Template:
             leaves = [_value(leaf, rests) for leaf in self.leaves]
             outputs.append(pytree.tree_unflatten(leaves, self.structure) if real else None)
         return outputs
+
+
+class Logged(NamedTuple):
+    """A turn's logging outputs, packed."""
+
+    template: Template
+    arrays: list[Any]
+
+    def unpack(self) -> list[Any]:
+        """Once the arrays are on the host."""
+        return self.template.unpack(self.arrays)
 
 
 def _value(leaf: Any, rests: dict[bool, Iterator[Tensor]]) -> Any:

@@ -1,7 +1,8 @@
 """The end of an update: sum the gradients over the replicas, clip them, and step."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,84 +12,92 @@ from fairseq_tpu.job import XlaSettings
 from fairseq_tpu.optim.rules import Rule
 from fairseq_tpu.step.device_state import OptimizerState
 from fairseq_tpu.step.forward import Forward
+from fairseq_tpu.xla.splits import Placed
+from fairseq_tpu.xla.tracing import lay_out, watch
 
-RATES, ACTIVE = "optimizer.rates", "optimizer.active"
+
+class Stepped(NamedTuple):
+    """What a step overwrites."""
+
+    weights: list[Any]
+    slots: list[Any]
+    steps: Any
+    copies: list[Any]
+
+
+class StepInputs(NamedTuple):
+    rates: Tensor
+    active: Tensor
+    """Which weights may change, in the stacks' order."""
+
+
+class Outcome(NamedTuple):
+    tally: Any
+    norm: Any
+    rate: Any
+    """The first learning rate times the gradient's scale, or 0 if the update is skipped."""
 
 
 class OptimizerStep:
     def __init__(
         self, forward: Forward, rules: Sequence[Rule], settings: XlaSettings, clip_norm: float
     ) -> None:
-        self._weights, self._devices = forward.weights, forward.devices
+        self._weights = forward.weights
         self._rules, self._clip_norm = rules, clip_norm
         self._size_column = forward.columns.index("sample_size")
         self.state = OptimizerState(self._weights, rules, settings)
-        self._active: tuple[bytes, list[Tensor]] = (b"", [])
-        """Which weights the last update changed, on the host and on the devices."""
 
-    def inputs(self, active: np.ndarray) -> dict[str, Tensor]:
-        rates = [rate for rule in self._rules for rate in rule.rates()]
-        if active.tobytes() != self._active[0]:
-            in_order = torch.from_numpy(active[self._weights.stacks.order])
-            self._active = active.tobytes(), self._devices.upload([in_order])
-        return {RATES: self._devices.upload([torch.tensor(rates)])[0], ACTIVE: self._active[1][0]}
+    def inputs(self, active: np.ndarray) -> StepInputs:
+        rates = torch.tensor([rate for rule in self._rules for rate in rule.rates()])
+        return StepInputs(rates, torch.from_numpy(active[self._weights.stacks.order]))
 
-    def tensors(self) -> list[Tensor]:
-        """What a step overwrites."""
-        return [*self._weights.trained, *self.state.slots, self.state.steps, *self._weights.copies]
+    def stepped(self) -> Stepped:
+        weights = self._weights
+        return Stepped(weights.trained, self.state.slots, self.state.steps, weights.copies)
 
-    def take(self, outputs: list[Tensor]) -> list[Tensor]:
-        """Keeps the new `tensors`, and returns the rest: first the tally, norm and scaled rate."""
-        weights, state, rest = self._weights, self.state, iter(outputs)
-        weights.trained = [next(rest) for _ in weights.trained]
-        state.slots = [next(rest) for _ in state.slots]
-        state.steps = next(rest)
-        weights.copies = [next(rest) for _ in weights.copies]
-        return list(rest)
+    def take(self, stepped: Stepped) -> None:
+        self._weights.trained, self.state.slots, self.state.steps, self._weights.copies = stepped
 
     def finish_update(self) -> None:
         for rule in self._rules:
             rule.finish_update()
 
-    def guard(self) -> Callable[[], str | None]:
-        """For a trace, which freezes the optimizer's settings."""
-
-        def settings() -> str:
-            return repr([rule.settings() for rule in self._rules])
-
-        traced = settings()
-        return lambda: None if settings() == traced else "a setting of the optimizer"
+    def _settings(self) -> str:
+        return repr([rule.settings() for rule in self._rules])
 
     def trace(
-        self, grads: list[Tensor], tally: Tensor, tensors: list[Tensor], inputs: dict[str, Tensor]
-    ) -> list[Tensor]:
+        self, grads: list[Tensor], tally: Tensor, old: Stepped, inputs: StepInputs
+    ) -> dict[str, Any]:
         """From each stack's gradient and the tally, both summed over the replicas."""
-        devices, count = self._devices, len(grads)
-        weights = tensors[:count]
-        *slots, steps = tensors[count : count + len(self.state.slots) + 1]
-        grads = list(map(devices.lay_out, grads, self.state.splits))
+        traced = self._settings()
+        watch(lambda: None if self._settings() == traced else "a setting of the optimizer")
+        grads, tally = lay_out((list(map(Placed, grads, self.state.splits)), tally))
         sample_size = tally[:, self._size_column].sum()
         scale = 1 / torch.where(sample_size > 0, sample_size, 1.0)
         norm = torch.stack([(grad * scale).square().sum() for grad in grads]).sum().sqrt()
         if self._clip_norm > 0:
             scale = scale * (self._clip_norm / (norm + 1e-6)).clamp(max=1)
 
-        active = inputs[ACTIVE] & (norm < float("inf"))
+        active = inputs.active & (norm < float("inf"))
         starts = itertools.accumulate((len(rule.rates()) for rule in self._rules), initial=0)
         for rule, start in zip(self._rules, starts, strict=False):
-            rule.begin(inputs[RATES][start:], (steps + 1).float(), active)
-        rate = torch.where(active.any(), inputs[RATES][:1] * scale, 0.0)
-        stepped = self._step(weights, [grad * scale for grad in grads], slots, active)
-        splits = [*self._weights.stacks.splits, *self.state.stacks.splits]
-        stepped = list(map(devices.lay_out, stepped, splits))
-        copies = map(self._weights.gather, range(len(self._weights.copies)), stepped)
-        told = map(devices.lay_out, (tally, norm[None], rate))
-        return [*stepped, devices.lay_out(steps + active.int()), *copies, *told]
+            rule.begin(inputs.rates[start:], (old.steps + 1).float(), active)
+        rate = torch.where(active.any(), inputs.rates[:1] * scale, 0.0)
+        weights, slots = self._step(old.weights, [x * scale for x in grads], old.slots, active)
+        new = Stepped(
+            list(map(Placed, weights, self._weights.stacks.splits)),
+            list(map(Placed, slots, self.state.stacks.splits)),
+            old.steps + active.int(),
+            [],
+        )
+        new, outcome = lay_out((new, Outcome(tally, norm[None], rate)))
+        copies = self._weights.gather(dict(enumerate(new.weights))) if old.copies else {}
+        return {"stepped": new._replace(copies=list(copies.values())), "outcome": outcome}
 
     def _step(
         self, weights: list[Tensor], grads: list[Tensor], slots: list[Tensor], active: Tensor
-    ) -> list[Tensor]:
-        """In a trace: the new stacks of weights, and then of slots."""
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """In a trace: the new stacks of weights, and those of slots."""
         stacks, state = self._weights.stacks, self.state
         whole, rules = all(rule.elementwise for rule in self._rules), state.rules
         if whole:
@@ -107,5 +116,5 @@ class OptimizerStep:
                 new = {name: torch.where(chosen, new[name], old[name]) for name in old}
             new_slots += [new[name] for name in old]
         if whole:
-            return new_weights + new_slots
-        return stacks.join(new_weights) + state.stacks.join(new_slots)
+            return new_weights, new_slots
+        return stacks.join(new_weights), state.stacks.join(new_slots)

@@ -27,7 +27,7 @@ class Recheck:
         """`choose_again` returns whether the layout has changed."""
         self._forward, self._choose_again = forward, choose_again
         self._changes, self._counted_at = 0, -1
-        self._seen: list[Tensor] = list(forward.weights.fixed[0])
+        self._seen: list[Any] = list(forward.weights.fixed[0])
         self._probed: dict[Any, tuple[float, float]] = {}
         """The least and the greatest magnitude of each number."""
         self._note_probed()

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fairseq_tpu.xla.devices import Devices
+from fairseq_tpu.xla.devices import Array, Devices
 from fairseq_tpu.xla.downloads import SplitDownloads
 
 _MOST_STACKED = 2**18
@@ -88,13 +88,9 @@ class Stacks:
             for start, shape, group in zip(starts, self.shapes, self.groups, strict=False)
         ]
 
-    def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def upload(self, tensors: Sequence[Tensor]) -> list[Array]:
         return self._devices.upload(self.join([x.detach() for x in tensors]), self.splits)
 
-    def download(self, stacks: Sequence[Tensor]) -> list[Tensor]:
-        devices = self._devices
-        if all(split is None for split in self.splits):
-            whole = devices.download(stacks)
-        else:
-            whole = [self._downloads(*pair) for pair in zip(stacks, self.splits, strict=True)]
+    def download(self, stacks: Sequence[Array]) -> list[Tensor]:
+        whole = list(map(self._downloads, stacks))
         return [x.clone() if x._is_view() else x for x in self.part(whole)]

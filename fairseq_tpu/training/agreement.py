@@ -14,7 +14,7 @@ from fairseq_tpu.batching.layout import Layout
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.options import GROUP, flag_name
 from fairseq_tpu.saving import storage
-from fairseq_tpu.training.hosts import Hosts
+from fairseq_tpu.xla.hosts import Hosts
 
 _SAME_COMMAND = "run the same command on every host"
 _FIXES = {
@@ -38,6 +38,7 @@ _OWN = (
     "data_buffer_size",
     "distributed_rank",
     "device_id",
+    "host_index",
     "seed",
 )
 

@@ -220,7 +220,7 @@ class BaseTrainer(Trainer):
         self._censuses = self._censuses or self.surveyor.training_censuses(survey, epoch)
         return self._censuses
 
-    def training_planner(self, devices: int) -> Planner:
+    def training_planner(self, devices: int, may_branch: bool = False) -> Planner:
         assert self.train_iterator is not None
         schedule, survey = self.train_iterator.schedule, self.train_iterator.survey
         epochs = {id(steps): (survey, steps) for steps in (schedule.steps, schedule.whole_epoch)}
@@ -235,6 +235,7 @@ class BaseTrainer(Trainer):
             varies=not schedule.keeps_batches,
             keeps_whole=self.options.rawloss_per_replica,
             stored=self.train_iterator.stored_layout(),
+            may_branch=may_branch,
         )
 
     def _schedule(self, survey: Survey, epoch: int) -> Schedule:

@@ -107,6 +107,12 @@ class Bleu:
         infer = functools.partial(task.inference_step, task.sequence_generator, [self._model])
         return self.on_devices.calls([functools.partial(infer, x) for x in self.batches(subset)])
 
+    def count_graphs(self) -> int:
+        if (devices := self.on_devices) is None:
+            return 0
+        sentences = (devices.rows_of(self.calls(subset)) for subset in self.subsets)
+        return 2 * len({shape for own in sentences for shape in devices.search.shapes_for(own)})
+
     def compile(self) -> None:
         if (devices := self.on_devices) is not None:
             with devices.work.gathered():

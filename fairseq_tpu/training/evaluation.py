@@ -29,10 +29,10 @@ from fairseq_tpu.patches import replaced
 from fairseq_tpu.step.building import Builder, group_maker_for
 from fairseq_tpu.tasks.context_window import Windows
 from fairseq_tpu.training.bleu import Bleu, wants_bleu
-from fairseq_tpu.training.hosts import Hosts
 from fairseq_tpu.training.task_hooks import own_hooks
 from fairseq_tpu.training.validation import validate_group
 from fairseq_tpu.xla.devices import Devices
+from fairseq_tpu.xla.hosts import Hosts
 
 logger = logging.getLogger(__name__)
 

@@ -17,41 +17,31 @@ from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 import fairseq_tpu
 from fairseq_tpu import job
 from fairseq_tpu.errors import Reasons, Refusal, UnsupportedError, without_traceback
-from fairseq_tpu.options import PluginConfig
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.saving.lock import lock_save_dir
 from fairseq_tpu.training import evaluation
 from fairseq_tpu.training.base_trainer import BaseTrainer
-from fairseq_tpu.training.hosts import Hosts, Pod
 from fairseq_tpu.training.process import Process
 from fairseq_tpu.training.reference_trainer import ReferenceTrainer
 from fairseq_tpu.training.xla_trainer import XlaTrainer
-from fairseq_tpu.xla.devices import Devices, keep_compiled_graphs, open_devices, use_full_precision
+from fairseq_tpu.xla import runtime
+from fairseq_tpu.xla.devices import Devices
+from fairseq_tpu.xla.hosts import Hosts
 
-_PORT = 12390
 _MOST_VIRTUAL_DEVICES = 8
 
 Main = Callable[..., Any]
-
-
-def meet_hosts(devices: Devices, options: PluginConfig) -> Hosts:
-    if devices.hosts == 1:
-        return Hosts()
-    coordinator = options.coordinator or f"{devices.first_host_address()}:{_PORT}"
-    return Pod(devices.host, devices.hosts, coordinator, options.host_timeout)
 
 
 def start_xla(cfg: DictConfig) -> tuple[Devices, job.XlaSettings, Hosts]:
     """From here on the config describes the host's side."""
     settings, options = job.take_xla_settings(cfg), job.options_of(cfg)
     virtual = cfg.distributed_training.distributed_world_size
-    most = math.lcm(_MOST_VIRTUAL_DEVICES, options.tpu_model_parallel_group_len)
-    devices = open_devices(most if virtual > most and virtual % most == 0 else virtual)
+    parts = (options.tpu_model_parallel_group_len, options.num_hosts or 1)
+    most = math.lcm(_MOST_VIRTUAL_DEVICES, *parts)
+    virtual = most if virtual > most and virtual % most == 0 else virtual
+    devices, hosts = runtime.start(options, virtual)
     job.settle_replicas(cfg, devices.count)
-    if options.parity:
-        use_full_precision()
-    keep_compiled_graphs(devices, options.compile_cache, "highest" if options.parity else "default")
-    hosts = meet_hosts(devices, options)
     job.set_everywhere(cfg, distributed_world_size=devices.count, distributed_rank=hosts.index)
     return devices, settings, hosts
 
@@ -100,8 +90,7 @@ def _run_on_xla(cfg: DictConfig, main: Main, **kwargs: Any) -> None:
     if command not in ("train", "validate", "eval_lm"):
         raise UnsupportedError(f"--tpu does not support fairseq's {command}; drop the flag")
     devices, settings, hosts = start_xla(cfg)
-    failure = None
-    try:
+    with hosts.working():
         if command != "train":
             Reasons(settings.refused).raise_any()
         if command == "validate":
@@ -110,11 +99,6 @@ def _run_on_xla(cfg: DictConfig, main: Main, **kwargs: Any) -> None:
             evaluation.evaluate_language_model(cfg, devices, settings, main)
         else:
             _run(Process(devices, settings, hosts), main, cfg, **kwargs)
-    except (Exception, KeyboardInterrupt) as error:
-        failure = str(error).rstrip(".") or type(error).__name__
-        raise
-    finally:
-        hosts.leave(failure)
 
 
 @contextlib.contextmanager

@@ -6,8 +6,8 @@ from typing import Any
 
 from fairseq_tpu.job import XlaSettings
 from fairseq_tpu.saving.lock import Lock
-from fairseq_tpu.training.hosts import Hosts
 from fairseq_tpu.xla.devices import Devices
+from fairseq_tpu.xla.hosts import Hosts
 
 
 @dataclass

@@ -16,7 +16,7 @@ from fairseq import checkpoint_utils
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.feeding.loader import STOP_SIGNALS
 from fairseq_tpu.saving.writer import Place, SaveError
-from fairseq_tpu.training.hosts import LOST_HOST
+from fairseq_tpu.xla.hosts import LOST_HOST
 
 logger = logging.getLogger(__name__)
 

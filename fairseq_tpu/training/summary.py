@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from dataclasses import dataclass, field
 
-from fairseq_tpu.xla.diagnostics import compiles
+from fairseq_tpu.xla.diagnostics import cached_graphs, compiles
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Summary:
     def log(self) -> None:
         graphs, seconds = compiles()
         parts = [f"{graphs} graphs ({graphs - self.graphs_at_start} after the start)"]
-        parts.append(f"compile time {seconds:.1f} s")
+        parts += [f"compile time {seconds:.1f} s", f"{cached_graphs()} from the compile cache"]
         if self.updates:
             spent = self.working + self.waiting
             parts.append(

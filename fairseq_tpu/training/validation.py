@@ -8,7 +8,7 @@ from torch.utils import _pytree as pytree
 from fairseq_tpu.feeding.groups import Group
 from fairseq_tpu.step.forward import Forward
 from fairseq_tpu.tasks.source import Source
-from fairseq_tpu.training.hosts import Hosts
+from fairseq_tpu.xla.hosts import Hosts
 
 Validated = tuple[list[dict[str, Any]], float]
 """Logging outputs as from the stock criterion, and their sample size."""

@@ -25,7 +25,8 @@ from fairseq_tpu.modules.static_model import Settings
 from fairseq_tpu.optim.lookup import rules_for
 from fairseq_tpu.optim.rules import Rule
 from fairseq_tpu.patches import replaced
-from fairseq_tpu.step.building import Builder, fillers, flag_of, group_maker_for
+from fairseq_tpu.step.branches import Branches
+from fairseq_tpu.step.building import Builder, fillers, flag_of, graphs_of, group_maker_for
 from fairseq_tpu.step.ema import Average
 from fairseq_tpu.step.forward import Forward
 from fairseq_tpu.step.host_code import HostCode
@@ -35,7 +36,6 @@ from fairseq_tpu.step.update import Report, Updater
 from fairseq_tpu.training import rawloss
 from fairseq_tpu.training.agreement import confirm_same_job, confirm_same_layouts
 from fairseq_tpu.training.base_trainer import BaseTrainer
-from fairseq_tpu.training.hosts import Hosts
 from fairseq_tpu.training.output import write_whole
 from fairseq_tpu.training.profiling import Profile
 from fairseq_tpu.training.stopping import DivergedError
@@ -43,7 +43,7 @@ from fairseq_tpu.training.summary import Summary
 from fairseq_tpu.training.task_hooks import TrainStep, check_hooks, own_hooks
 from fairseq_tpu.training.validation import validate_group, validate_on_host
 from fairseq_tpu.xla import diagnostics
-from fairseq_tpu.xla.program import Policy
+from fairseq_tpu.xla.hosts import Hosts
 
 logger = logging.getLogger(__name__)
 
@@ -150,7 +150,7 @@ class XlaTrainer(BaseTrainer):
             metrics.reset_meter("train_inner", name)
 
     def planners(self) -> list[Planner]:
-        training = self.training_planner(self.devices.count)
+        training = self.training_planner(self.devices.count, not self.settings.shard_weights)
         splits = self.validation_splits()
         if not splits or "valid_step" in self._own_hooks:
             return [training]
@@ -184,13 +184,13 @@ class XlaTrainer(BaseTrainer):
     def _step(self) -> TrainStep:
         return TrainStep(self.task, self.get_model(), self.get_criterion(), self.optimizer)
 
-    def move_to_devices(self, policy: Policy | None = None) -> None:
+    def move_to_devices(self) -> None:
         rules, model, now = self._rules(), self.get_model(), self.get_num_updates()
         clip_norm, seed = self.cfg.optimization.clip_norm, self._seed
         with self._reasons.about():
             if hasattr(self, "objective"):
                 self.builder = self.new_builder(rules)
-                self.forward = forward = self.builder.build(self.planners(), now, policy)
+                self.forward = forward = self.builder.build(self.planners(), now)
                 self.settings = self.builder.settings
                 self._host_code = HostCode(forward.static, forward.weights, forward.policy)
         with self._reasons.about(flag_of(self.cfg, "task" if self._own_hooks else "model")):
@@ -212,11 +212,19 @@ class XlaTrainer(BaseTrainer):
                 self.bleu.on_devices.work.between_turns = self.stopper.stop_if_asked
         self._host_weights_at = now
         self.updater = Updater(self.forward, rules, self.settings, clip_norm, seed)
+        self._offer_branches()
         if self.cfg.ema.store_ema:
             begun = self._ema is not None or self.cfg.ema.ema_seed_model is not None
             self._average = Average(
                 self.ema, model, self.forward.weights, self.forward.policy, begun
             )
+
+    def _offer_branches(self) -> None:
+        choice = self.builder.choices[0]
+        empty = fillers(self.devices, choice) if choice.layout.side_by_side else ()
+        self.updater.branches = Branches(
+            {shape: self.forward.upload(filler).turns[0] for shape, filler in empty}
+        )
 
     def _say_what_parity_leaves_out(self) -> None:
         untested = sorted(dropout.kinds_among(self.rates_switched_off))
@@ -235,6 +243,7 @@ class XlaTrainer(BaseTrainer):
         if changed := self.builder.choose(choice):
             logger.warning("a term that has come on needs another layout, which is compiled now")
             choice.planner.announce(choice.layout)
+            self._offer_branches()
         return changed
 
     def _in_present_layout(self, group: Group) -> Group:
@@ -265,11 +274,25 @@ class XlaTrainer(BaseTrainer):
         torch.default_generator.manual_seed(self._seed + self.get_num_updates())
         return self.updater.update(groups, rehearsal, around)
 
+    def _count_graphs(self) -> int:
+        """Of the start, without those that a user's hooks and a pod's downloads may need."""
+        training, *others = (len(graphs_of(self.devices, x)) for x in self.builder.choices)
+        further = (not self.settings.one_graph, self._average, self.forward.static.tables)
+        decoding = self.bleu.count_graphs() if self.bleu else 0
+        return training * len(self._phases()) + sum(others) + sum(map(bool, further)) + decoding
+
+    def _phases(self) -> list[int]:
+        """An update's number in each that is still to come, the last first."""
+        now = self.get_num_updates()
+        later = {start for start in self.forward.static.phase_starts if start > now}
+        return sorted({now, *later}, reverse=True)
+
     def compile_all(self) -> None:
         """Run each graph once on filler, largest first, so that a lack of memory shows now."""
+        self.devices.expected_graphs = self._count_graphs()
         for choice in self.builder.choices:
             training = choice.planner.training
-            for shape, filler in fillers(self.devices, choice):
+            for shape, filler in graphs_of(self.devices, choice):
                 logger.info("compiling %s for %s", "training" if training else "validation", shape)
                 with Snapshot([*self.forward.static.roots(), self.task]):
                     self._rehearse(self.forward.upload(filler), training)
@@ -285,16 +308,18 @@ class XlaTrainer(BaseTrainer):
         if self.forward.has_own_code:
             self.updater.watch(Recheck(self.forward, self._choose_again), self._in_present_layout)
         self.summary.graphs_at_start, seconds = diagnostics.compiles()
-        logger.info("compiled %d graphs in %.1f s", self.summary.graphs_at_start, seconds)
+        logger.info(
+            "compiled %d graphs in %.1f s, %d of them from the compile cache",
+            *(self.summary.graphs_at_start, seconds, diagnostics.cached_graphs()),
+        )
 
     def _rehearse(self, filler: Group, training: bool) -> None:
         if not training:
             validate_group(self.forward, filler, Hosts())
             return
-        now = self.get_num_updates()
-        later = {start for start in self.forward.static.phase_starts if start > now}
-        for self.forward.num_updates in sorted({now, *later}, reverse=True):
-            self.devices.download(self._update([filler], rehearsal=True).tensors)
+        for number in self._phases():
+            self.forward.num_updates = number
+            self.devices.download(self._update([filler], rehearsal=True))
 
     @metrics.aggregate("train")
     def train_step(self, samples: list[Group], raise_oom: bool = False) -> dict[str, Any]:
@@ -316,10 +341,11 @@ class XlaTrainer(BaseTrainer):
         return {}
 
     def _keep_near_the_devices(self) -> None:
-        """Far ahead, the host would block in torch_xla with the GIL, deaf to signals and peers."""
+        """Or a stop would have to wait for all the updates that the host has started."""
         if len(self._pending) > _UPDATES_AHEAD:
-            _, report = self._pending[-1 - _UPDATES_AHEAD]
-            report.tensors = self.devices.download(report.tensors)
+            self._pending[-1 - _UPDATES_AHEAD] = self.devices.download(
+                self._pending[-1 - _UPDATES_AHEAD]
+            )
 
     def flush(self) -> None:
         if not self._pending:
@@ -328,15 +354,14 @@ class XlaTrainer(BaseTrainer):
         pending, self._pending = self._pending, []
         with metrics.aggregate("train"), metrics.aggregate("train_inner"):
             metrics.log_start_time("train_wall", priority=800, round=0)
-            for _, report in pending[-_UPDATES_AHEAD:]:
-                report.tensors = self.devices.download(report.tensors)
+            pending[-_UPDATES_AHEAD:] = self.devices.download(pending[-_UPDATES_AHEAD:])
             metrics.log_stop_time("train_wall")
             skipped = [update for update, report in pending if not self._log_update(update, report)]
         self.summary.working += time.perf_counter() - began
         self._note_skipped(skipped, [update for update, _ in pending])
 
     def _log_update(self, update: int, report: Report) -> bool:
-        tally, norm = report.tensors[0].double().numpy(), report.tensors[1][0]
+        tally, norm = report.tally.double().numpy(), report.norm[0]
         losses, sizes = (tally[:, self.forward.columns.index(c)] for c in ("loss", "sample_size"))
         if self.hosts.index == 0:
             lanes = slice(self.replicas if self.options.rawloss_per_replica else None)
@@ -348,8 +373,8 @@ class XlaTrainer(BaseTrainer):
         self._log_flops(totals["teraflops"])
         if math.isfinite(norm) and totals["sample_size"]:
             outputs = self.forward.logging_outputs(totals, report.logs())
-            if not self.objective.logs and any(report.additions):
-                outputs = [{**own, **report.additions[-1]} for own in outputs]
+            if not self.objective.logs and report.added:
+                outputs = [{**own, **report.added[-1].entries} for own in outputs]
             self._reduce_and_log_stats(outputs, totals["sample_size"], norm)
         return math.isfinite(norm)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fairseq_tpu.xla.library import load_torch_xla
+from fairseq_tpu.xla.library import load_tracer
 
 # torch_xla makes its seed an input of the graph. Tracing with these values lets us find it there.
 _MARKS = range(0x5EED << 40, (0x5EED << 40) + 2**16)
@@ -19,7 +19,7 @@ class _Streams:
 
     def switch_to(self, stream: int) -> None:
         self.current = stream
-        load_torch_xla().core.xla_model.set_rng_state(_MARKS[stream])
+        load_tracer().core.xla_model.set_rng_state(_MARKS[stream])
 
 
 _streams = _Streams()
@@ -64,7 +64,7 @@ def seeded(draw: Callable[[], Tensor], seed: Tensor) -> Tensor:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(int(seed))
             return draw()
-    xla, stream = load_torch_xla(), new_stream()
+    xla, stream = load_tracer(), new_stream()
     drawn = draw()
     context = xla._XLAC.lowering.LoweringContext("draw")
     context.build([drawn])

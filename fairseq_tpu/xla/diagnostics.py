@@ -1,38 +1,75 @@
-"""What torch_xla has counted, and where in the user's code something went wrong."""
+"""What the runtime has done, and where in the user's code something went wrong."""
 
 import contextlib
 import os
 import sys
+import time
 import traceback
 from collections.abc import Iterator
 
+import jax
 import torch
 
 import fairseq_tpu
-from fairseq_tpu.xla.library import load_torch_xla
+from fairseq_tpu.xla.library import load_tracer
+
+
+class Metrics:
+    """How often the host has done each thing, and for how many seconds."""
+
+    NAMES = (
+        "GraphTime",
+        "CompileTime",
+        "ExecuteTime",
+        "TransferToDeviceTime",
+        "TransferFromDeviceTime",
+    )
+    """A graph is lowered, and then compiled or read from the cache. To execute is to start one,
+    and a transfer from the devices waits for them."""
+
+    def __init__(self) -> None:
+        self.counts, self.seconds = dict.fromkeys(self.NAMES, 0), dict.fromkeys(self.NAMES, 0.0)
+
+    @contextlib.contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.counts[name] += 1
+        self.seconds[name] += time.perf_counter() - began
+
+
+METRICS = Metrics()
 
 
 def compiles() -> tuple[int, float]:
-    """How many graphs this process has compiled, and the seconds that took."""
-    data = load_torch_xla().debug.metrics.metric_data("CompileTime")
-    return (data[0], data[1] / 1e9) if data else (0, 0.0)
+    """How many graphs this process has, and the seconds in which it compiled some of them."""
+    return METRICS.counts["GraphTime"], METRICS.seconds["CompileTime"]
+
+
+def cached_graphs() -> int:
+    return METRICS.counts["GraphTime"] - METRICS.counts["CompileTime"]
 
 
 def host_operations() -> dict[str, int]:
     """How often each operation has run on the host, reads of a single value among them."""
-    metrics = load_torch_xla().debug.metrics
+    metrics = load_tracer().debug.metrics
     names = (name for name in metrics.counter_names() if name.startswith("aten::"))
     return {name: metrics.counter_value(name) for name in names}
 
 
 def metrics_report() -> str:
-    return load_torch_xla().debug.metrics.metrics_report()
+    lines = [
+        f"Metric: {name}\n  TotalSamples: {count}\n  Accumulator: {METRICS.seconds[name]:.3f}s"
+        for name, count in METRICS.counts.items()
+    ]
+    lines += [f"Counter: {name}\n  Value: {count}" for name, count in host_operations().items()]
+    return "\n".join(lines)
 
 
 def blamed_line(error: BaseException) -> str:
     """The innermost line outside torch and this package that led to `error`."""
     libraries = tuple(
-        os.path.dirname(m.__file__ or "") + os.sep for m in (torch, load_torch_xla(), fairseq_tpu)
+        os.path.dirname(m.__file__ or "") + os.sep for m in (torch, load_tracer(), fairseq_tpu)
     )
     frames = traceback.extract_tb(error.__traceback__)
     frame = next((f for f in reversed(frames) if not f.filename.startswith(libraries)), frames[-1])
@@ -52,8 +89,8 @@ def silenced() -> Iterator[None]:
 
 
 def start_profile(folder: str) -> None:
-    load_torch_xla().debug.profiler.start_trace(folder)
+    jax.profiler.start_trace(folder)
 
 
 def stop_profile() -> None:
-    load_torch_xla().debug.profiler.stop_trace()
+    jax.profiler.stop_trace()

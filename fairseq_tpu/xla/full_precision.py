@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fairseq_tpu.xla import kernels
-from fairseq_tpu.xla.library import load_torch_xla
+from fairseq_tpu.xla.library import load_tracer
 
 Sizes = Sequence[int]
 
@@ -120,5 +120,5 @@ def _register() -> object:
 
 def complete_full_precision() -> None:
     """Before a trace. At the default precision, torch_xla's own lowerings stay."""
-    if load_torch_xla()._XLAC._xla_get_mat_mul_precision() == "highest":
+    if load_tracer()._XLAC._xla_get_mat_mul_precision() == "highest":
         _register()

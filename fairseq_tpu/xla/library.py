@@ -1,4 +1,4 @@
-"""Import torch_xla safely. Nothing here needs torch until `load_torch_xla` is called."""
+"""Import torch_xla safely. Nothing here needs torch until it is called."""
 
 import ctypes
 import functools
@@ -8,6 +8,7 @@ import os
 import sys
 import sysconfig
 from typing import Any
+from unittest import mock
 
 from fairseq_tpu.chips import count_tpu_chips
 from fairseq_tpu.errors import UsageError
@@ -32,8 +33,6 @@ def _preload_libpython() -> None:
 @functools.cache
 def load_torch_xla() -> Any:
     if not count_tpu_chips():
-        # Otherwise libtpu may ask a cloud metadata server about chips that are not there.
-        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
         os.environ.setdefault("PJRT_DEVICE", "CPU")
     _preload_libpython()
     root = logging.getLogger()
@@ -45,12 +44,25 @@ def load_torch_xla() -> Any:
         "core.xla_model",
         "core.xla_builder",
         "debug.metrics",
-        "debug.profiler",
-        "distributed.spmd",
         "runtime",
     ):
         importlib.import_module(f"torch_xla.{module}")
     return torch_xla
+
+
+@functools.cache
+def load_tracer() -> Any:
+    """torch_xla with one CPU device, which never opens the chips, and lowers as for a TPU."""
+    # Importing it sets flags for a libtpu of its own time, and JAX's would read those.
+    with mock.patch.dict(os.environ, PJRT_DEVICE="CPU", CPU_NUM_DEVICES="1"):
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+        xla = load_torch_xla()
+        xla.runtime.use_spmd()
+        xla.runtime.global_runtime_device_count()  # This starts its client.
+    # Under SPMD its lowerings go by this variable, which is kept from Python's `os.environ`.
+    os.putenv("XLA_USE_SPMD", "1")
+    os.putenv("PJRT_DEVICE", "TPU")
+    return xla
 
 
 def xla_model() -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fairseq_tpu.xla.library import load_torch_xla
+from fairseq_tpu.xla.library import load_tracer
 
 
 def accumulate(
@@ -23,7 +23,7 @@ def accumulate(
         after = step(*carried, *items)
         return (after, carried[1] * 1), after * 1
 
-    load_torch_xla()
+    load_tracer()
     # The public scan also traces a backward pass, which needs JAX under SPMD.
     scan = importlib.import_module("torch_xla.experimental.scan")._scan_impl_pytree
     with torch.no_grad():

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fairseq_tpu.xla.library import load_torch_xla
+from fairseq_tpu.xla.library import load_tracer
 
 
 def _build(whole: Any, part: Any, start: Any, axis: int) -> Any:
@@ -15,7 +15,7 @@ def _build(whole: Any, part: Any, start: Any, axis: int) -> Any:
 
 @functools.cache
 def _operation() -> Any:
-    load_torch_xla()
+    load_tracer()
     from torch_xla.core import xla_op_registry
 
     return xla_op_registry.register("write_at", _build)

@@ -1,19 +1,44 @@
-"""Trace a function of tensors into a graph that can run again on other tensors."""
+"""Trace a function of whole arrays into a composition, on tensors that hold no data.
 
-from collections.abc import Callable, Iterator, Sequence
+`enter` gives one device's part of an array, and what follows is that device's own program, until
+`leave`. `leave` and `lay_out` each end a module, so call them once for all that a piece of work
+has made: whatever two modules both need is computed in both.
+"""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+import jax
 import torch
+from jax.sharding import PartitionSpec
 from torch import Tensor
 
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.xla import chance, exact_dropout
-from fairseq_tpu.xla.devices import Devices
+from fairseq_tpu.xla.composition import Composition, Move, OnEachDevice, OnWholeArrays, Part
 from fairseq_tpu.xla.diagnostics import blamed_line, host_operations
 from fairseq_tpu.xla.full_precision import complete_full_precision
-from fairseq_tpu.xla.library import load_torch_xla
+from fairseq_tpu.xla.library import load_tracer
+from fairseq_tpu.xla.modules import Module, type_of
+from fairseq_tpu.xla.splits import Placed, Split, spec_of
+
+Nested = TypeVar("Nested")
+Guard = Callable[[], str | None]
+"""Names a Python value that has changed since the trace."""
+
+_WHOLE = PartitionSpec()
+
+
+def is_traced(value: Any) -> bool:
+    return getattr(value, "is_xla", False)
+
+
+def tracing_device() -> torch.device:
+    return load_tracer().device()
 
 
 def barrier(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -22,21 +47,9 @@ def barrier(tensors: Sequence[Tensor]) -> list[Tensor]:
     XLA:CPU drops barriers before it merges equal work, so there a repeat needs other operands too.
     """
     copies = [tensor.detach().clone() for tensor in tensors]
-    if copies[0].device.type == "xla":
-        load_torch_xla().core.xla_model.optimization_barrier_(copies)
+    if is_traced(copies[0]):
+        load_tracer().core.xla_model.optimization_barrier_(copies)
     return copies
-
-
-def in_place(outputs: Sequence[Tensor], donated: Sequence[Tensor]) -> list[Tensor]:
-    """The outputs after one more, so that the first of them overwrite `donated`, each its own.
-
-    XLA pairs donors and outputs of one size in their order, and torch_xla numbers a graph's inputs
-    as it meets them. The added output costs nothing, and makes it meet the donors first.
-    """
-    if not donated:
-        return list(outputs)
-    anchor = torch.zeros((), dtype=torch.bool, device=donated[0].device)
-    return [barrier([anchor, *reversed(donated)])[0], *outputs]
 
 
 class HostReadError(UnsupportedError):
@@ -52,7 +65,7 @@ class HostReadError(UnsupportedError):
 
 @contextmanager
 def _without_host_reads() -> Iterator[None]:
-    native = load_torch_xla()._XLAC
+    native = load_tracer()._XLAC
     before = host_operations()
     native._set_allow_execution(False)
     try:
@@ -66,88 +79,154 @@ def _without_host_reads() -> Iterator[None]:
         native._set_allow_execution(True)
 
 
-@dataclass
-class Graph:
-    key: bytes
-    """torch_xla's hash, under which it keeps the compiled graph."""
-    sources: list[int]
-    """For each input of the graph, its place among the arguments, then `captured`, then seeds."""
-    captured: list[Tensor]
-    """Python numbers and other tensors that the trace picked up."""
-    captured_values: list[Tensor]
-    streams: list[int]
-    added_outputs: int
+class Trace:
+    def __init__(self, name: str, axes: Mapping[str, int]) -> None:
+        """`axes` has the sizes of the mesh."""
+        self.composition, self._axes = Composition(name), axes
+        self.guards: list[Guard] = []
+        self._numbers, self._native = itertools.count(), load_tracer()._XLAC
+        self._wholes: dict[int, Part] = {}
+        """By its id, the array that a placeholder stands for."""
+        self._placeholders: dict[int, tuple[Tensor, Part, bool]] = {}
+        """By its handle in torch_xla, and with whether it is one device's part."""
 
-    def run(self, devices: Devices, arguments: list[Tensor], seed: int) -> list[Tensor]:
-        pool = arguments + self.captured
-        if self.streams:
-            pool += devices.upload([torch.tensor(seed + stream) for stream in self.streams])
-        run = load_torch_xla()._XLAC._run_cached_graph
-        return run(self.key, [pool[i] for i in self.sources])[self.added_outputs :]
+    def _placeholder(self, shape: Sequence[int], dtype: Any, part: Part, local: bool) -> Tensor:
+        tensor = load_tracer().core.xla_builder.create_placeholder_tensor(torch.Size(shape), dtype)
+        self._placeholders[self._native._get_tensors_handle([tensor])[0]] = tensor, part, local
+        if not local:
+            self._wholes[id(tensor)] = part
+        return tensor
 
-    def difference(self, other: "Graph") -> str | None:
-        if self.key != other.key or self.sources != other.sources:
-            return "its operations are not the same"
-        for old, new in zip(self.captured_values, other.captured_values, strict=True):
-            if not torch.allclose(old, new, rtol=0, atol=0, equal_nan=True):
-                if old.numel() > 1:
-                    return f"a captured tensor of shape {list(old.shape)} has other values"
-                return f"the captured value {old.item():.8g} is now {new.item():.8g}"
-        return None
+    def _new_array(self, shape: Sequence[int], dtype: torch.dtype, spec: PartitionSpec) -> Tensor:
+        return self._placeholder(shape, dtype, (next(self._numbers), spec), local=False)
+
+    def argument(self, shape: Sequence[int], dtype: torch.dtype, spec: PartitionSpec) -> Tensor:
+        tensor = self._new_array(shape, dtype, spec)
+        self.composition.arguments.append((type_of(tensor), spec))
+        return tensor
+
+    def _pieces(self, tensor: Tensor, spec: PartitionSpec) -> list[int]:
+        """Into how many each axis is cut."""
+        names = ((axis,) if isinstance(axis, str) else axis or () for axis in spec)
+        counts = [math.prod(self._axes[name] for name in own) for own in names]
+        return counts + [1] * (tensor.dim() - len(counts))
+
+    def _operand(self, handle: int, tensor: Tensor, local: bool) -> Part:
+        if handle in self._placeholders:
+            _, part, is_local = self._placeholders[handle]
+            assert is_local == local, "one device's tensors meet whole arrays; see enter and leave"
+            return part
+        if self._native._is_placecholder(tensor):
+            raise UnsupportedError("it keeps a tensor from an earlier batch; make that a buffer")
+        number, (value,) = next(self._numbers), self._native._xla_get_cpu_tensors([tensor])
+        if (stream := chance.stream_of(value)) is None:
+            self.composition.constants[number] = value
+        else:
+            self.composition.seeds[number] = stream
+        return number, _WHOLE
+
+    def _module(self, outputs: list[Tensor], local: bool) -> tuple[Module, tuple[Part, ...]]:
+        context = self._native.lowering.LoweringContext("traced")
+        context.build([tensor.detach() for tensor in outputs])
+        inputs = [x for _, x in sorted(context.device_parameter_id_tensor_mapping().items())]
+        handles, hlo = self._native._get_tensors_handle(inputs), context.hlo()
+        module = Module(hashlib.sha256(hlo).hexdigest(), tuple(map(type_of, outputs)), hlo)
+        return module, tuple(self._operand(*x, local) for x in zip(handles, inputs, strict=True))
+
+    def _computed(self, tensors: list[Tensor]) -> list[Part]:
+        """Of whole arrays. What is still to be computed of them becomes a module."""
+        pending = {id(x): x for x in tensors if id(x) not in self._wholes}
+        found = {key: (next(self._numbers), _WHOLE) for key in pending}
+        if pending:
+            module, operands = self._module(list(pending.values()), local=False)
+            numbers = (tuple(n for n, _ in parts) for parts in (operands, found.values()))
+            self.composition.steps.append(OnWholeArrays(module, *numbers))
+        return [self._wholes.get(id(tensor)) or found[id(tensor)] for tensor in tensors]
+
+    def enter(self, tensor: Tensor, split: Split) -> Tensor:
+        ((number, _),), spec = self._computed([tensor]), spec_of(split)
+        shape = [
+            n // pieces for n, pieces in zip(tensor.shape, self._pieces(tensor, spec), strict=True)
+        ]
+        part = self._placeholder(shape, tensor.dtype, (number, spec), local=True)
+        # An operation, so that a read of its value counts as one, and a write leaves it alone.
+        return torch.view_copy(part, shape)
+
+    def leave(self, branches: list[list[Placed]], choice: Tensor | None) -> list[Tensor]:
+        modules = tuple(self._module([x.tensor for x in own], local=True) for own in branches)
+        joined = []
+        for placed in branches[0]:
+            tensor, spec = placed.tensor, spec_of(placed.split)
+            shape = [a * b for a, b in zip(tensor.shape, self._pieces(tensor, spec), strict=True)]
+            joined.append(self._new_array(shape, tensor.dtype, spec))
+        chosen = None if choice is None else (self._computed([choice])[0][0], spec_of(0))
+        results = tuple(self._wholes[id(tensor)] for tensor in joined)
+        self.composition.steps.append(OnEachDevice(modules, chosen, results))
+        return joined
+
+    def lay_out(self, placed: list[Placed]) -> list[Tensor]:
+        moved = []
+        for own, (number, _) in zip(
+            placed, self._computed([x.tensor for x in placed]), strict=True
+        ):
+            moved.append(self._new_array(own.tensor.shape, own.tensor.dtype, spec_of(own.split)))
+            self.composition.steps.append(Move(number, self._wholes[id(moved[-1])]))
+        return moved
+
+    def finish(self, outputs: list[Tensor], donated: int) -> None:
+        """One that overwrites an argument lies as that did, and any other as it was last put."""
+        composition, parts = self.composition, self._computed(outputs)
+        specs = [spec for _, spec in (*composition.arguments[:donated], *parts[donated:])]
+        composition.outputs = [(n, spec) for (n, _), spec in zip(parts, specs, strict=True)]
+        composition.donated = donated
+
+
+_traces: list[Trace] = []
 
 
 @contextmanager
-def _donating(tensors: Sequence[Tensor]) -> Iterator[None]:
-    native = load_torch_xla()._XLAC
-    native._xla_set_enable_alias_with_buffer_donor_config(True)
-    for tensor in tensors:
-        native._set_buffer_donation(tensor, True)
-    try:
-        yield
-    finally:
-        # The mark would also let the next graph that only reads these tensors overwrite them.
-        for tensor in tensors:
-            native._set_buffer_donation(tensor, False)
-        native._xla_set_enable_alias_with_buffer_donor_config(False)
-
-
-def trace(function: Callable[[], list[Tensor]], allow_reads: bool = False) -> list[Tensor]:
-    """The function's outputs, recorded but not computed."""
+def tracing(trace: Trace) -> Iterator[None]:
     complete_full_precision()
     exact_dropout.register()
     chance.restart()
-    # autograd's threads for devices cannot count beyond 127, and a trace gains nothing from them.
-    with torch.autograd.set_multithreading_enabled(False):
-        if allow_reads:
-            return function()
-        with _without_host_reads():
-            return function()
+    _traces.append(trace)
+    try:
+        with torch.autograd.set_multithreading_enabled(False), _without_host_reads():
+            yield
+    finally:
+        _traces.pop()
 
 
-def compile_graph(
-    devices: Devices, outputs: list[Tensor], arguments: list[Tensor], donated: Sequence[Tensor]
-) -> Graph:
-    """Compile traced outputs, unless torch_xla has that graph. They may overwrite `donated`."""
-    native: Any = load_torch_xla()._XLAC
-    outputs = in_place(outputs, donated)
-    devices.wait()  # A tensor has a handle only once it has been computed.
-    with _donating(donated):
-        _, inputs = native._get_tensors_xla_device_data_node(outputs)
-        key = native._get_graph_hash(outputs)
-        native._xla_warm_up_cache(outputs, [])
+def watch(guard: Guard) -> None:
+    """The graph is traced anew whenever `guard` names a value."""
+    _traces[-1].guards.append(guard)
 
-    place_of = {handle: i for i, handle in enumerate(native._get_tensors_handle(arguments))}
-    handles = native._get_tensors_handle(inputs)
-    others = [i for i, handle in enumerate(handles) if handle not in place_of]
-    values = dict(zip(others, devices.download([inputs[i] for i in others]), strict=True))
-    seeds = [i for i in others if chance.stream_of(values[i]) is not None]
-    captured = [i for i in others if i not in seeds]
-    place_of.update({handles[i]: len(arguments) + n for n, i in enumerate(captured + seeds)})
-    return Graph(
-        key,
-        [place_of[handle] for handle in handles],
-        [inputs[i] for i in captured],
-        [values[i] for i in captured],
-        [chance.stream_of(values[i]) or 0 for i in seeds],
-        int(bool(donated)),
-    )
+
+def _placed(tensors: Any, split: Split) -> tuple[list[Placed], Any]:
+    leaves, structure = jax.tree.flatten(tensors)
+    return [x if isinstance(x, Placed) else Placed(x, split) for x in leaves], structure
+
+
+def enter(tensors: Nested, split: Split = None) -> Nested:
+    """One device's part of each."""
+    placed, structure = _placed(tensors, split)
+    return structure.unflatten([_traces[-1].enter(x.tensor, x.split) for x in placed])
+
+
+def leave(tensors: Any, split: Split = 0) -> Any:
+    """Of each, the parts of all devices, joined along the axes that its split names."""
+    return leave_one_of([tensors], None, split)
+
+
+def leave_one_of(branches: Sequence[Any], choice: Tensor | None, split: Split = 0) -> Any:
+    """Each device computes only the branch that its entry of `choice` names."""
+    placed, structures = zip(*(_placed(branch, split) for branch in branches), strict=True)
+    assert len(set(structures)) == 1, "the branches give different things"
+    joined = _traces[-1].leave(list(placed), choice) if placed[0] else []
+    return structures[0].unflatten(joined)
+
+
+def lay_out(tensors: Any, split: Split = None) -> Any:
+    """The same values, moved to lie as each one's split says."""
+    placed, structure = _placed(tensors, split)
+    return structure.unflatten(_traces[-1].lay_out(placed))

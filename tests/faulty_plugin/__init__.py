@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import socket
+import sys
 import time
 
 import torch
@@ -66,24 +67,16 @@ if fault := os.environ.get("WORKER"):
 if "UNPICKLABLE" in os.environ:
     TranslationTask.state_dict = lambda task: {"tokenizer": lambda text: text}
 
-if "POD_DOWNLOADS" in os.environ:
-    # Only for downloads: an upload would take these rows for one host's share.
-    downloads.MOST_ELEMENTS = 200
-    download = downloads.SplitDownloads.__call__
-
-    def as_on_a_pod(self, tensor, split):
-        self._devices.hosts = 2
-        try:
-            return download(self, tensor, split)
-        finally:
-            self._devices.hosts = 1
-
-    downloads.SplitDownloads.__call__ = as_on_a_pod
+if "--num-hosts" in sys.argv:
+    downloads.MOST_ELEMENTS = 200  # So that even a small table comes in several slabs.
 
 if "COUNT_REPORTS" in os.environ:
 
     def count(trainer, samples):
-        print("reports on the devices:", sum(own.tensors[0].is_xla for _, own in trainer._pending))
+        print(
+            "reports on the devices:",
+            sum(not torch.is_tensor(own.tally) for _, own in trainer._pending),
+        )
 
     before(XlaTrainer, "train_step", count)
 
@@ -103,5 +96,5 @@ if "FIRST_RANK_LINGERS" in os.environ:
             time.sleep(60)
 
 
-if "POD" in os.environ or "MOST_BYTES" in os.environ:
+if "MOST_BYTES" in os.environ:
     import user_plugin  # noqa: F401

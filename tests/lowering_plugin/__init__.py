@@ -1,4 +1,4 @@
-"""Ways to see how a job is lowered, and a user's model with products that fairseq's lack."""
+"""A way to see how a job is lowered, and a user's model with products that fairseq's lack."""
 
 import os
 import sys
@@ -9,9 +9,7 @@ from fairseq.models import register_model, register_model_architecture
 from fairseq.models.transformer import TransformerModel, base_architecture
 
 import fairseq_tpu
-from fairseq_tpu.xla import program
 from fairseq_tpu.xla.devices import Devices
-from fairseq_tpu.xla.library import load_torch_xla
 
 fairseq_tpu.activate()
 
@@ -38,17 +36,9 @@ register_model_architecture("products", "products")(base_architecture)
 
 if "FIRST_GRAPH_TO" in os.environ:
 
-    def write_and_exit(devices, outputs, *unused):
-        text = load_torch_xla()._XLAC._get_xla_tensors_hlo(outputs)
-        Path(os.environ["FIRST_GRAPH_TO"]).write_text(text)
+    def write_and_exit(devices, composition):
+        lowered = composition.jitted(devices.mesh).lower(*composition.argument_types(devices.mesh))
+        Path(os.environ["FIRST_GRAPH_TO"]).write_text(lowered.as_text("hlo"))
         sys.exit(0)
 
-    program.compile_graph = write_and_exit
-
-if "LOWER_AS_FOR_A_TPU" in os.environ:
-
-    def start(self, start_on_cpu=Devices.__init__):
-        start_on_cpu(self)
-        os.putenv("PJRT_DEVICE", "TPU")  # The CPU client exists; only lowerings read this again.
-
-    Devices.__init__ = start
+    Devices.load = write_and_exit

@@ -1,5 +1,6 @@
 """Run fairseq's commands, each in a process of its own, and read what they print."""
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -8,10 +9,12 @@ import multiprocessing
 import os
 import re
 import shlex
+import socket
 import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +33,8 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         "fairseq_cli.train",
+        "fairseq_tpu.xla",
+        "jax",
         "functorch.compile",
         "torch._inductor.fx_passes.post_grad",
         "support.commands",
@@ -98,6 +103,10 @@ class Run:
         found = re.search(r"summary: (\d+) graphs \((\d+) after the start\)", self.output)
         return int(found[1]), int(found[2])
 
+    def compiled(self):
+        """How many graphs did not come from the cache."""
+        return self.output.count(" is being compiled: ")
+
     def shapes(self):
         """Those of the training's last layout."""
         return re.findall(r"([\dx/]+) \(\d+ steps\)", self.output.rpartition("shapes for each")[2])
@@ -130,7 +139,24 @@ def _child(command, arguments, environment, folder, log):
     sys.argv = [command, *arguments]
     _keep_digits()
     importlib.import_module("support.quick_config").install()
-    importlib.import_module(f"fairseq_cli.{command}").cli_main()
+    main = importlib.import_module(f"fairseq_cli.{command}").cli_main
+    _as_a_whole_process(main) if "--num-hosts" in arguments else main()
+
+
+def _as_a_whole_process(main):
+    """A pod's hosts part at exit, and multiprocessing would skip that."""
+    atexit._clear()
+    try:
+        main()
+        status = 0
+    except SystemExit as error:
+        status = error.code or 0
+    except Exception as error:
+        sys.last_value, status = error, traceback.format_exc()
+    if not isinstance(status, int):
+        print(status, file=sys.stderr)
+    atexit._run_exitfuncs()
+    sys.exit(status if isinstance(status, int) else 1)
 
 
 def _checked(result, fails):
@@ -179,6 +205,31 @@ class Started:
         return Run(self.process.exitcode, self._log.read_text())
 
 
+def free_address():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{free.getsockname()[1]}"
+
+
+def pod(command, *parts, hosts=2, each=(), timeout=60, homes=None):
+    """The started processes of one job. `each` has further flags for the first so many."""
+    meeting = f"--coordinator {free_address()} --num-hosts {hosts}"
+    return [
+        Started(
+            command,
+            *(parts, meeting, f"--host-index {index} --host-timeout {timeout}", flags),
+            env=homes and {"XDG_CACHE_HOME": str(homes / f"home{index}")},
+        )
+        for index, flags in enumerate(each or [""] * hosts)
+    ]
+
+
+def results(hosts, status=0):
+    found = [host.result() for host in hosts]
+    assert {x.status for x in found} == {status}, [x.output[-2000:] for x in found]
+    return found
+
+
 def run(command, *parts, env=None, fails=False):
     return _checked(Started(command, *parts, env=env).result(), fails)
 
@@ -186,6 +237,7 @@ def run(command, *parts, env=None, fails=False):
 def environment():
     # Tests choose their number of devices, which a TPU does not let them.
     flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    flags += " --xla_cpu_use_fusion_emitters=false"
     return {"PJRT_DEVICE": "CPU", "XLA_FLAGS": flags}
 
 

@@ -11,8 +11,6 @@ from fairseq.tasks import register_task
 from fairseq.tasks.translation import TranslationConfig, TranslationTask
 
 import fairseq_tpu
-from fairseq_tpu.training import launch
-from fairseq_tpu.training.hosts import Pod
 
 fairseq_tpu.activate()
 
@@ -91,13 +89,6 @@ class FailingDataTask(TranslationTask):
 
         self.datasets[split].collater = failing
 
-
-if "POD" in os.environ:
-    # XLA:CPU cannot join processes. So each runs the whole job, and only their talk is a pod's.
-    index, count = map(int, os.environ["POD"].split("/"))
-    launch.meet_hosts = lambda devices, options: Pod(
-        index, count, options.coordinator, options.host_timeout
-    )
 
 if "MOST_BYTES" in os.environ:
     # A full disk, but for the error's number.

@@ -20,9 +20,11 @@ from fairseq_tpu.families.dlrm.bags import BAG_INPUTS, Bags, bag_mask, pool
 from fairseq_tpu.feeding.groups import Turn
 from fairseq_tpu.modules.separate_weights import SeparateWeights
 from fairseq_tpu.modules.static_model import StaticModel, override
-from fairseq_tpu.xla.devices import ACROSS_GROUPS, WITHIN_GROUP, Devices
+from fairseq_tpu.xla.devices import Array, Devices
 from fairseq_tpu.xla.downloads import SplitDownloads
-from fairseq_tpu.xla.program import Policy
+from fairseq_tpu.xla.program import Named, Policy
+from fairseq_tpu.xla.splits import ACROSS_GROUPS, WITHIN_GROUP
+from fairseq_tpu.xla.tracing import enter, lay_out, leave
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +45,7 @@ class Tables(SeparateWeights):
             )
         logger.info("only the rows that were looked up are updated; gnorm leaves the tables out")
         devices.form_groups(group_size)
-        self._devices, self._downloads = devices, SplitDownloads(devices)
+        self._downloads = SplitDownloads(devices)
         self._scatter = policy.program("the tables", self._trace_update, devices)
         self._spare = round_up(self._width, group_size) - self._width
         joined = torch.cat([weight.detach() for weight in self._weights])
@@ -51,44 +53,36 @@ class Tables(SeparateWeights):
         self.tensors = devices.upload([joined], [_COLUMNS])
 
     def _bags(self, inputs: Turn, split: tuple[str | None]) -> tuple[Tensor, Tensor]:
-        devices = self._devices
-        indices, sizes = (
-            devices.enter(devices.lay_out(inputs[name], split), split) for name in BAG_INPUTS
-        )
+        indices, sizes = enter(lay_out([inputs[name] for name in BAG_INPUTS], split), split)
         rows = [own + start for own, start in zip(indices.unbind(-2), self._starts, strict=False)]
         return torch.stack(rows, dim=-2), sizes
 
     def look_up(self, tensors: Sequence[Tensor], inputs: Turn) -> dict[str, Tensor]:
         """In a trace: the pooled vectors of one replica's bags."""
-        devices = self._devices
-        columns = pool(devices.enter(tensors[0], _COLUMNS), *self._bags(inputs, (ACROSS_GROUPS,)))
-        pooled = devices.lay_out(
-            devices.leave(columns, (ACROSS_GROUPS, None, None, WITHIN_GROUP)), 0
-        )
-        return {"pooled": devices.enter(pooled, 0)[0, ..., : self._width].detach()}
+        columns = pool(enter(tensors[0], _COLUMNS), *self._bags(inputs, (ACROSS_GROUPS,)))
+        pooled = lay_out(leave(columns, (ACROSS_GROUPS, None, None, WITHIN_GROUP)), 0)
+        return {"pooled": enter(pooled, 0)[0, ..., : self._width].detach()}
 
-    def update(self, turn: Turn, gradients: list[Tensor], rate: Tensor) -> None:
-        inputs = {**{name: turn[name] for name in BAG_INPUTS}, "gradient": gradients[0]}
-        self.tensors = self._scatter([], {**inputs, "rate": rate}, used_up=self.tensors)
+    def update(self, turn: Turn, gradients: dict[str, Array], rate: Array) -> None:
+        bags = {name: turn[name] for name in BAG_INPUTS}
+        arguments = {"bags": bags, "gradient": gradients["pooled"], "rate": rate}
+        self.tensors = [self._scatter(arguments, {"table": self.tensors[0]})["table"]]
 
-    def _trace_update(self, tensors: list[Tensor], inputs: Turn) -> list[Tensor]:
+    def _trace_update(self, table: Tensor, bags: Turn, gradient: Tensor, rate: Tensor) -> Named:
         """Each group makes every replica's update to its own copy, in the same order."""
-        devices, by_columns = self._devices, (None, None, None, WITHIN_GROUP)
-        rows, sizes = self._bags(inputs, (None,))
-        grads = F.pad(inputs["gradient"], (0, self._spare))
-        grads = devices.enter(devices.lay_out(grads, by_columns), by_columns)
-        rate = devices.enter(inputs["rate"])
+        by_columns = (None, None, None, WITHIN_GROUP)
+        rows, sizes = self._bags(bags, (None,))
+        grads = enter(lay_out(F.pad(gradient, (0, self._spare)), by_columns), by_columns)
+        rate = enter(rate)
         changes = torch.where(
             bag_mask(rows, sizes)[..., None] & (rate != 0), grads[..., None, :] * -rate, 0.0
         )
-        table = devices.enter(tensors[0], _COLUMNS).index_add(
-            0, rows.flatten(), changes.flatten(end_dim=-2)
-        )
-        return [devices.leave(table, _COLUMNS)]
+        table = enter(table, _COLUMNS).index_add(0, rows.flatten(), changes.flatten(end_dim=-2))
+        return {"table": leave(table, _COLUMNS)}
 
     def copy_to_host(self) -> None:
         for tensor in self.tensors:
-            joined = self._downloads(tensor, _COLUMNS)
+            joined = self._downloads(tensor)
             for weight, rows in zip(
                 self._weights, joined.split([len(w) for w in self._weights]), strict=True
             ):

@@ -27,14 +27,16 @@ def _audio(args: argparse.Namespace) -> None:
 def _transcribe(args: argparse.Namespace) -> None:
     from fairseq_tpu.families.speech.transcribing import transcribe
     from fairseq_tpu.hub.loading import load_model
-    from fairseq_tpu.xla.devices import open_one_host
+    from fairseq_tpu.options import PluginConfig
+    from fairseq_tpu.xla import runtime
 
     asked = args.tpu or args.bf16 or args.distributed_world_size
     if asked and args.generate_on_host:
         print("transcribing on the host, in fp32, because of --generate-on-host", file=sys.stderr)
     devices = None
     if (asked or count_tpu_chips()) and not args.generate_on_host:
-        devices = open_one_host(args.distributed_world_size, full_precision=not args.bf16)
+        options = PluginConfig(parity=not args.bf16)
+        devices = runtime.start_for_inference(options, args.distributed_world_size)
     loaded = load_model(args.model, args.data, args.user_dir)
     texts = transcribe(loaded, args.audio, devices, args.bf16)
     progress = tqdm(texts, total=len(args.audio), unit=" clips", delay=5, disable=None)

@@ -19,8 +19,11 @@ from fairseq_tpu.families.speech.backbone import backbone_of, frames_of, without
 from fairseq_tpu.families.speech.ctc import collapse, letter_scores
 from fairseq_tpu.generation.resident import Resident, rewritten, upload_by_rows
 from fairseq_tpu.hub.loading import Loaded, name_of, post_process_of
+from fairseq_tpu.step.device_state import ModelState
 from fairseq_tpu.xla.devices import Devices
-from fairseq_tpu.xla.program import Policy
+from fairseq_tpu.xla.downloads import SplitDownloads
+from fairseq_tpu.xla.program import Named, Policy
+from fairseq_tpu.xla.tracing import enter, leave
 
 _FEWEST_SAMPLES = 2**16
 _TURNS_AHEAD = 32
@@ -66,16 +69,16 @@ class _OnDevices:
         self._backbone, self._devices = backbone_of(without_head(model)), devices
         self._model = Resident.upload(rewritten(model, bf16, self._room(longest)), devices)
         self._program = Policy().program("transcription", self._trace, devices)
-        self._program.rechecks = False
+        self._program.rechecks, self._download = False, SplitDownloads(devices)
 
     def _room(self, samples: int) -> int:
         return self._backbone.aligned(on_grid(max(samples, _FEWEST_SAMPLES)))
 
-    def _trace(self, state: list[Tensor], inputs: dict[str, Tensor]) -> list[Tensor]:
-        batch = {name: self._devices.enter(tensor, 0)[0] for name, tensor in inputs.items()}
+    def _trace(self, state: ModelState, inputs: dict[str, Tensor]) -> Named:
+        batch = {name: rows[0] for name, rows in enter(inputs, 0).items()}
         with self._model.on_one_device(state, batch):
             best = letter_scores(self._model.static, batch).argmax(dim=-1).int()
-        return [self._devices.leave(best)]
+        return {"best": leave(best)}
 
     def _padded(self, clip: Tensor, room: int) -> dict[str, Any]:
         frames = self._backbone.frames(np.array([len(clip)]), len(clip))
@@ -96,8 +99,8 @@ class _OnDevices:
             own = [self._padded(clips[n], room) for n in turn]
             own += own[:1] * (devices.count - len(own))
             inputs = upload_by_rows(devices, {k: np.stack([x[k] for x in own]) for k in own[0]})
-            (best,) = self._program(self._model.weights.all(), inputs)
-            for number, row in zip(turn, devices.download_rows(best), strict=False):
+            best = self._program({"state": self._model.weights.state(), "inputs": inputs})["best"]
+            for number, row in zip(turn, self._download(best), strict=False):
                 found[number] = row[: kept[number]]
         return found
 

@@ -1,0 +1,160 @@
+"""Trace each replica's forward and backward pass, in the branch for its batch's shape."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fairseq_tpu.feeding.groups import Turn
+from fairseq_tpu.step.device_state import ModelState
+from fairseq_tpu.step.forward import Forward, Knobs, Replica
+from fairseq_tpu.step.logged import Logged
+from fairseq_tpu.xla import chance
+from fairseq_tpu.xla.splits import Placed
+from fairseq_tpu.xla.tracing import enter, lay_out, leave_one_of
+
+
+class Sums(NamedTuple):
+    """Over an update's earlier turns: for each replica, or for all if the weight is sharded."""
+
+    gradients: list[Any]
+    """Of each stack."""
+    tally: Any
+
+
+@dataclass
+class _Branch:
+    replica: Replica
+    gradients: list[Tensor | None]
+    """Of each stack, with a first axis for the devices."""
+    tally: Tensor
+    of_tables: dict[str, Tensor]
+    reached: np.ndarray
+    """Which weights get a gradient."""
+
+
+@dataclass
+class Joined:
+    """What the replicas have found. `gradients` and `tally` have a first axis for the devices."""
+
+    gradients: list[Tensor | None]
+    tally: Tensor
+    reached: list[np.ndarray]
+    """For each branch."""
+    by_products: dict[str, Any]
+    """The changed buffers, the logs of each branch, and the gradients of what was looked up."""
+
+
+def _differentiate(loss: Tensor, tensors: list[Tensor]) -> list[Any]:
+    wanted = [tensor for tensor in tensors if tensor.requires_grad and loss.requires_grad]
+    found = iter(torch.autograd.grad(loss, wanted, allow_unused=True) if wanted else ())
+    return [next(found) if x.requires_grad and wanted else None for x in tensors]
+
+
+class Gradients:
+    def __init__(self, forward: Forward) -> None:
+        self._forward, self._weights = forward, forward.weights
+        self._carries = not any(weight._backward_hooks for weight in forward.weights.host_trained)
+        """Whether the loss may add the gradient so far to its own, which saves memory."""
+
+    def _offer(self, trained: list[Tensor], so_far: list[Tensor | None]) -> dict[int, int]:
+        """Returns the places of the stacks whose sums the loss may take, by their weights' ids."""
+        places = {}
+        for place, (index, *others) in enumerate(self._weights.stacks.groups):
+            total, weight = so_far[place], trained[index]
+            if self._carries and total is not None and weight.requires_grad and not others:
+                places[id(weight)], self._forward.static.running_sums[id(weight)] = place, total[0]
+        return places
+
+    def _branch(
+        self, state: ModelState, batch: Turn, knobs: Knobs, earlier: Callable[[], Sums]
+    ) -> _Branch:
+        forward, static, stacks = self._forward, self._forward.static, self._weights.stacks
+        chance.restart()  # As if it were a graph of its own.
+        so_far = earlier()
+        with forward.on_one_replica(state, batch, knobs, training=True) as own:
+            offered, places = static.running_sums, self._offer(own.trained, so_far.gradients)
+            scores = forward.score(own)
+            found = _differentiate(scores["loss"], [*own.trained, *own.looked_up.values()])
+        taken = {place for weight, place in places.items() if weight not in offered}
+        if taken and (len(taken) > 1 or scores["loss"].grad_fn is not static.carrier):
+            # The objective has gone on from that loss, and might scale the sum with it.
+            self._carries = False
+            return self._branch(state, batch, knobs, earlier)
+
+        def added(part: Any, total: Any) -> Any:
+            return total if part is None else part[None] if total is None else total + part
+
+        rest, of_weights = iter(found[stacks.count :]), found[: stacks.count]
+        totals = [None if n in taken else x for n, x in enumerate(so_far.gradients)]
+        return _Branch(
+            own,
+            list(map(added, stacks.join(of_weights), totals)),
+            added(forward.tally(scores)[0], so_far.tally),
+            {name: next(rest)[None] for name in own.looked_up},
+            np.array([gradient is not None for gradient in of_weights]),
+        )
+
+    def _earlier(self, sums: Sums | None, is_first: Tensor | None) -> Sums:
+        """One device's part of those that it keeps for itself."""
+        if sums is None or is_first is None:
+            return Sums([None] * len(self._weights.splits), None)
+        pairs = zip(sums.gradients, self._weights.splits, strict=True)
+        own = enter(Sums([x if split is None else None for x, split in pairs], sums.tally), 0)
+        first = enter(is_first)
+        gradients = [x if x is None else torch.where(first, 0.0, x) for x in own.gradients]
+        return Sums(gradients, torch.where(first, 0.0, own.tally))
+
+    def trace(
+        self,
+        state: ModelState,
+        batches: list[Turn],
+        branch: Tensor | None,
+        knobs: Knobs,
+        sums: Sums | None = None,
+        is_first: Tensor | None = None,
+    ) -> Joined:
+        """With `sums`, each replica adds those that it keeps for itself."""
+        state, branches = self._forward.gathered(state), []
+        restore = self._forward.restorer(training=True, always=len(batches) > 1)
+        for batch in batches:
+            restore()
+            branches.append(
+                self._branch(state, batch, knobs, lambda: self._earlier(sums, is_first))
+            )
+        outputs = [self._outputs(own, branches, state) for own in branches]
+        joined = leave_one_of(outputs, branch)
+        templates = [own.replica.logged.template for own in branches if own.replica.logged]
+        by_products = {
+            "changed": joined["changed"],
+            "logged": list(map(Logged, templates, lay_out(joined["logs"]))),
+            "of_tables": joined["of_tables"],
+        }
+        reached = [own.reached for own in branches]
+        return Joined(joined["gradients"], joined["tally"], reached, by_products)
+
+    def _outputs(self, own: _Branch, branches: list[_Branch], state: ModelState) -> dict[str, Any]:
+        """All branches have to give the same things, so each has blanks for the others'."""
+        gradients = list(own.gradients)
+        changed, first_fixed = dict(own.replica.changed), len(state.trained)
+        for other in branches:
+            for place, gradient in enumerate(other.gradients):
+                if gradient is not None and gradients[place] is None:
+                    gradients[place] = torch.zeros_like(gradient)
+            for holder in other.replica.changed.keys() - changed.keys():
+                changed[holder] = enter(state.fixed[holder - first_fixed])
+        logs = [
+            [x if other is own else torch.zeros_like(x) for x in other.replica.logged.arrays]
+            for other in branches
+            if other.replica.logged
+        ]
+        return {
+            "gradients": gradients,
+            "tally": own.tally,
+            "of_tables": own.of_tables,
+            "changed": {holder: Placed(x, None) for holder, x in changed.items()},
+            "logs": logs,
+        }
