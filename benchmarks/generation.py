@@ -14,8 +14,8 @@ from fairseq_tpu.batching.shapes import Limits
 from fairseq_tpu.generation.generator import OnDevices, positions_of
 from fairseq_tpu.generation.resident import Resident, rewritten
 from fairseq_tpu.generation.work import Work
-from fairseq_tpu.xla import diagnostics
-from fairseq_tpu.xla.devices import open_devices
+from fairseq_tpu.options import PluginConfig
+from fairseq_tpu.xla import diagnostics, runtime
 
 
 def timed(run):
@@ -60,7 +60,9 @@ def main():
         stock_steps.clear()
         stock, stock_seconds, stock_busy = timed(infer_all)
 
-    devices = open_devices(cfg.distributed_training.distributed_world_size)
+    devices = runtime.start_for_inference(
+        PluginConfig(), cfg.distributed_training.distributed_world_size
+    )
     work = Work(
         [Resident.upload(rewritten(model, False, positions_of(model)), devices)], devices, limits
     )

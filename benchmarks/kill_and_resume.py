@@ -1,4 +1,7 @@
-"""Kill a run again and again with SIGKILL, and compare its end with that of an undisturbed one."""
+"""Kill a run again and again, and compare its end with that of an undisturbed one.
+
+On a pod, each round signals one host, with SIGKILL and SIGTERM in turn.
+"""
 
 import argparse
 import os
@@ -13,38 +16,54 @@ from pathlib import Path
 
 import torch
 from fairseq import checkpoint_utils
-from runs import ADAM, PLUGIN, command, transformer
+from runs import ADAM, PLUGIN, command, flags_of_hosts, transformer
 
 JOB = (
     f"{PLUGIN} --arch transformer {transformer(1, 32)} {ADAM} --dropout 0.1 --batch-size 2 "
     "--num-batch-buckets 1 --disable-validation --save-interval-updates 4 "
     "--keep-interval-updates 2 "
-    "--no-epoch-checkpoints --log-format simple --log-interval 1"
+    "--no-epoch-checkpoints --log-format simple --log-interval 1 --num-workers 0"
 )
+HOST_TIMEOUT = 20
 
 
 def start(args, folder):
     words = [command("fairseq-train"), args.data, *shlex.split(JOB), "--save-dir", folder]
     words += ["--max-update", str(12 * args.kills), "--distributed-world-size", str(args.devices)]
-    return subprocess.Popen(
-        words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
-    )
+    words += ["--host-timeout", str(HOST_TIMEOUT)]
+    return [
+        subprocess.Popen(
+            [*words, *flags],
+            stdout=subprocess.DEVNULL if index else subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        for index, flags in enumerate(flags_of_hosts(args.hosts))
+    ]
 
 
-def kill_once(process, folder, during_save, chance):
-    """Returns whether a file was being written."""
-    updates = (line for line in process.stdout if line.startswith(b"RAWLOSS"))
+def finish(hosts):
+    hosts[0].communicate()
+    return [host.wait() for host in hosts]
+
+
+def signal_once(hosts, number, folder, during_save, chance):
+    """Returns whether a file was being written, and the seconds until every host had ended."""
+    updates = (line for line in hosts[0].stdout if line.startswith(b"RAWLOSS"))
     for _ in range(chance.randint(1, 8)):
         next(updates)
     deadline = time.monotonic() + (2 if during_save else chance.random() / 20)
     while time.monotonic() < deadline and not (during_save and any(folder.glob(".*.partial"))):
         time.sleep(0.0005)
-    os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+    victim, began = chance.choice(hosts), time.monotonic()
+    os.killpg(victim.pid, number)
+    killed = [-number if host is victim else 76 for host in hosts]
+    if (found := finish(hosts)) != (killed if number == signal.SIGKILL else [75] * len(hosts)):
+        sys.exit(f"after {number.name} to host {hosts.index(victim)}, the statuses are {found}")
     interrupted = any(folder.glob(".*.partial"))
     for path in folder.glob(".*.partial"):
         path.unlink()  # So that the next one is news.
-    return interrupted
+    return interrupted, time.monotonic() - began
 
 
 def trained_state(folder):
@@ -65,16 +84,20 @@ def main():
     parser.add_argument("data", help="a folder from `fairseq-tpu prepare translation`")
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--devices", type=int, default=2)
+    parser.add_argument("--hosts", type=int, default=1)
     args, chance = parser.parse_args(), random.Random(0)
     with tempfile.TemporaryDirectory() as scratch:
-        calm, troubled = Path(scratch, "calm"), Path(scratch, "troubled")
-        start(args, calm).communicate()
-        in_save = sum(
-            kill_once(start(args, troubled), troubled, n % 2, chance) for n in range(args.kills)
-        )
-        start(args, troubled).communicate()
+        os.environ["XDG_CACHE_HOME"] = scratch
+        calm, troubled, rounds = Path(scratch, "calm"), Path(scratch, "troubled"), []
+        finish(start(args, calm))
+        for n in range(args.kills):
+            number = signal.SIGTERM if args.hosts > 1 and n % 2 else signal.SIGKILL
+            rounds.append(signal_once(start(args, troubled), number, troubled, n % 4 < 2, chance))
+        finish(start(args, troubled))
         same = all(map(torch.equal, trained_state(calm), trained_state(troubled)))
-    print(f"{args.kills} kills, {in_save} of them while a file was being written: ", end="")
+    in_save, seconds = zip(*rounds, strict=True)
+    print(f"every host ended within {max(seconds):.1f} s, with --host-timeout {HOST_TIMEOUT}")
+    print(f"{args.kills} signals, {sum(in_save)} of them cutting a write short: ", end="")
     print("weights and moments are identical" if same else "THE WEIGHTS DIFFER")
     sys.exit(not same)
 

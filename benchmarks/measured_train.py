@@ -102,14 +102,10 @@ class Counts:
         return self.real / self.slots
 
 
-def now():
-    if ON_XLA:
-        load_torch_xla()._XLAC._xla_wait_device_ops([])
-    return time.perf_counter()
-
-
 def compiles():
-    return diagnostics.compiles()[0] if ON_XLA else 0
+    if PLUGIN or not ON_XLA:
+        return diagnostics.compiles()[0] if ON_XLA else 0
+    return (load_torch_xla().debug.metrics.metric_data("CompileTime") or [0])[0]
 
 
 def resident_bytes():
@@ -125,7 +121,15 @@ class Measurement:
         if PLUGIN:
             self.clock(Forward, "upload")
             self.clock(type(trainer), "flush")
-        self.done, self.began = 0, now()
+        self.done, self.began = 0, self.now()
+
+    def now(self):
+        """Once the devices have done all that they were given."""
+        if PLUGIN:
+            self.counts.trainer.flush()
+        elif ON_XLA:
+            load_torch_xla()._XLAC._xla_wait_device_ops([])
+        return time.perf_counter()
 
     def clock(self, owner, name):
         """Add up a method's CPU time, in whichever thread it runs."""
@@ -146,19 +150,20 @@ class Measurement:
         self.memory.append(resident_bytes())
         self.done += 1
         if self.done < self.updates and time.perf_counter() - self.began > CAP:
-            self.finish(
-                epoch_seconds=(now() - self.began) * self.updates / self.done, capped_at=self.done
-            )
+            seconds = (self.now() - self.began) * self.updates / self.done
+            self.finish(epoch_seconds=seconds, capped_at=self.done)
         if self.done == self.updates:
-            self.result = {"epoch_seconds": now() - self.began, "compiles": compiles()}
+            self.result = {"epoch_seconds": self.now() - self.began, "compiles": compiles()}
         if self.done == self.updates + 1:  # After the loader has started again.
-            self.window = self.counts.real_tokens(), now(), compiles()
+            self.window = self.counts.real_tokens(), self.now(), compiles(), time.process_time()
         late = self.done > self.updates + 3 and time.perf_counter() - self.window[1] > CAP / 4
         if self.done == self.updates + 1 + STEADY or late:
-            tokens, began, graphs = self.window
+            tokens, began, graphs, busy = self.window
+            seconds, updates = self.now() - began, self.done - self.updates - 1
             self.finish(
-                tokens_per_second=(self.counts.real_tokens() - tokens) / (now() - began),
-                seconds_per_update=(now() - began) / (self.done - self.updates - 1),
+                tokens_per_second=(self.counts.real_tokens() - tokens) / seconds,
+                seconds_per_update=seconds / updates,
+                cpu_seconds=(time.process_time() - busy) / updates,
                 still_compiling=compiles() > graphs,
             )
         return output

@@ -1,11 +1,10 @@
-"""Our update against the plain JAX one of jax_transformer.py. It needs the `peer` extra.
+"""Our update against the plain JAX one of jax_transformer.py.
 
 Both go through one compiler, JAX's XLA:CPU. Ours is traced as `fairseq-tpu plan` traces it.
 """
 
 import argparse
 import json
-import os
 import shlex
 import statistics
 import subprocess
@@ -18,13 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.experimental
 import numpy as np
-from jax._src.lib import xla_client
 from jax_transformer import Size, build
-from runs import ADAM, HERE, transformer
+from runs import ADAM, transformer
 
-from fairseq_tpu.planning.tpu_compiler import as_stablehlo
+from fairseq_tpu.xla.exports import compile_exported
 
 SMALL = Size()
 MBART_BASE = Size(layers=6, width=768, heads=12, words=32000, rows=16, length=512, bf16=True)
@@ -63,8 +60,8 @@ def peer(size: Size) -> Compiled:
     )
 
 
-def traced(size: Size, checkout: Path) -> list[tuple[bytes, list[int]]]:
-    """The update's graphs, and the inputs that each may overwrite."""
+def exported(size: Size) -> tuple[bytes, dict[str, int]]:
+    """The update's graph, and its options."""
     flags = (
         f"--task dummy_mt --dict-size {size.words - 4} --src-len {size.length - 1} "
         f"--tgt-len {size.length - 1} --dataset-size {4 * size.rows} --batch-size {size.rows} "
@@ -75,39 +72,34 @@ def traced(size: Size, checkout: Path) -> list[tuple[bytes, list[int]]]:
         f"--disable-validation --user-dir fairseq_tpu {'--bf16' * size.bf16}"
     )
     with tempfile.TemporaryDirectory() as folder:
-        tracer = [sys.executable, "-m", "fairseq_tpu.planning.tracer", folder, "1", "graphs"]
-        # The start-up hook imports the package before the working directory is on the path.
-        env = {**os.environ, "PYTHONPATH": str(checkout.resolve())}
-        run = subprocess.run([*tracer, *shlex.split(flags)], env=env, capture_output=True)
+        tracer = [sys.executable, "-m", "fairseq_tpu.planning.tracer", folder, "1", "cpu"]
+        run = subprocess.run([*tracer, *shlex.split(flags)], capture_output=True)
         if run.returncode:
             sys.exit(f"tracing failed:\n{run.stderr.decode()[-3000:]}")
-        graphs = json.loads(Path(folder, "job.json").read_text())["graphs"]
-        return [(Path(graph["file"]).read_bytes(), graph["donated"]) for graph in graphs]
+        (graph,) = json.loads(Path(folder, "job.json").read_text())["graphs"]
+        return Path(graph["file"]).read_bytes(), graph["options"]
 
 
-def ours(hlo: bytes, donated: list[int]) -> Compiled:
-    device, program = jax.devices()[0], as_stablehlo(hlo, donated)
-    where = xla_client.DeviceList((device,)), xla_client.CompileOptions()
-    executable, seconds = cpu_seconds(lambda: device.client.compile_and_load(program, *where))
-    shapes, inputs = xla_client.XlaComputation(hlo).program_shape().parameter_shapes(), []
+def ours(size: Size) -> Compiled:
+    content, options = exported(size)
+    executable, seconds = cpu_seconds(lambda: compile_exported(content, jax.devices(), **options))
+    inputs: list[Any] = []
 
+    @jax.enable_x64(True)
     def run() -> None:
         """On made-up values, so only its time means something."""
         if not inputs:
-            inputs.extend(map(made_up, shapes))
-        outputs = executable.execute_sharded(inputs).disassemble_into_single_device_arrays()
-        for place, (output,) in zip(donated, jax.block_until_ready(outputs)[1:], strict=False):
-            inputs[place] = output
+            inputs.extend(map(made_up, executable.in_avals[0]))
+        donated = options["donated"]
+        inputs[:donated] = jax.block_until_ready(executable(*inputs))[:donated]
 
-    figures = executable.cost_analysis(), executable.get_compiled_memory_stats()
+    figures = executable.cost_analysis(), executable.memory_analysis()
     return replace(weighed(*figures, seconds), run=run)
 
 
-def made_up(shape: Any) -> Any:
-    values = np.random.default_rng(0).uniform(2, 3, shape.dimensions())
-    whole = shape.numpy_dtype().kind in "iub"
-    with jax.experimental.enable_x64():
-        return jax.numpy.array(np.asarray(values if whole else values / 100, shape.numpy_dtype()))
+def made_up(kind: Any) -> Any:
+    values = np.random.default_rng(0).uniform(2, 3, kind.shape)
+    return jax.numpy.array(values if kind.dtype.kind in "iub" else values / 100, kind.dtype)
 
 
 def step_seconds(*sides: Any) -> list[float]:
@@ -120,31 +112,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="*", choices=JOBS, default=list(JOBS))
     parser.add_argument("--no-depth", action="store_true", help="leave out 6+6 against 1+1 layers")
-    parser.add_argument(
-        "--against", type=Path, metavar="CHECKOUT", help="compare mbart_base's memory with another"
-    )
     args = parser.parse_args()
     print("| Ours over the peer's | FLOPs | Bytes accessed | Temporary memory | CPU time |")
     print("|---" * 5 + "|")
     for name in args.jobs:
         size = JOBS[name]
-        mine, its = ours(*traced(size, HERE.parent)[0]), peer(size)
+        mine, its = ours(size), peer(size)
         cells = [
             f"{getattr(mine, figure) / getattr(its, figure):.2f}"
             for figure in ("flops", "bytes_accessed", "temporary_bytes")
         ]
         timed = "" if size is MBART_BASE else f"{np.divide(*step_seconds(mine, its)):.2f}"
         print(f"| {name} | {' | '.join(cells)} | {timed} |", flush=True)
-        if size is MBART_BASE and args.against:
-            other = max(ours(*graph).temporary_bytes for graph in traced(size, args.against))
-            print(
-                f"temporary memory over that of {args.against}: {mine.temporary_bytes / other:.2f}"
-            )
     if not args.no_depth:
-        deep, flat = (
-            ours(*traced(replace(SMALL, layers=layers), HERE.parent)[0]).compile_seconds
-            for layers in (6, 1)
-        )
+        deep, flat = (ours(replace(SMALL, layers=layers)).compile_seconds for layers in (6, 1))
         print(f"\n6+6 layers compile in {deep:.0f} CPU s, {deep / flat:.1f} times as long as 1+1")
 
 

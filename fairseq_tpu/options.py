@@ -1,5 +1,6 @@
 """Every flag of ours. `some_flag` is `--some-flag`, and `fairseq_tpu.some_flag` in Hydra."""
 
+from argparse import ArgumentParser
 from dataclasses import dataclass, field, fields
 from typing import Any, Optional
 
@@ -131,3 +132,12 @@ def flag_name(field_name: str) -> str:
 
 
 FIELDS = fields(PluginConfig)
+POD = ("coordinator", "num_hosts", "host_index", "host_timeout")
+
+
+def add_flags(parser: ArgumentParser, *names: str) -> None:
+    """For a `fairseq-tpu` command that starts the devices."""
+    for option in (option for option in FIELDS if option.name in names):
+        parser.add_argument(
+            flag_name(option.name), default=option.default, **option.metadata["argparse"]
+        )

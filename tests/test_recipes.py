@@ -61,7 +61,7 @@ def test_the_other_demos_run(tmp_path, name, shows):
     ],
 )
 def test_the_full_size_updates_are_lowered_for_a_tpu(request, tmp_path, name, data):
-    command = {"FAIRSEQ_TRAIN": f"python -m fairseq_tpu.planning.tracer {tmp_path} 8 graphs"}
+    command = {"FAIRSEQ_TRAIN": f"python -m fairseq_tpu.planning.tracer {tmp_path} 8 tpu"}
     flags = "--min-sample-size 0 --num-batch-buckets 1" * (data == "speech")
     shell(RECIPES / f"{name}.sh", request.getfixturevalue(data), flags, env=command)
     job = json.loads((tmp_path / "job.json").read_text())

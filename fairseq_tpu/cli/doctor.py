@@ -15,6 +15,7 @@ from typing import Any
 from fairseq_tpu.chips import count_tpu_chips
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.fairseq_release import RELEASE, other_fairseq
+from fairseq_tpu.options import POD, add_flags, flag_name
 from fairseq_tpu.parity import logs, runs
 from fairseq_tpu.parity.verdict import compare
 
@@ -41,7 +42,6 @@ _SELF_TEST = (
     "--disable-validation --rawloss-per-replica --compile-cache off --log-interval 1"
 )
 _SELF_TEST_TOLERANCE = 1e-3
-_POD = {"--coordinator": "ADDRESS:PORT", "--num-hosts": "H", "--host-index": "I"}
 
 
 @dataclass
@@ -128,7 +128,8 @@ def _run(args: argparse.Namespace) -> int:
     findings = [*check_versions(chips), *check_environment(os.environ, chips)]
     findings.append(Finding("TPU chips", str(chips) if chips else "none, so --tpu runs on XLA:CPU"))
     if not (args.no_self_test or other_fairseq()):
-        findings += self_test(chips, [f"{flag}={x}" for flag in _POD if (x := vars(args)[flag])])
+        pod = [f"{flag_name(name)}={x}" for name in POD if (x := vars(args)[name]) is not None]
+        findings += self_test(chips, pod)
     problems = sum(finding.fix is not None for finding in findings)
     if args.json:
         print(json.dumps({"problems": problems, "findings": [*map(asdict, findings)]}, indent=1))
@@ -152,6 +153,5 @@ def add_parser(commands: Any) -> None:
     )
     parser.add_argument("--no-self-test", action="store_true", help="leave the devices alone")
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
-    for flag, value in _POD.items():
-        parser.add_argument(flag, dest=flag, metavar=value, help="for a pod outside Cloud TPU")
+    add_flags(parser, *POD)
     parser.set_defaults(run=_run)

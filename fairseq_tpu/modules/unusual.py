@@ -31,7 +31,9 @@ def refuse_unsupported(static: StaticModel) -> None:
 
 
 def _has_users_function(owner: Any) -> bool:
-    functions = (x.__func__ if isinstance(x, MethodType) else x for x in vars(owner).values())
+    # transformers adds that one to every module, and calls it only to initialise its own.
+    values = (value for name, value in vars(owner).items() if name != "smart_apply")
+    functions = (x.__func__ if isinstance(x, MethodType) else x for x in values)
     return any(isinstance(x, FunctionType) and is_foreign(x) for x in functions)
 
 

@@ -55,7 +55,7 @@ def trace(
     folder.mkdir(parents=True, exist_ok=True)
     facts = children.run(
         "fairseq_tpu.planning.tracer",
-        [str(folder), str(topology.devices), "shapes" if shapes_only else "graphs", *words],
+        [str(folder), str(topology.devices), "shapes" if shapes_only else "tpu", *words],
         folder / "trace.log",
         "reading the data" if shapes_only else "tracing the update",
     )

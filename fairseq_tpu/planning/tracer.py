@@ -1,6 +1,7 @@
 """Run `fairseq-train` up to its first update, without weights, and record the update's graphs.
 
 It runs in a process of its own: `python -m fairseq_tpu.planning.tracer FOLDER DEVICES MODE ARGS`.
+MODE is the platform to lower for, or `shapes` for no graphs.
 """
 
 import json
@@ -186,7 +187,7 @@ class _Tracer(XlaTrainer):
         }
 
 
-def main(folder: Path, devices: int, shapes_only: bool, words: list[str]) -> None:
+def main(folder: Path, devices: int, mode: str, words: list[str]) -> None:
     def start(cfg: Any) -> Any:
         settings = job.take_xla_settings(cfg)
         job.settle_replicas(cfg, devices)
@@ -194,10 +195,10 @@ def main(folder: Path, devices: int, shapes_only: bool, words: list[str]) -> Non
         job.set_everywhere(
             cfg, tensorboard_logdir=None, wandb_project=None, aim_repo=None, log_file=None
         )
-        return ExportingDevices(devices), settings, Hosts()
+        return ExportingDevices(devices, mode), settings, Hosts()
 
     fairseq_tpu.activate()
-    _Tracer.folder, _Tracer.shapes_only = folder, shapes_only
+    _Tracer.folder, _Tracer.shapes_only = folder, mode == "shapes"
     sys.argv = ["fairseq-train", *words, "--tpu"]
     with (
         replaced(launch, "start_xla", start),
@@ -208,4 +209,4 @@ def main(folder: Path, devices: int, shapes_only: bool, words: list[str]) -> Non
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3] == "shapes", sys.argv[4:])
+    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3], sys.argv[4:])

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -20,7 +20,7 @@ from fairseq_tpu.xla.splits import AXES, Split, spec_of
 
 logger = logging.getLogger(__name__)
 
-Array = jax.Array
+Array: TypeAlias = jax.Array
 Run = Callable[[list[Any], int], list[Array]]
 """A compiled graph, which takes its arguments and a seed."""
 
@@ -98,7 +98,7 @@ class Devices:
     def download(self, arrays: Any) -> Any:
         """Of nested arrays, each of which this host holds whole. Tensors stay as they are."""
         with METRICS.timing("TransferFromDeviceTime"):
-            return jax.tree.map(lambda x: _as_tensor(x) if isinstance(x, Array) else x, arrays)
+            return jax.tree.map(lambda x: _as_tensor(x) if isinstance(x, jax.Array) else x, arrays)
 
     def download_rows(self, array: Array) -> Tensor:
         """The entries of the first axis that this host's devices hold."""

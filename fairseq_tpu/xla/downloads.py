@@ -26,7 +26,7 @@ class SplitDownloads:
         download, rows = self._devices.download, array.shape[0] if array.shape else 1
         if array.is_fully_addressable or array.is_fully_replicated:
             return download(array)
-        self._split = spec = array.sharding.spec  # type: ignore[attr-defined]
+        self._split = spec = array.sharding.spec
         at_once = max(1, MOST_ELEMENTS // math.prod(array.shape[1:]))
         if rows <= at_once or spec[0] is not None:
             return download(self._gather({"array": array})["whole"])

@@ -25,7 +25,7 @@ class Exported:
 class ExportingDevices(Devices):
     """Their arrays are only shapes, and a graph that runs is noted in `exported`."""
 
-    def __init__(self, count: int, platform: str = "tpu") -> None:
+    def __init__(self, count: int, platform: str) -> None:
         configure(count)
         super().__init__()
         self._platform = platform
@@ -48,8 +48,8 @@ class ExportingDevices(Devices):
         return run
 
 
+@jax.enable_x64(True)
 def compile_exported(content: bytes, devices: Sequence[Any], donated: int, group_size: int) -> Any:
-    jax.config.update("jax_enable_x64", True)
     exported = jax.export.deserialize(bytearray(content))
     mesh = Mesh(np.array(devices).reshape(-1, group_size), AXES)
     types = [

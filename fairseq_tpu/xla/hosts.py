@@ -106,7 +106,7 @@ class Pod(Hosts):
         handler, install = ctypes.CFUNCTYPE(None), runtime["_ZSt13set_terminatePFvvE"]
         install.restype = handler
         self._handler = handler(lambda: self._lose_a_host() if thrown() == bad_cast else usual())
-        usual = install(self._handler)
+        usual: Any = install(self._handler)
 
     def _lose_a_host(self, *status: Any) -> NoReturn:
         self._end(

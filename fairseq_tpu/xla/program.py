@@ -181,4 +181,5 @@ class Program:
             ]
             for other in self._graphs.values()
         ]
-        return ", and ".join(min(changes, key=len, default=[])) or "it has not run before"
+        fewest: list[str] = min(changes, key=len, default=[])
+        return ", and ".join(fewest) or "it has not run before"

@@ -1,13 +1,13 @@
 """How an array lies on the devices. The mesh is groups x devices per group; mostly a group is 1."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from jax.sharding import PartitionSpec
 
 ACROSS_GROUPS, WITHIN_GROUP = AXES = "across", "within"
 
-Split = int | tuple[Any, ...] | PartitionSpec | None
+Split: TypeAlias = int | tuple[Any, ...] | PartitionSpec | None
 """Whole on each device (None), one axis cut over all of them (its number), or for each axis which
 of `AXES` cuts it."""
 

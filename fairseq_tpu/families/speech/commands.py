@@ -9,6 +9,9 @@ from tqdm import tqdm
 
 from fairseq_tpu.arguments import positive
 from fairseq_tpu.chips import count_tpu_chips
+from fairseq_tpu.options import POD, PluginConfig, add_flags
+
+_OF_THE_RUNTIME = (*POD, "compile_cache")
 
 
 def _audio(args: argparse.Namespace) -> None:
@@ -27,17 +30,16 @@ def _audio(args: argparse.Namespace) -> None:
 def _transcribe(args: argparse.Namespace) -> None:
     from fairseq_tpu.families.speech.transcribing import transcribe
     from fairseq_tpu.hub.loading import load_model
-    from fairseq_tpu.options import PluginConfig
     from fairseq_tpu.xla import runtime
 
-    asked = args.tpu or args.bf16 or args.distributed_world_size
+    asked = args.tpu or args.bf16 or args.distributed_world_size or args.num_hosts
     if asked and args.generate_on_host:
         print("transcribing on the host, in fp32, because of --generate-on-host", file=sys.stderr)
-    devices = None
+    loaded, devices = load_model(args.model, args.data, args.user_dir), None
     if (asked or count_tpu_chips()) and not args.generate_on_host:
-        options = PluginConfig(parity=not args.bf16)
+        options = PluginConfig(parity=not args.bf16, **{x: vars(args)[x] for x in _OF_THE_RUNTIME})
+        options.check()
         devices = runtime.start_for_inference(options, args.distributed_world_size)
-    loaded = load_model(args.model, args.data, args.user_dir)
     texts = transcribe(loaded, args.audio, devices, args.bf16)
     progress = tqdm(texts, total=len(args.audio), unit=" clips", delay=5, disable=None)
     for path, text in zip(args.audio, progress, strict=True):
@@ -100,4 +102,5 @@ def add_parsers(commands: Any, kinds: Any) -> None:
         metavar="N",
         help="without chips, run on N virtual devices",
     )
+    add_flags(parser, *_OF_THE_RUNTIME)
     parser.set_defaults(run=_transcribe)
