@@ -143,4 +143,5 @@ class Composition:
             in_shardings=tuple(kind.sharding for kind in self.argument_types(mesh)),
             out_shardings=[NamedSharding(mesh, spec) for _, spec in self.outputs],
             donate_argnums=tuple(range(self.donated)),
+            keep_unused=True,  # Or an argument that is only overwritten would not be reused.
         )

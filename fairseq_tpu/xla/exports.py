@@ -57,7 +57,8 @@ def compile_exported(content: bytes, devices: Sequence[Any], donated: int, group
         for kind, sharding in zip(exported.in_avals, exported.in_shardings_jax(mesh), strict=True)
     ]
     outputs = list(exported.out_shardings_jax(mesh))
-    jitted = jax.jit(exported.call, out_shardings=outputs, donate_argnums=tuple(range(donated)))
+    options = {"donate_argnums": tuple(range(donated)), "keep_unused": True}
+    jitted = jax.jit(exported.call, out_shardings=outputs, **options)
     return jitted.lower(*types).compile()
 
 
