@@ -103,7 +103,8 @@ class Stopper:
         """Called before each update, and before each batch of a validation."""
         self._trainer.writer.check()
         self._beat()
-        if cause := self._agree(None if self._is_ending() else self.request.signal):
+        asked = self.request.signal
+        if cause := self._agree(asked if asked and not self._is_ending() else None):
             self._stop(cause)
 
     def while_waiting(self, seconds: float) -> None:

@@ -25,7 +25,7 @@ TEST_PLUGIN = ["--user-dir", Path(__file__).parents[1] / "user_plugin"]
 FAULTY = ["--user-dir", Path(__file__).parents[1] / "faulty_plugin"]
 LOGGING = "--log-format json --log-interval 1"
 TIMEOUT = 900
-OPTIMISED = {"XLA_FLAGS": ""}
+OPTIMISED = {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"}
 """For a run whose updates take longer than its compiles."""
 
 # Importing torch and fairseq takes longer than most runs, so they are forked from one import.
