@@ -76,6 +76,8 @@ def _mend_error_report() -> None:
 class _MendingLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         if self.name == "hydra":
+            if sys.version_info >= (3, 13):  # Its parser imports TextIO from there.
+                sys.modules.setdefault("typing.io", sys.modules["typing"])
             with _hashable_dataclasses():
                 super().exec_module(module)
             _mend_error_report()
