@@ -37,8 +37,12 @@ class Reasons(list[str]):
 class Refusal(SystemExit):
     """Ends one of fairseq's commands with a message and status 1."""
 
+    latest: "Refusal | None" = None
+    """Python does not tell a function that runs at exit of a SystemExit."""
+
     def __init__(self, reason: object) -> None:
         super().__init__(f"error: {reason}")
+        Refusal.latest = self
         self.reason = str(reason)
 
 

@@ -144,7 +144,7 @@ PLUGIN = (
     Patch(
         "fairseq.distributed.utils:call_main",
         "training.launch:in_one_process",
-        "one SPMD process drives all devices",
+        "one process drives all devices of a host",
     ),
     Patch(
         "fairseq.trainer:Trainer.__new__",

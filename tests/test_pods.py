@@ -1,6 +1,7 @@
 """Real processes on loopback, whose devices JAX joins into one mesh."""
 
 import signal
+import socket
 
 import numpy as np
 import pytest
@@ -83,6 +84,19 @@ def test_generation_on_two_hosts(pairs, tmp_path):
     assert not any(
         host.compiled() for host in results(pod("generate", job, xla(2), homes=tmp_path))
     )
+    for host in results(pod("generate", job, xla(2), each=["", "--lenpen 2"]), status=1):
+        assert "the hosts differ in their flags of the search" in host.output
+    hosts = pod("generate", job, xla(2), each=["", "--gen-subset valid"], homes=tmp_path)
+    for host in (host.result() for host in hosts):
+        assert host.status and "the hosts differ in their input" in host.output
+
+
+def test_a_port_that_is_taken(pairs):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        flags = f"--coordinator 127.0.0.1:{taken.getsockname()[1]} --num-hosts 2 --host-index 0"
+        assert "cannot listen at --coordinator" in refusal(
+            pairs, TRANSLATION, ONE_SHAPE, xla(2), flags
+        )
 
 
 def test_the_doctor_passes_on_every_host():

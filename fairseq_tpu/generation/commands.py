@@ -8,10 +8,12 @@ import functools
 import logging
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
+import numpy as np
 from fairseq import tasks
+from fairseq.dataclass.configs import GenerationConfig
 
 from fairseq_tpu.batching.shapes import Limits
 from fairseq_tpu.errors import UnsupportedError, UsageError, without_traceback
@@ -52,6 +54,8 @@ class Job:
             raise UsageError(
                 "the hosts of a pod need the same input; give each the file as --input"
             )
+        flags = [f"{x.name} {getattr(self.args, x.name, 0)}" for x in fields(GenerationConfig)]
+        devices.pod.require_same("flags of the search", [np.array([*flags, self.bf16])])
         return devices
 
     def limits(self) -> Limits:

@@ -29,6 +29,7 @@ def upload_by_rows(devices: Devices, arrays: dict[str, np.ndarray]) -> dict[str,
     tensors = [
         torch.from_numpy(x.astype(np.int32) if x.dtype == np.int64 else x) for x in arrays.values()
     ]
+    devices.require_same("input", tensors)
     return dict(zip(arrays, devices.upload(tensors, [0] * len(tensors)), strict=True))
 
 
@@ -40,6 +41,7 @@ class Resident:
 
     @classmethod
     def upload(cls, static: StaticModel, devices: Devices) -> "Resident":
+        devices.require_same("weights", static.original.parameters())
         narrow = static.settings.dtype == torch.bfloat16
         weights = Weights(static, devices, Spread.COPIED if narrow else Spread.WHOLE)
         weights.trained = weights.copies or weights.trained  # Only an optimizer would need fp32.

@@ -17,6 +17,7 @@ from fairseq_tpu.hub.table import listed
 from fairseq_tpu.prepared_folder import DESCRIPTION
 from fairseq_tpu.saving import dictionaries, storage
 from fairseq_tpu.saving.catalog import require_whole
+from fairseq_tpu.saving.contents import ENCODER
 
 THEIR_SPARES = "transformers_only"
 """In an imported checkpoint's `extra_state`: their weights that fairseq has no place for."""
@@ -169,6 +170,10 @@ def load_model(
     if not data and THEIR_SPARES in state["extra_state"] and (path.parent / DESCRIPTION).exists():
         folders = [path.parent]
     task, folder = _task(state, folders, checkpoint)
+    if ENCODER in state["extra_state"]:
+        options_of(cfg.model)["w2v_args"] = OmegaConf.create(
+            state["extra_state"][ENCODER]["options"]
+        )
     if name_of(cfg.model) in _CTC:
         _find_encoder(cfg.model, [folder, path.parent], checkpoint)
     if name_of(cfg.model) == "hubert_ctc":

@@ -20,6 +20,9 @@ _FUSED = [
     f"{x}_{kind}" for x in ("in_proj", "out_proj", "fc1", "fc2") for kind in ("weight", "bias")
 ]
 
+ENCODER = "fairseq_tpu_encoder"
+"""In a fine-tuned HuBERT's `extra_state`: the options of the model that it began with."""
+
 
 def plain_config(node: Any) -> Any:
     """fairseq converts the top of its config, but not another config that a model keeps in it."""

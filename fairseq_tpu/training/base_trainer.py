@@ -344,6 +344,8 @@ class BaseTrainer(Trainer):
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
         state["cfg"] = plain_config(state["cfg"])
+        if hasattr(self.task, "further_state"):
+            state["extra_state"] |= self.task.further_state(self.get_model())
         drop_fused_copies(state["model"])
         state["extra_state"][GROUP] = resuming.run_state(self)
         state["extra_state"][dictionaries.KEY] = self._dictionary_digests

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 MOST_BYTES = 10 * 2**30
 _FORMAT = b"fairseq_tpu graph 1\n"
-_ENTRY = re.compile(r"[0-9a-f]{64}\.graph")
+_ENTRY = re.compile(r"\.?[0-9a-f]{64}\.graph(\.partial)?")
 
 
 def default_folder() -> str:
@@ -78,7 +78,7 @@ class CompileCache:
             yield
         except FileNotFoundError:
             pass
-        except (OSError, UsageError) as error:
+        except (OSError, UsageError, ValueError, jax.errors.JaxRuntimeError) as error:
             if not self._warned:
                 logger.warning("the next start will compile again (%s); see --compile-cache", error)
             self._warned = True
@@ -145,4 +145,5 @@ class Entry:
             return None
 
     def store(self, compiled: Any) -> None:
-        self.cache.write(self.key, serialize_executable.serialize(compiled)[0])
+        with self.cache.forgiving():
+            self.cache.write(self.key, serialize_executable.serialize(compiled)[0])

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -15,6 +15,7 @@ from fairseq_tpu.chips import generation_of
 from fairseq_tpu.xla.compile_cache import CompileCache
 from fairseq_tpu.xla.composition import Composition
 from fairseq_tpu.xla.diagnostics import METRICS
+from fairseq_tpu.xla.hosts import Hosts
 from fairseq_tpu.xla.modules import numpy_dtype
 from fairseq_tpu.xla.splits import AXES, Split, spec_of
 
@@ -44,7 +45,8 @@ def _as_tensor(array: Any) -> Tensor:
 
 
 class Devices:
-    def __init__(self, cache: CompileCache | None = None) -> None:
+    def __init__(self, cache: CompileCache | None = None, pod: Hosts | None = None) -> None:
+        self.pod = pod or Hosts()
         self._all = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
         self.count, self.host, self.hosts = len(self._all), jax.process_index(), jax.process_count()
         self.generation = generation_of(self._all[0].device_kind)
@@ -91,6 +93,10 @@ class Devices:
         with METRICS.timing("TransferToDeviceTime"):
             return {name: spread(_as_numpy(tensor)) for name, tensor in tensors.items()}
 
+    def require_same(self, what: str, tensors: Iterable[Tensor]) -> None:
+        """Each host uploads only its own devices' part of what all are taken to have."""
+        self.pod.require_same(what, map(_as_numpy, tensors))
+
     def zeros(self, shape: Sequence[int], split: Split) -> Array:
         part = self._sharding(split).shard_shape(tuple(shape))
         return self._array(shape, np.float32, split, lambda index: np.zeros(part, np.float32))
@@ -113,6 +119,7 @@ class Devices:
         if composition.key not in self._compiled:
             with METRICS.timing("GraphTime"):
                 self._compiled[composition.key] = self._compile(composition)
+            self.pod.gather(None)  # A collective would not wait long for a host that compiles.
         compiled = self._compiled[composition.key]
         constants = self.upload(composition.bundled_constants())
 

@@ -5,20 +5,27 @@ import contextlib
 import ctypes
 import functools
 import json
+import logging
 import os
+import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import jax
+import numpy as np
 from jax._src import distributed
+from jax._src.clusters import GceTpuCluster, GkeTpuCluster
 from jax._src.lib import _jax
 
-from fairseq_tpu.errors import UsageError
+from fairseq_tpu.errors import Refusal, UsageError
 from fairseq_tpu.options import PluginConfig
 from fairseq_tpu.patches import replaced
+
+logger = logging.getLogger(__name__)
 
 LOST_HOST = 76
 """The exit status of the hosts that outlive another."""
@@ -39,6 +46,16 @@ class Hosts:
     def gather(self, value: Any) -> list[Any]:
         """Every host's `value`, which must suit JSON. All hosts call this at the same points."""
         return [value]
+
+    def require_same(self, what: str, values: Iterable[np.ndarray]) -> None:
+        if self.count > 1:
+            checksum = functools.reduce(
+                lambda so_far, x: zlib.crc32(x.tobytes(), so_far), values, 0
+            )
+            if len(set(self.gather(checksum))) > 1:
+                raise UsageError(
+                    f"the hosts differ in their {what}; give each the same files and flags"
+                )
 
     def renumber(self, index: int) -> None:
         """Before the first `gather`."""
@@ -158,7 +175,10 @@ class Pod(Hosts):
 
     def _leave(self, error: BaseException | None) -> None:
         self._has_left, text = True, str(error).rstrip(".")
-        if isinstance(error, Exception) and any(mark in text for mark in _OF_A_LOST_PEER):
+        # JAX raises a ValueError for a collective that has failed.
+        of_jax = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
+        if of_jax and any(mark in text for mark in _OF_A_LOST_PEER):
+            logger.warning("%s", text.partition("\n")[0])
             self._lose_a_host()
         status = (error.code or 0) if isinstance(error, SystemExit) else (error and text) or 0
         if not isinstance(status, int) or isinstance(error, KeyboardInterrupt):
@@ -181,29 +201,48 @@ class Pod(Hosts):
 
     def _at_exit(self) -> None:
         if not self._has_left:  # As after a command whose `main` is out of our reach.
-            self._leave(getattr(sys, "last_value", None))
+            self._leave(getattr(sys, "last_value", None) or Refusal.latest)
         if self._status is None:
             return jax.distributed.shutdown()
         time.sleep(_GRACE_SECONDS * (self._task == 0))  # The others still need the coordinator.
         _exit_at_once(self._status)
 
 
+def _hosts_of_the_slice() -> int:
+    """By Cloud TPU's variables or its metadata server, which a notebook may lack."""
+    with contextlib.suppress(OSError):
+        for cluster in (GkeTpuCluster, GceTpuCluster):
+            if cluster.is_env_present():
+                return cluster.get_process_count()
+    return 1
+
+
+def _require_free(address: str) -> None:
+    """JAX would crash."""
+    name, _, port = address.rpartition(":")
+    try:
+        family, *_, place = socket.getaddrinfo(name.strip("[]"), port)[0]
+        socket.create_server(place[:2], family=family).close()
+    except OSError as error:
+        raise UsageError(
+            f"host 0 cannot listen at --coordinator {address} ({error.strerror}); name an address "
+            "of its own, and a free port"
+        ) from None
+
+
 def meet(options: PluginConfig, on_tpu: bool) -> Hosts:
     """Cloud TPU says who the hosts are. Elsewhere the flags do, and nothing is looked for."""
+    if (options.num_hosts or (_hosts_of_the_slice() if on_tpu else 1)) == 1:
+        return Hosts()
     given: dict[str, Any] = {}
     if options.coordinator:
         given["coordinator_address"] = given["coordinator_bind_address"] = options.coordinator
+        if options.host_index == 0:
+            _require_free(options.coordinator)
     if options.num_hosts:
         given |= {"num_processes": options.num_hosts, "process_id": options.host_index}
         given["cluster_detection_method"] = "deactivate"
-    if options.num_hosts == 1 or not (options.num_hosts or on_tpu):
-        return Hosts()
     os.environ.setdefault("JAX_COORDINATOR_PORT", _PORT)
     pod = Pod(options.host_timeout)
-    try:
-        pod.join(**given)
-    except ValueError:  # These chips belong to no cluster, as in a notebook.
-        if given:
-            raise
-        return Hosts()
+    pod.join(**given)
     return pod

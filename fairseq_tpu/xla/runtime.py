@@ -73,7 +73,12 @@ def start(options: PluginConfig, virtual_devices: int = 0) -> tuple[Devices, Hos
         )
     configure(None if on_tpu else max(1, virtual_devices // hosts))
     pod = meet(options, on_tpu)
-    devices = Devices(CompileCache.open(options.compile_cache))
+    devices = Devices(CompileCache.open(options.compile_cache), pod)
+    if devices.hosts != pod.count:
+        raise UsageError(
+            f"these chips have {devices.hosts} hosts, which could not be found; give "
+            "--coordinator, --num-hosts and --host-index"
+        )
     # On chips, JAX numbers the hosts by where they lie, and not by how they have met.
     pod.renumber(devices.host)
     _started.append((devices, pod))

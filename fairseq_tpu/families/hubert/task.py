@@ -13,6 +13,7 @@ from fairseq.tasks.hubert_pretraining import HubertPretrainingTask
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.clips import Clips
+from fairseq_tpu.saving.contents import ENCODER, plain_config
 
 logger = logging.getLogger(__name__)
 
@@ -81,6 +82,11 @@ class LabelledClips(HubertDataset):
 
 
 class TpuHubertPretrainingTask(HubertPretrainingTask):
+    def further_state(self, model: Any) -> dict[str, Any]:
+        """fairseq leaves out a fine-tuned model's encoder, and fails if the config has it."""
+        encoder = getattr(getattr(model, "cfg", None), "w2v_args", None)
+        return {ENCODER: {"version": 1, "options": plain_config(encoder)}} if encoder else {}
+
     def adapt_checkpoint(self, state: dict[str, Any], path: str) -> None:
         units = state["model"].get("label_embs_concat")
         if self.cfg.fine_tuning or units is None:

@@ -1,6 +1,7 @@
 """`fairseq-tpu prepare audio` and `fairseq-tpu transcribe`."""
 
 import argparse
+import contextlib
 import sys
 from pathlib import Path
 from typing import Any
@@ -42,8 +43,9 @@ def _transcribe(args: argparse.Namespace) -> None:
         devices = runtime.start_for_inference(options, args.distributed_world_size)
     texts = transcribe(loaded, args.audio, devices, args.bf16)
     progress = tqdm(texts, total=len(args.audio), unit=" clips", delay=5, disable=None)
-    for path, text in zip(args.audio, progress, strict=True):
-        tqdm.write(f"{path}\t{text}")
+    with devices.pod.working() if devices else contextlib.nullcontext():
+        for path, text in zip(args.audio, progress, strict=True):
+            tqdm.write(f"{path}\t{text}")
 
 
 def add_parsers(commands: Any, kinds: Any) -> None:

@@ -166,6 +166,9 @@ def test_the_demo_learns_and_its_model_is_fine_tuned(tmp_path):
     assert loaded.values("valid", "loss")[-1] == pytest.approx(
         ours.values("valid", "loss")[-1], rel=0.05
     )
+    shutil.rmtree(tmp_path / "hubert/model")
+    clip = min((tmp_path / "hubert/speech/audio").glob("*.*"))
+    assert f"{clip}\t" in shell("fairseq-tpu transcribe", path, clip).output
 
 
 @pytest.mark.slow

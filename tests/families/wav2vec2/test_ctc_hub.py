@@ -12,6 +12,7 @@ import torch
 import transformers
 from fairseq.data.data_utils import post_process
 from support import hub
+from support.commands import shell
 from support.hub import command
 from support.jobs import WAVEFORM
 
@@ -23,6 +24,13 @@ HUBERT = "--task hubert_pretraining --arch hubert --labels \"['km']\" --label-ra
 HUBERT_CTC = (
     "--task hubert_pretraining --fine-tuning --labels \"['ltr']\" --criterion ctc --arch hubert_ctc"
 )
+OWN_TASK = """
+from fairseq.tasks import audio_finetuning as stock, register_task
+
+@register_task("own_finetuning", dataclass=stock.AudioFinetuningConfig)
+class Own(stock.AudioFinetuningTask):
+    pass
+"""
 
 
 @pytest.fixture
@@ -107,6 +115,20 @@ def test_hubert(clips, paths, tmp_path, capsys):
     job = ("transcribe --generate-on-host", tmp_path / "model.pt", paths)
     assert "dict.ltr.txt" in command(capsys, job, fails=True)
     assert transcribed(command(capsys, job, "--data", clips)) == expected
+
+
+@pytest.mark.slow
+def test_a_task_of_a_user_dir(clips, paths, tmp_path):
+    (folder := tmp_path / "mine").mkdir()
+    (folder / "__init__.py").write_text(OWN_TASK)
+    model, task = fine_tuned(tmp_path, clips, WAV2VEC)
+    state = torch.load(tmp_path / "model.pt", weights_only=False)
+    state["cfg"]["task"]["_name"] = "own_finetuning"
+    torch.save(state, tmp_path / "model.pt")
+    job = ("fairseq-tpu transcribe", tmp_path / "model.pt", paths, "--data", clips)
+    assert "give its --user-dir" in shell(job, fails=True).output
+    found = transcribed(shell(job, "--user-dir", folder).output)
+    assert found == stock_texts(model, task.target_dictionary, paths)
 
 
 def test_a_file_of_2020_with_its_letters_beside_it(clips, paths, tmp_path, capsys):
