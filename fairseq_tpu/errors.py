@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any, NoReturn
 
 
 class UsageError(Exception):
@@ -17,6 +18,22 @@ class UnsupportedError(UsageError):
         return "\n  - ".join(
             [f"--tpu cannot run this job, for {len(self.args)} reasons:", *self.args]
         )
+
+
+class FailedCheck(UnsupportedError):
+    """An update has been made although a condition was not met. It must not be saved."""
+
+
+def untouchable(reason: str) -> Any:
+    """Stands for something that code may pass on, and is refused once it uses it."""
+
+    def touch(*unused: Any, **also_unused: Any) -> NoReturn:
+        raise UnsupportedError(reason)
+
+    names = [f"{side}{x}" for x in ("add", "sub", "mul", "truediv") for side in ("", "r", "i")]
+    names += ["getattr", "getitem", "setitem", "iter", "contains", "len", "bool", "float", "int"]
+    names += ["neg", "lt", "gt", "eq", "hash", "format", "torch_function"]
+    return type("Untouchable", (), {f"__{name}__": touch for name in names})()
 
 
 class Reasons(list[str]):

@@ -16,12 +16,17 @@ from torch import nn
 import fairseq_tpu
 from fairseq_tpu.criterions.as_written import AsWritten
 from fairseq_tpu.criterions.objective import Objective
+from fairseq_tpu.criterions.own_step import OwnStep
 from fairseq_tpu.errors import Reasons
 from fairseq_tpu.modules.static_model import Allows, Settings, StaticModel
 from fairseq_tpu.tasks.source import Source
 from fairseq_tpu.tasks.tokens import token_source
 
 _OUTER = (BaseFairseqModel, FairseqDecoder, FairseqEncoder)
+_SETTING_UP = (
+    *("__", "build_", "add_args", "set_num_updates", "max_positions", "hub_models"),
+    *("upgrade_state_dict", "state_dict", "load_state_dict", "_load_from", "remove_pretraining"),
+)
 
 Pass = Callable[[StaticModel], None]
 SourceFactory = Callable[[Any, Any, Any, bool], Source]
@@ -82,8 +87,17 @@ def with_our_tasks(registry: dict[str, type]) -> dict[str, type]:
     return registry
 
 
+def adopt(task: Any) -> None:
+    """Give a user's subclass of a stock task what ours adds to it, where a run depends on that."""
+    for ours in (kind for family in families() for kind in family.tasks.values()):
+        wanted = getattr(ours, "serves_subclasses", False) and isinstance(task, ours.__bases__[-1])
+        if wanted and type(task) not in ours.__mro__ and not isinstance(task, ours):
+            kind = type(task)
+            task.__class__ = type(kind.__name__, (kind, ours), {"__module__": kind.__module__})
+
+
 def source_for(task: Any, dataset: Any, model: Any, training: bool) -> Source:
-    """A task may offer its own with `batch_source`. Without any, its batches must hold tokens."""
+    """A task may offer its own with `batch_source`."""
     if hasattr(task, "batch_source"):
         return task.batch_source(dataset, model, training)
     known = {kind: make for family in families() for kind, make in family.sources.items()}
@@ -98,11 +112,21 @@ def _objectives() -> Iterator[tuple[str, type | None, type[Objective]]]:
             yield name, MODEL_REGISTRY.get(model, model), objective
 
 
+def acts_as(module: Any, kind: Any, but: tuple[str, ...] = ()) -> bool:
+    """Whether it is of that class, or of a subclass that replaces no computation `but` these."""
+    if not (isinstance(kind, type) and isinstance(module, kind)):
+        return False
+    names = {name for own in type(module).__mro__ if own not in kind.__mro__ for name in vars(own)}
+    return not any(hasattr(kind, name) for name in names if not name.startswith(_SETTING_UP + but))
+
+
 def _nearest_objective(criterion: Any, model: Any) -> tuple[type, type[Objective]] | None:
     """That of the criterion's class, or else of its nearest base."""
     for base in type(criterion).__mro__:
         for name, kind, objective in _objectives():
-            if base is CRITERION_REGISTRY.get(name) and kind in (None, type(model)):
+            if base is CRITERION_REGISTRY.get(name) and (
+                kind is None or acts_as(model, kind, objective.calls)
+            ):
                 return base, objective
     return None
 
@@ -117,12 +141,14 @@ def runs_as_written(criterion: Any, model: Any) -> bool:
     return bool(hooked or names - {"add_args", "build_criterion"})
 
 
-def objective_for(criterion: Any, model: Any) -> Objective:
+def objective_for(criterion: Any, model: Any, task: Any = None) -> Objective:
+    """With a `task`, its `train_step` is traced."""
     base, kind = _nearest_objective(criterion, model) or (object, None)
-    if kind is not None and not runs_as_written(criterion, model):
+    if kind is not None and task is None and not runs_as_written(criterion, model):
         return kind(criterion, model)
     needed = kind is not None and not kind.stock_is_static
-    return AsWritten(criterion, model, (base, kind(criterion, model)) if kind and needed else None)
+    args = criterion, model, (base, kind(criterion, model)) if kind and needed else None
+    return AsWritten(*args) if task is None else OwnStep(task, *args)
 
 
 def _note_unknown(static: StaticModel) -> None:

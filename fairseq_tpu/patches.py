@@ -44,7 +44,13 @@ FOR_A_WHILE = {
     "fairseq.data.data_utils:load_indexed_dataset": "export sees how a task tags a known sentence",
     "fairseq_cli.eval_lm:SequenceScorer": "eval-lm scores on the devices",
     "fairseq.criterions.*.forward": "a subclass that calls it gets the objective's result",
-    "fairseq.criterions.*.compute_accuracy": "it selects by a mask",
+    **dict.fromkeys(
+        (f"fairseq.*:{name}" for name in ("int", "float", "len", "max", "min", "math")),
+        "in a trace of a user's job, a number may be a tensor",
+    ),
+    "fairseq.*:is_xla_tensor": "a user's job takes the branches for a GPU",
+    "fairseq.*:compute_mask_indices": "a user's forward draws its masks on the devices",
+    "fairseq.models.wav2vec.wav2vec2:Wav2Vec2Model.forward": "so does a subclass of this model",
     "fairseq.tasks.sentence_*:open": "a bad label is named, and a BOM or a last blank line is read",
     "fairseq.data.multilingual.multilingual_data_manager:open": "a BOM is no part of a language",
     "fairseq.modules.gumbel_vector_quantizer:F": "under --parity, both sides draw the same noise",
@@ -208,6 +214,11 @@ PLUGIN = (
         "fairseq.tasks.translation:TranslationTask._inference_with_bleu",
         "compat.translation:without_language_tags",
         "--eval-bleu scores mBART's language tag as words",
+    ),
+    Patch(
+        "fairseq.distributed.utils:get_rank",
+        "training.process:also_without_a_group",
+        "a model for several GPUs may ask for its rank, and one process stands for them all",
     ),
     Patch(
         "fairseq.utils:replace_unk",

@@ -1,6 +1,7 @@
 import os
 import shutil
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 from hypothesis import settings
@@ -109,3 +110,23 @@ def clips(tmp_path_factory):
     prepare_audio(folder / "audio", folder / "data", folder / "transcripts.tsv", 10, 16000)
     demo_audio.write_units(folder / "data")
     return folder / "data"
+
+
+@pytest.fixture(scope="session")
+def made_up(tmp_path_factory):
+    """The text of the documented commands."""
+    from documented import made_up_data
+
+    folder = tmp_path_factory.mktemp("made_up")
+    made_up_data.write_text(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def elsewhere():
+    """Calls a function in one other process, where the plugin may change fairseq."""
+    from support.commands import _context
+
+    # A multiprocessing pool would wait for ever if the function exited.
+    with ProcessPoolExecutor(1, _context) as pool:
+        yield lambda function, *args: pool.submit(function, *args).result()

@@ -70,7 +70,8 @@ def test_xla_overflows_to_the_same_masks(tmp_path):
 IN_BF16 = """
 import json, torch
 import torch.nn.functional as F
-from fairseq_tpu.step.gpu_habits import InTrace
+from fairseq_tpu.operations.conditions import Conditions
+from fairseq_tpu.operations.table import Rewrites
 from support.one_graph import on_a_device
 
 WAYS = {
@@ -81,7 +82,7 @@ WAYS = {
 }
 
 def figures(x):
-    with InTrace():
+    with Rewrites(x.device, Conditions()):
         dropped = [way(x, p).float() for way in WAYS.values() for p in (0.002, 0.1, 0.3)]
     return [torch.stack([(y == 0).float().mean(), y.mean() / x.float().mean()]) for y in dropped]
 

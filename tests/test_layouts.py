@@ -15,7 +15,7 @@ from fairseq_tpu.batching.steps import StockSteps
 from fairseq_tpu.feeding.planner import MOST_SHAPES, Planner
 from fairseq_tpu.feeding.survey import Survey
 
-SOURCE = SimpleNamespace(alike=False, packs_whole_samples=lambda: True, width_multiple=lambda: 1)
+SOURCE = SimpleNamespace(alike=False, packable=True, width_multiple=lambda: 1)
 
 
 def epoch_of(lengths, limits, replicas, seed=0, by_length=True):

@@ -121,6 +121,5 @@ def test_every_optimizer_output_overwrites_its_own_input(pairs, tmp_path, flags)
     compiled = max(tmp_path.glob("*after_optimizations.txt")).read_text()
     aliases = re.findall(r"\{(\d+)\}: \((\d+), \{\}", compiled.partition("\n")[0])
     assert len(aliases) >= 3 * 5 and all(output == source for output, source in aliases)
-    # What overwrites nothing is a statistic, and smaller than any weight.
     fresh = parse_graph(compiled[compiled.index("\nENTRY") :])[-1].shapes[len(aliases) :]
-    assert max(map(math.prod, fresh), default=0) < 16
+    assert len(fresh) == 3, "the tally, the norm and the rate"

@@ -26,7 +26,7 @@ from support.jobs import (
     WAV2VEC,
 )
 
-from fairseq_tpu.step.gpu_habits import OnOneDevice
+from fairseq_tpu.operations.one_device import OnOneDevice
 from fairseq_tpu.training.task_hooks import TrainStep
 
 slow = pytest.mark.slow
@@ -253,7 +253,7 @@ def test_a_gpu_command_as_it_is(pairs):
         ("--criterion counts_padding", ["--criterion counts_padding: padding changes its result"]),
         (
             "--criterion selects --optimizer signed --use-bmuf",
-            ["criteria.py:", "`loss = F.cross_entropy(", "--optimizer signed", "--use-bmuf"],
+            ["criteria.py:", "`loss = net_output", "--optimizer signed", "--use-bmuf"],
         ),
         ("--arch own --criterion warms_up", ["--criterion warms_up: padding changes its result"]),
         ("--task clips_gradients", ["--task clips_gradients", "tasks.py:", "uses a gradient"]),

@@ -137,8 +137,9 @@ class Layout:
         if dealt is not None and self.kind <= Kind.FILLED:
             yield Placement(dealt, batches, first)
             return
+        width = np.min if self.limits.crops else np.max
         waiting = {
-            device: Shape(len(batch), tuple(lengths[batch.examples].max(axis=0).tolist()))
+            device: Shape(len(batch), tuple(width(lengths[batch.examples], axis=0).tolist()))
             if dealt is None
             else replace(dealt, rows=len(batch))
             for device, batch in enumerate(batches)

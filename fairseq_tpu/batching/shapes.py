@@ -54,6 +54,8 @@ class Limits:
     length_multiple: int = 1
     max_lengths: tuple[int, ...] | None = None
     """Per field, what the model has positions for."""
+    crops: bool = False
+    """Whether a batch is cut to its shortest example."""
 
     def rows_for(self, length: int) -> int:
         bounds = [self.max_rows, self.max_tokens and self.max_tokens // length]

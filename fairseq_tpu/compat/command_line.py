@@ -32,23 +32,19 @@ PREFIX = f"{GROUP}_"
 
 
 def _add_flags(parser: argparse.ArgumentParser) -> None:
-    if parser.get_default("num_batch_buckets") is not None:
-        return  # fairseq shows us the parser twice.
-    group = parser.add_argument_group(GROUP)
+    """After all others. A flag that a user's code has too is theirs."""
+    group, taken = parser.add_argument_group(GROUP), parser._option_string_actions
+    stocks = taken.pop("--num-batch-buckets", None)  # That of fairseq's translation task.
+    for action in filter(None, [stocks]):
+        action.option_strings, action.help = ["--unused-num-batch-buckets"], argparse.SUPPRESS
     for field in FIELDS:
-        names = (flag_name(field.name), *field.metadata["aliases"])
-        options = field.metadata["argparse"]
-        group.add_argument(*names, dest=PREFIX + field.name, default=field.default, **options)
+        names = [x for x in (flag_name(field.name), *field.metadata["aliases"]) if x not in taken]
+        parser.set_defaults(**{PREFIX + field.name: field.default})
+        if names:
+            group.add_argument(*names, dest=PREFIX + field.name, **field.metadata["argparse"])
     parser.set_defaults(num_batch_buckets=0)
     if parser.get_default("distributed_world_size") is not None:
         parser.set_defaults(distributed_world_size=WORLD_SIZE_UNSET)
-
-    add_argument = parser.add_argument
-
-    def unless_ours(*names: Any, **options: Any) -> Any:
-        return None if "--num-batch-buckets" in names else add_argument(*names, **options)
-
-    vars(parser)["add_argument"] = unless_ours
 
 
 def _add_hints(parser: argparse.ArgumentParser) -> None:
@@ -114,11 +110,15 @@ def with_plugin_flags(parse: Callable[..., Any]) -> Callable[..., Any]:
         modify_parser: Callable[[argparse.ArgumentParser], None] | None = None,
     ) -> Any:
         def modify(parser: argparse.ArgumentParser) -> None:
-            _add_flags(parser)
+            # fairseq shows us the parser twice, and answers --help after the first time.
+            shown.append(parser)
+            if len(shown) == (1 if {"-h", "--help"} & {*words} else 2):
+                _add_flags(parser)
             _add_hints(parser)
             if modify_parser is not None:
                 modify_parser(parser)
 
+        shown: list[argparse.ArgumentParser] = []
         generating = parser.get_default("beam") is not None  # Asked before a task adds its flags.
         words = respell(sys.argv[1:] if input_args is None else input_args)
         # fairseq's parser refuses these beside --tpu; `job.py` translates them.

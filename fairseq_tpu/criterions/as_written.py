@@ -8,33 +8,27 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
-from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
 from torch import Tensor
 
 from fairseq_tpu.criterions.cross_entropy import net_input
 from fairseq_tpu.criterions.objective import Objective
 from fairseq_tpu.errors import UnsupportedError
-from fairseq_tpu.modules.numbers import as_number
 from fairseq_tpu.modules.static_model import StaticModel
+from fairseq_tpu.operations.numbers import as_number
 from fairseq_tpu.patches import replaced
 
-SAMPLE = "sample."
-"""Before the name of a further entry of the stock batch."""
 _FREE_TO_CHANGE = ("src_tokens", "prev_output_tokens")
 
 
 class _Sample(dict[str, Any]):
     def __missing__(self, key: str) -> None:
-        raise UnsupportedError(
-            f"it reads sample[{key!r}], which a compiled batch lacks: that holds numbers and, "
-            "without --pack, tensors with an entry for each row"
-        )
+        raise UnsupportedError(f"it reads sample[{key!r}], which this task's padded batches lack")
 
 
-def _sample_of(batch: dict[str, Tensor]) -> _Sample:
-    sample = _Sample({k.removeprefix(SAMPLE): v for k, v in batch.items() if k.startswith(SAMPLE)})
-    sample.update({name: batch[name] for name in ("target", "target_lengths") if name in batch})
+def _sample_of(batch: dict[str, Any]) -> Any:
+    if "sample" in batch:
+        return batch["sample"]
+    sample = _Sample({name: batch[name] for name in ("target", "target_lengths") if name in batch})
     sample["net_input"] = net_input(batch) or {"source": batch.get("source")}
     sample.update({name: as_number(batch[name]) for name in ("ntokens", "nsentences")})
     return sample
@@ -42,22 +36,17 @@ def _sample_of(batch: dict[str, Tensor]) -> _Sample:
 
 def _tensors_of(sample: dict[str, Any]) -> dict[str, tuple[Tensor, int]]:
     """With their versions."""
-    entries = {**sample, **sample["net_input"]}
-    return {name: (x, x._version) for name, x in entries.items() if isinstance(x, Tensor)}
+    entries = {**sample, **sample.get("net_input", {})}
+    return {name: (x, x._version) for name, x in entries.items() if type(x) is Tensor}
 
 
-def _changed_tokens(given: dict[str, tuple[Tensor, int]], sample: Any) -> dict[str, Tensor]:
-    """Of a sample that is passed on to a base class, whose other entries have shaped the batch."""
-    changed = {}
-    for name, (tensor, version) in _tensors_of(sample).items():
-        old, old_version = given.get(name, (tensor, version))
-        if tensor is not old or version != old_version:
-            if name not in _FREE_TO_CHANGE or tensor.shape != old.shape:
-                raise UnsupportedError(
-                    f"it changes the sample's {name!r} for its base class; do that in the data set"
-                )
-            changed[name] = tensor
-    return changed
+def _changed(given: dict[str, tuple[Tensor, int]], sample: Any) -> dict[str, Tensor]:
+    now = _tensors_of(sample).items()
+    return {
+        k: x
+        for k, (x, version) in now
+        if k in given and (x is not given[k][0] or version != given[k][1])
+    }
 
 
 class AsWritten(Objective):
@@ -69,23 +58,21 @@ class AsWritten(Objective):
         super().__init__(criterion, model)
         self._parent = parent
         self.details = parent[1].details if parent else ()
-        self._row_counts: set[str | None] = set()
-        """The logged keys that hold the number of rows. None stands for the sample size."""
+        self._per_row: dict[str | None, int] = {}
+        """The logged keys that hold a multiple of the rows. None stands for the sample size."""
 
     def note_stock_log(self, sample_size: float, logged: dict[str, Any], rows: int) -> None:
-        values: dict[Any, Any] = dict(logged)
-        values[None] = sample_size
-        self._row_counts |= {
-            k for k, x in values.items() if isinstance(x, int | float) and x == rows
-        }
+        for key, x in (*logged.items(), (None, sample_size)):
+            if isinstance(x, int | float) and x and x % rows == 0:
+                self._per_row.setdefault(key, int(x // rows))
 
-    def _without_filler(self, key: str | None, value: Any, batch: dict[str, Tensor]) -> Any:
+    def _without_filler(self, key: str | None, value: Any, batch: dict[str, Any]) -> Any:
         """Most criteria log `target.size(0)`, and that alone should not cost them a layout."""
-        rows = next(
-            (len(batch[name]) for name in ("target", "src_tokens", "source") if name in batch), None
+        times = self._per_row.get(key)
+        counts_rows = (
+            times and isinstance(value, int | float) and value == times * len(batch["rows"])
         )
-        counts_rows = key in self._row_counts and isinstance(value, int | float)
-        return as_number(batch["nsentences"].long()) if counts_rows and value == rows else value
+        return as_number(times * batch["nsentences"].long()) if counts_rows else value
 
     def host_statistics(self, sample: Any, details: Sequence[Tensor]) -> dict[str, Any]:
         return self._parent[1].host_statistics(sample, details) if self._parent else {}
@@ -93,39 +80,35 @@ class AsWritten(Objective):
     @contextlib.contextmanager
     def _with_static_parent(
         self, model: StaticModel, batch: dict[str, Tensor], scores: dict[str, Tensor]
-    ) -> Iterator[_Sample]:
-        given = _tensors_of(own := _sample_of(batch))
+    ) -> Iterator[Any]:
+        own = _sample_of(batch)
+        if self._parent is None:
+            yield own
+            return
+        (base, objective), given = self._parent, _tensors_of(own)
+        stock = base.forward  # type: ignore[attr-defined]
 
         def forward(criterion: Any, root: Any, sample: Any, reduce: bool = True) -> Any:
-            assert self._parent is not None
-            if root is not model.root:
-                raise UnsupportedError("it gives its base class another model; score that itself")
-            scores.update(batch | self._parent[1](model, batch | _changed_tokens(given, sample)))
-            logged = {name: scores[name].detach() for name in self._parent[1].statistics}
+            changed = _changed(given, sample)
+            # The sample's other entries have shaped the batch that the objective reads.
+            if root is not model.root or not reduce or changed.keys() - _FREE_TO_CHANGE:
+                return stock(criterion, root, sample, reduce)
+            inputs = batch | changed | ({"sample": sample} if "sample" in batch else {})
+            scores.update(batch | objective(model, inputs))
+            logged = {name: scores[name].detach() for name in objective.statistics}
             return scores["loss"], as_number(scores["sample_size"]), logged
 
-        with contextlib.ExitStack() as stack:
-            if self._parent is not None:
-                stack.enter_context(replaced(self._parent[0], "forward", forward))
-            smoothed = LabelSmoothedCrossEntropyCriterion
-            stack.enter_context(replaced(smoothed, "compute_accuracy", _accuracy))
+        with replaced(base, "forward", forward):
             yield own
 
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Any]:
         scores: dict[str, Tensor] = {}
         with self._with_static_parent(model, batch, scores) as sample:
-            loss, size, logged = self.criterion(model.root, sample)
-        real = batch["real"] > 0
+            loss, size, logged = self.run(model.root, sample, model.updates)
+        real = batch["real"]
         return {
             **{name: scores[name] for name in self.details},
-            "loss": torch.where(real, loss.float().reshape(()), 0.0),
-            "sample_size": real.float() * self._without_filler(None, size, batch),
+            "loss": real * loss.float().reshape(()),
+            "sample_size": real * self._without_filler(None, size, batch),
             "logged": {key: self._without_filler(key, x, batch) for key, x in logged.items()},
         }
-
-
-def _accuracy(criterion: Any, model: Any, net_output: Any, sample: Any) -> tuple[Tensor, Tensor]:
-    """fairseq's selects by a mask."""
-    scores, target = criterion.get_lprobs_and_target(model, net_output, sample)
-    counted = target != criterion.padding_idx
-    return ((scores.argmax(dim=1) == target) & counted).sum(), counted.sum()

@@ -11,14 +11,13 @@ from fairseq_tpu.criterions.token_loss import token_loss
 from fairseq_tpu.modules.static_model import StaticModel
 from fairseq_tpu.modules.transformer import Projection
 
-NET_INPUT = "net_input."
-"""Before the name of an input other than these:"""
 _NET_INPUT = ("src_tokens", "src_lengths", "prev_output_tokens")
 
 
-def net_input(batch: dict[str, Tensor]) -> dict[str, Tensor]:
-    others = {k.removeprefix(NET_INPUT): v for k, v in batch.items() if k.startswith(NET_INPUT)}
-    return {name: batch[name] for name in _NET_INPUT if name in batch} | others
+def net_input(batch: dict[str, Any]) -> dict[str, Any]:
+    if "sample" in batch:
+        return dict(batch["sample"]["net_input"])
+    return {name: batch[name] for name in _NET_INPUT if name in batch}
 
 
 def scores_of(model: StaticModel, output: Any) -> Tensor | Projection:

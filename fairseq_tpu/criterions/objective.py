@@ -20,6 +20,10 @@ class Objective:
     """Whether it returns the criterion's whole logging output, as `logged`."""
     stock_is_static = False
     """Whether the stock criterion's forward can be traced, if a subclass calls it."""
+    calls: tuple[str, ...] = ()
+    """The methods of its model's class that a subclass may replace, since it goes through them."""
+    task: Any = None
+    """If its code runs in the criterion's place."""
 
     def __init__(self, criterion: Any, model: Any) -> None:
         self.criterion = criterion
@@ -27,6 +31,10 @@ class Objective:
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """One replica's details, and the statistics that `batch` lacks."""
         raise NotImplementedError
+
+    def run(self, model: Any, sample: Any, updates: int) -> Any:
+        """The code that it stands for, on a stock batch: the loss, the sample size and the log."""
+        return self.criterion(model, sample)
 
     def note_stock_log(self, sample_size: float, logged: dict[str, Any], rows: int) -> None:
         """What the stock criterion has made of a batch in the probe."""

@@ -17,7 +17,6 @@ BUILT_IN = (
     "xlm",
     "alignment",
     "lightconv",
-    "pointer",
     "masked_translation",
     "wav2vec2",
     "hubert",

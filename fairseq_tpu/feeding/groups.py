@@ -1,19 +1,19 @@
 """Turn one step of an epoch into the batches of this process's replicas."""
 
-import functools
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fairseq_tpu.batching.layout import Kind, Layout, Placement, per_device
 from fairseq_tpu.batching.shapes import Shape
 from fairseq_tpu.batching.steps import NO_EXAMPLES, Batch, Steps
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.feeding.survey import Survey
+from fairseq_tpu.operations.extents import at_most
 from fairseq_tpu.tasks.source import COUNTS, Arrays, Sample, Source, Stacked
+from fairseq_tpu.xla.nests import map_arrays, structure_of
 
 _CARRIED = (*COUNTS, "real")
 """What `counts` holds, before the stock batch's widths. A batch that is not `real` is filler."""
@@ -105,17 +105,27 @@ class GroupMaker:
             for sample, batch in zip(samples, batches, strict=True)
         ]
         turns = max(1, *map(len, padded))
-        if turns > 1 and len(self.local) < self.devices:
-            raise UnsupportedError("a batch overflowed its shape; try another --seed")
-        sibling = next((arrays[0] for arrays in padded if arrays), None)
+        if len(self.local) < self.devices and (turns > 1 or len(source.variants()) > 1):
+            overflows = "a batch overflowed its shape; try another --seed"
+            differs = "on a pod, batches may differ only in their tensors and numbers"
+            raise UnsupportedError(overflows if turns > 1 else differs)
         packed = batches[0].rows is not None
-        filler = functools.cache(lambda: _filler(survey, shape, packed, sibling))
         for number in range(turns):
-            rows = [arrays[number] if number < len(arrays) else filler() for arrays in padded]
-            kept = samples if self.keep_samples and not number else [None] * len(samples)
-            group.samples.append(dict(zip(replicas, kept, strict=True)))
-            stacked_rows = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
-            group.turns.append(_turn(stacked_rows, replicas))
+            # Batches that differ in more than their arrays, as in a string, need other graphs.
+            forms: dict[Any, dict[int, Arrays]] = {}
+            for place, arrays in enumerate(padded):
+                for own in arrays[number : number + 1]:
+                    forms.setdefault(structure_of(own), {})[place] = own
+            for rows in forms.values() or [{}]:
+                sibling = next(iter(rows.values()), None)
+                filler = _filler(survey, shape, packed, sibling) if len(rows) < len(padded) else {}
+                kept = [
+                    x if n in rows and self.keep_samples and not number else None
+                    for n, x in enumerate(samples)
+                ]
+                group.samples.append(dict(zip(replicas, kept, strict=True)))
+                each = (rows.get(place, filler) for place in range(len(padded)))
+                group.turns.append(_turn(map_arrays(lambda *x: np.stack(x), *each), replicas))
 
 
 def _collate(source: Source, batch: Batch, shape: Shape, seed: tuple[int, ...]) -> Sample:
@@ -133,7 +143,7 @@ def _check_widths(source: Source, samples: list[Sample | None], shape: Shape) ->
 
 def _turn(stacked: Arrays, replicas: list[int]) -> Turn:
     stacked = {**stacked, "replica": np.array(replicas, np.int32)}
-    return {name: torch.from_numpy(_narrow(values)) for name, values in stacked.items()}
+    return map_arrays(lambda values: torch.from_numpy(_narrow(values)), stacked)
 
 
 def _filler(survey: Survey, shape: Shape, packed: bool, sibling: Arrays | None) -> Arrays:
@@ -166,6 +176,8 @@ def with_counts(source: Source, sample: Sample | None, batch: Batch, shape: Shap
     for arrays in padded:
         values = [*(counts.get(name, 0) for name in COUNTS), sample is not None, *widths]
         arrays["counts"] = np.array(values, np.float32)
+        if source.whole_samples:
+            arrays["rows"] = np.zeros((shape.rows, 0), np.int8)  # It only tells their number.
         counts = {}
     return padded
 
@@ -179,6 +191,13 @@ def _with_stacked_counts(stacked: Stacked, shape: Shape) -> Arrays:
     return {**stacked.arrays, "counts": values}
 
 
-def unpack_counts(batch: dict[str, Tensor]) -> dict[str, Tensor]:
+def unpack_counts(batch: dict[str, Any]) -> dict[str, Any]:
+    """And the whole `sample`, if the batch has it."""
     named = dict(zip(_CARRIED, batch["counts"].unbind(), strict=False))
+    if "src_lengths" in batch and "src_tokens" in batch:
+        at_most(batch["src_lengths"], batch["src_tokens"].size(1))
+    if "sample" in batch:
+        sample = named["sample"] = batch["sample"]["form"].filled(batch["sample"]["arrays"], batch)
+        if isinstance(sample, dict) and "target" in sample:
+            named["target"] = sample["target"]
     return {**batch, **named, "widths": batch["counts"][len(_CARRIED) :]}

@@ -122,7 +122,7 @@ class Planner:
             return [Kind.PACKED] if self._deal.dealing.packed else [Kind.FILLED, Kind.EXACT_ROWS]
         regroups = not (source.alike or self.keeps_whole or self._fill_one_shape())
         allowed = {
-            Kind.PACKED: regroups and source.packs_whole_samples(),
+            Kind.PACKED: regroups and source.packable,
             Kind.BUCKETS: regroups,
             Kind.EXACT: source.width_multiple() is not None,
         }
@@ -136,6 +136,7 @@ class Planner:
 
     def _key(self) -> list[Any]:
         limits = {**asdict(self.limits), "max_lengths": None}
+        del limits["crops"]
         return [self.devices, self._replicas, self.at_most, self.keeps_whole, *limits.values()]
 
     def as_plain_data(self, layout: Layout) -> dict[str, Any] | None:
@@ -155,7 +156,8 @@ class Planner:
         shapes = tuple(map(Shape.from_plain_data, self.stored["shapes"]))
         longest = self.census.longest.max(axis=0).tolist()
         alike = all(len(shape.lengths) == len(longest) for shape in shapes)
-        if not alike or max(max(shape.lengths) for shape in shapes) < max(longest):
+        too_short = max(max(shape.lengths) for shape in shapes) < max(longest)
+        if not alike or (too_short and not self.limits.crops):
             return None
         return shapes if not kind.regroups or shapes[-1].holds(longest) else None
 
@@ -251,7 +253,8 @@ class Planner:
             batches = steps.batches_from(0)
             rows.append(np.array([len(batch) for batch in batches]))
             lengths = survey.lengths.take(np.concatenate(batches), axis=0)
-            longest.append(np.maximum.reduceat(lengths, rows[-1].cumsum() - rows[-1]))
+            widest = np.minimum if self.limits.crops else np.maximum
+            longest.append(widest.reduceat(lengths, rows[-1].cumsum() - rows[-1]))
         return np.concatenate(rows), np.concatenate(longest).astype(np.int64)
 
     def _possible_extents(self) -> tuple[np.ndarray, np.ndarray]:

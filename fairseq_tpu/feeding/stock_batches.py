@@ -3,16 +3,15 @@
 import copy
 import itertools
 from dataclasses import asdict, dataclass, replace
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 from fairseq import utils
 from fairseq.data.iterators import EpochBatchIterator
 from fairseq.tasks import FairseqTask, fairseq_task
 
 from fairseq_tpu.batching.steps import StockSteps
-from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.feeding.survey import Survey
 from fairseq_tpu.job import lookup
 from fairseq_tpu.patches import replaced
@@ -72,7 +71,9 @@ def keeps_iterator(cfg: Any, task: Any, survey: Survey) -> bool:
     )
 
 
-def _iterator(task: Any, survey: Survey, batching: Batching, epoch: int, cached: bool) -> Any:
+def _iterator(
+    task: Any, survey: Survey, batching: Batching, epoch: int, cached: bool, rank: int = 0
+) -> Any:
     dataset, longest = survey.source.dataset, batching.max_tokens if batching.training else None
     # The survey has already said which examples are too long.
     with replaced(fairseq_task.logger, "warning", lambda *unused: None):
@@ -85,17 +86,13 @@ def _iterator(task: Any, survey: Survey, batching: Batching, epoch: int, cached:
             required_batch_size_multiple=batching.row_multiple,
             seed=batching.seed,
             num_shards=batching.replicas,
+            shard_id=rank,
             epoch=epoch,
             disable_iterator_cache=not cached,
             skip_remainder_batch=batching.skip_remainder_batch,
             grouped_shuffling=batching.grouped_shuffling,
         )
-        plain = type(iterator) is EpochBatchIterator and iterator.dataset is dataset
-        if not (plain and iterator.collate_fn == dataset.collater):
-            raise UnsupportedError(
-                f"{type(task).__name__}.get_batch_iterator makes its batches in a way of its own"
-            )
-        iterator.frozen_batches  # noqa: B018 (a task may leave the batching until now)
+        getattr(iterator, "frozen_batches", None)  # A task may leave the batching until now.
     return copy.copy(iterator)
 
 
@@ -106,12 +103,28 @@ def _in_order(iterator: Any, batching: Batching, epoch: int, shuffle: bool) -> l
         iterator.shard_id = rank
         return iterator.ordered_batches(epoch, batching.fix_batches_to_gpus, shuffle)
 
-    # The source has fetched all examples, and a rank would drop those of the others.
-    iterator.dataset = SimpleNamespace(prefetch=lambda examples: None)
+    iterator.dataset = _Numbers()
     if not (iterator.grouped_shuffling or batching.fix_batches_to_gpus):
         iterator.num_shards = 1  # The ranks only take turns on one list.
     steps = zip(*map(of_rank, range(iterator.num_shards)), strict=True)
     return list(itertools.chain.from_iterable(steps))
+
+
+class _Numbers:
+    """A data set whose examples are their own numbers."""
+
+    def __getitem__(self, index: int) -> int:
+        return index
+
+    def prefetch(self, examples: Any) -> None:
+        """The source has fetched them all, and a rank would drop those of the others."""
+
+
+def _by_iterating(iterator: Any, batching: Batching) -> list[Any]:
+    """One rank's batches, from an iterator of a class that we do not know."""
+    vars(iterator).update(dataset=_Numbers(), collate_fn=list, num_workers=0, buffer_size=0)
+    with torch.random.fork_rng(devices=[]):
+        return list(iterator.next_epoch_itr(batching.shuffle, batching.fix_batches_to_gpus))
 
 
 def stock_steps(
@@ -119,6 +132,12 @@ def stock_steps(
 ) -> StockSteps:
     """`cached` lets the task keep its iterator, which then ignores any other flags."""
     iterator = _iterator(task, survey, batching, epoch, cached)
+    if type(iterator) is not EpochBatchIterator:
+        each = (
+            _iterator(task, survey, batching, epoch, False, n) for n in range(batching.replicas)
+        )
+        ranks = itertools.zip_longest(*(_by_iterating(x, batching) for x in each), fillvalue=[])
+        return StockSteps(list(itertools.chain.from_iterable(ranks)), batching.replicas)
     shuffle = batching.shuffle and survey.source.shuffled and not iterator.disable_shuffling
     batches = _in_order(iterator, batching, epoch, shuffle)
     if len(survey.unusable):

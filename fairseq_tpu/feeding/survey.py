@@ -1,6 +1,7 @@
 """Read the lengths of a job's data, and choose the shapes for batches of our own."""
 
 import contextlib
+import inspect
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,6 +9,8 @@ from typing import Any
 
 import numpy as np
 from fairseq import utils
+from fairseq.data import FairseqDataset, data_utils
+from fairseq.data.iterators import EpochBatchIterator
 
 from fairseq_tpu.batching import shapes as shaping
 from fairseq_tpu.batching.deal import Dealing
@@ -18,7 +21,9 @@ from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.family import source_for
 from fairseq_tpu.feeding import shards
 from fairseq_tpu.job import lookup
+from fairseq_tpu.modules.foreign import is_foreign
 from fairseq_tpu.options import PluginConfig
+from fairseq_tpu.tasks.any_batch import AnySource
 from fairseq_tpu.tasks.source import Source
 
 logger = logging.getLogger(__name__)
@@ -79,17 +84,22 @@ class Surveyor:
         """Whether the training batches are our own."""
         self.cfg, self.options, self.task, self.model = cfg, options, task, model
         self.replicas = replicas
+        self._own_iterator = is_foreign(inspect.unwrap(type(task).get_batch_iterator))
         self._surveys: dict[tuple[str, bool], Survey] = {}
 
     def survey(self, split: str, training: bool, epoch: int = 1) -> Survey:
         dataset = self.task.dataset(split)
-        dataset.set_epoch(epoch)
+        getattr(dataset, "set_epoch", int)(epoch)
         if training:
             _draw_sample(dataset, own=self.deals)
         known = self._surveys.get((split, training))
-        reusable = not training or self.task.can_reuse_epoch_itr(dataset)
+        reusable = not training or (
+            self.task.can_reuse_epoch_itr(dataset) and not self._own_iterator
+        )
         if known is None or known.source.dataset is not dataset or not reusable:
-            known = self._surveys[split, training] = self.survey_of(split, dataset, training)
+            known = self._surveys[split, training] = self.survey_of(
+                split, dataset, training, epoch=epoch
+            )
         return known
 
     def resampled(self, survey: Survey, own: bool) -> Survey:
@@ -108,7 +118,9 @@ class Surveyor:
         yield self.survey_of(survey.name, dataset, training=True)
         _draw_sample(dataset, own=True)
 
-    def survey_of(self, split: str, dataset: Any, training: bool, filtered: bool = False) -> Survey:
+    def survey_of(
+        self, split: str, dataset: Any, training: bool, filtered: bool = False, epoch: int = 1
+    ) -> Survey:
         data = self.cfg.dataset
         if len(dataset) == 0:
             raise UsageError(f"the split {split!r} of {lookup(self.cfg, 'task.data')} is empty")
@@ -117,11 +129,21 @@ class Surveyor:
         except UnsupportedError as error:
             name = lookup(self.cfg, "task._name")
             raise UnsupportedError(f"--task {name} cannot have static shapes: {error}") from None
-        source.whole_samples = self._whole_samples
         limits = [self.task.max_positions(), self.model.max_positions()]
         max_positions = utils.resolve_max_positions(*limits, data.max_tokens if training else None)
+        if self._own_iterator:
+            collater = self._own_collater(dataset, max_positions, epoch)
+            source = (
+                source
+                if collater == getattr(dataset, "collater", None)
+                else AnySource(dataset, collater)
+            )
+        elif type(source) is AnySource:  # Some data sets choose their examples only here.
+            with data_utils.numpy_seed(self.cfg.common.seed):
+                dataset.ordered_indices()
+        source.whole_samples |= self._whole_samples
         examples = np.arange(len(dataset))
-        if max_positions is not None and not filtered:
+        if max_positions is not None and not filtered and isinstance(dataset, FairseqDataset):
             examples = self.task.filter_indices_by_size(examples, dataset, max_positions, True)
         lengths = source.lengths(max_positions)
         of_model = None if filtered else utils.resolve_max_positions(*limits)
@@ -137,6 +159,28 @@ class Surveyor:
         unusable = np.setdiff1d(examples, usable) if len(usable) < len(examples) else NO_EXAMPLES
         return replace(survey, examples=usable, unusable=unusable)
 
+    def _own_collater(self, dataset: Any, max_positions: Any, epoch: int) -> Any:
+        data = self.cfg.dataset
+        iterator = self.task.get_batch_iterator(
+            dataset=dataset,
+            max_tokens=data.max_tokens,
+            max_sentences=data.batch_size,
+            max_positions=max_positions,
+            ignore_invalid_inputs=True,
+            num_shards=self.replicas,
+            seed=self.cfg.common.seed,
+            epoch=epoch,
+            disable_iterator_cache=True,
+        )
+        known = isinstance(iterator, EpochBatchIterator) and iterator.dataset is dataset
+        if not (known and iterator.num_shards == self.replicas):
+            code = inspect.unwrap(type(self.task).get_batch_iterator).__code__
+            raise UnsupportedError(
+                f"{code.co_filename}:{code.co_firstlineno} (`get_batch_iterator`) has to return an "
+                "EpochBatchIterator, or a subclass, with the `dataset` and `num_shards` it is given"
+            )
+        return iterator.collate_fn
+
     def _check_nothing_is_lost(self, survey: Survey, may_skip: bool) -> None:
         source = survey.source
         if len(survey.examples) < len(survey.lengths) and not may_skip:
@@ -147,7 +191,8 @@ class Surveyor:
                 "--skip-invalid-size-inputs-valid-test"
             )
         longest, budget = survey.longest(), self.cfg.dataset.max_tokens_valid
-        size = min(source.dataset.num_tokens(longest), survey.lengths[longest].max())
+        budget = budget if hasattr(source.dataset, "num_tokens") else None
+        size = budget and min(source.dataset.num_tokens(longest), survey.lengths[longest].max())
         if budget and size > budget:
             raise UsageError(
                 f"{source.describe(longest)} of {survey.name!r} is {size} long, more than a batch "
@@ -162,6 +207,7 @@ class Surveyor:
             data.required_batch_size_multiple,
             data.required_seq_len_multiple,
             survey.source.ceilings(survey.max_positions),
+            survey.source.crops,
         )
 
     def training_censuses(self, survey: Survey, epoch: int = 1) -> list[Census]:
@@ -193,6 +239,8 @@ class Surveyor:
     def foresee(self, survey: Survey, epoch: int) -> Survey | None:
         """The training survey of a later epoch, if it can be had while this one is in use."""
         split, plain = survey.name, shards.loads_plainly(self.task)
+        if self._own_iterator:
+            return None
         if self.task.has_sharded_data(split):
             dataset = shards.load_aside(self.task, split, epoch) if plain else None
         elif self.task.can_reuse_epoch_itr(survey.source.dataset):
@@ -242,7 +290,7 @@ class Surveyor:
                 shapes = _within_positions(shapes, limits, censuses)
         else:
             shapes = packed_shapes(censuses, limits, options.num_batch_buckets or 2)
-        manner = options.pack, source.alike, self._whole_samples
+        manner = options.pack, source.alike, source.whole_samples
         return Dealing(shapes, self.replicas, limits.row_multiple, *manner)
 
 

@@ -48,6 +48,7 @@ def _recompute(static: StaticModel, layer: nn.Module) -> None:
             flops = static.flops
             with (
                 chance.repeating(stream) if on_xla and again else contextlib.nullcontext(),
+                static.rewriting() if again else contextlib.nullcontext(),
                 substituted(layer, weights, tensors[len(places) :]),
                 torch.autocast("xla", torch.bfloat16, enabled=autocast, cache_enabled=False),
             ):

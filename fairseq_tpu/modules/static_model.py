@@ -4,7 +4,7 @@ import copy
 import enum
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any, TypeVar
@@ -119,6 +119,8 @@ class StaticModel:
         """What the rewritten matmuls of the current trace ask for, their gradients included."""
         self.recomputed: list[nn.Module] = []
         self.recomputes = False
+        self.rewriting: Callable[[], Any] = nullcontext
+        """Puts the table of operations in force again, for a layer that is recomputed."""
         self.verdicts: dict[nn.Module, Allows] = {}
         """What a module allows, where that is not what its class does."""
         self.unknown: set[str] = set()

@@ -22,7 +22,7 @@ _RULES: dict[type, type[rules.Rule]] = {
     torch.optim.Adagrad: rules.Adagrad,
     torch.optim.Adadelta: rules.Adadelta,
 }
-_STEP = ("step", "backward", "clip_grad_norm", "multiply_grads", "all_reduce_grads", "zero_grad")
+_ON_DEVICES = ("backward", "clip_grad_norm", "multiply_grads", "all_reduce_grads")
 _UNFOLLOWED = ("amsgrad", "maximize", "nesterov", "dampening")
 
 
@@ -34,24 +34,28 @@ def _own_method(own: Any, kind: type, names: Any) -> str | None:
     return None
 
 
-def rules_for(optimizer: Any) -> list[rules.Rule]:
-    """One for each parameter group."""
+def rules_for(optimizer: Any, has_own_step: bool = False) -> list[rules.Rule]:
+    """One for each parameter group, or a single `OnHost`. The task may have its own step too."""
+    if line := _own_method(optimizer, FairseqOptimizer, _ON_DEVICES):
+        raise UnsupportedError(f"it handles gradients in its own way, at {line}")
+    found = None if has_own_step else _compiled(optimizer)
+    return found or [rules.OnHost({"params": list(optimizer.params), "lr": 0.0}, {})]
+
+
+def _compiled(optimizer: Any) -> list[rules.Rule] | None:
     inner = optimizer.optimizer
-    kind = next((kind for kind in type(inner).__mro__ if kind in _RULES), None)
-    line = _own_method(optimizer, FairseqOptimizer, _STEP)
-    if line is None and type(inner) is composite.CompositeOptimizer:
-        return [rule for own in inner.optimizers.values() for rule in rules_for(own)]
-    if kind is not None:
-        methods = [n for n, x in vars(kind).items() if inspect.isfunction(x) and n[:2] != "__"]
-        line = line or _own_method(inner, kind, methods)
-    if kind is None or line:
-        raise UnsupportedError(
-            f"its update is its own{f', at {line}' if line else ''}. Those of adam, adafactor, "
-            "adamax, adagrad, adadelta, sgd and nag are compiled, also in a subclass or a composite"
-        )
+    if _own_method(optimizer, FairseqOptimizer, ("step", "zero_grad")):
+        return None
+    if type(inner) is composite.CompositeOptimizer:
+        parts = [_compiled(own) or [] for own in inner.optimizers.values()]
+        return [rule for part in parts for rule in part] if all(parts) else None
+    if (kind := next((kind for kind in type(inner).__mro__ if kind in _RULES), None)) is None:
+        return None
+    methods = [n for n, x in vars(kind).items() if inspect.isfunction(x) and n[:2] != "__"]
+    unfollowed = any(group.get(name) for group in inner.param_groups for name in _UNFOLLOWED)
+    if unfollowed or _own_method(inner, kind, methods):
+        return None
     for group in inner.param_groups:
-        if unfollowed := [name for name in _UNFOLLOWED if group.get(name)]:
-            raise UnsupportedError(f"it sets {', '.join(unfollowed)}, which is not compiled")
         if group.get("scale_parameter"):
             logger.warning(
                 "fairseq's --scale-parameter multiplies the learning rate by each weight's scale "

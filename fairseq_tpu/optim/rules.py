@@ -99,6 +99,20 @@ class Adam(Rule):
         return self._decayed(weight) - own(self._step_sizes) * change, new
 
 
+class OnHost(Rule):
+    """It only keeps the clipped gradient, for a step that the host makes."""
+
+    counts_steps = spares_idle_slots = True
+
+    def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        return {"gradient": shape}
+
+    def update(
+        self, own: Picker, weight: Tensor, grad: Tensor, slots: Slots
+    ) -> tuple[Tensor, Slots]:
+        return weight, {"gradient": grad}
+
+
 class Sgd(Rule):
     @property
     def is_sparse(self) -> bool:

@@ -24,8 +24,11 @@ from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.family import make_static
 from fairseq_tpu.feeding.groups import unpack_counts, with_counts
 from fairseq_tpu.modules.static_model import Allows, Settings
+from fairseq_tpu.operations.conditions import Conditions
 from fairseq_tpu.patches import replaced
+from fairseq_tpu.step import scoring
 from fairseq_tpu.training.xla_trainer import XlaTrainer
+from fairseq_tpu.xla.nests import map_arrays
 from fairseq_tpu.xla.program import Named, Policy
 from fairseq_tpu.xla.tracing import enter, leave
 
@@ -95,12 +98,12 @@ class _Locator(XlaTrainer):
                 static.given(originals, weights, unpack_counts(enter(inputs))),
                 _recording(static.root) as outputs,
             ):
-                loss = self.objective(static, static.inputs)["loss"]
+                loss = scoring.score(static, self.objective, static.inputs, Conditions())["loss"]
                 found = torch.autograd.grad(loss, trained, allow_unused=True)
             grads = {name: x for name, x in zip(names, found, strict=True) if x is not None}
             return leave({"outputs": OrderedDict(outputs), "grads": grads}, None)
 
-        inputs = {name: torch.from_numpy(np.asarray(x)) for name, x in arrays.items()}
+        inputs = map_arrays(lambda x: torch.from_numpy(np.asarray(x)), arrays)
         program = Policy().program("one example", score, self.devices)
         found = self.devices.download(program({"weights": originals, "inputs": inputs}))
         return found["outputs"], found["grads"]

@@ -4,6 +4,7 @@ import os
 import traceback
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -29,9 +30,10 @@ def users_line(error: BaseException | None = None) -> str | None:
 
 
 def explained(error: HostReadError) -> UnsupportedError:
-    if (line := users_line(error.cause)) is None or not is_foreign_file(error.line.split(":")[0]):
-        called = f", called from {line}," if line else ""
-        return UnsupportedError(f"fairseq's own code{called} {error.what}, at {error.line}")
+    if (line := users_line(error.cause)) is None:
+        frames = traceback.extract_tb(error.cause.__traceback__)
+        frame = next(x for x in reversed(frames) if x.filename in error.line)
+        return UnsupportedError(f"fairseq's own {Path(frame.filename).stem} {error.what}")
     return UnsupportedError(
         f"{line} {error.what}. Keep values in tensors of a fixed shape: torch.where in place of "
         "`if`, and a product with the mask in place of selecting by it"

@@ -19,6 +19,7 @@ from fairseq_tpu.feeding.planner import Planner
 from fairseq_tpu.job import XlaSettings, lookup
 from fairseq_tpu.modules.dropout import Rates
 from fairseq_tpu.modules.static_model import Allows, Settings
+from fairseq_tpu.operations.conditions import Conditions
 from fairseq_tpu.optim.rules import Rule
 from fairseq_tpu.options import PluginConfig
 from fairseq_tpu.step.blame import explained, users_line
@@ -28,13 +29,13 @@ from fairseq_tpu.step.forward import Forward, Knobs
 from fairseq_tpu.step.probe import Hooks, Probe
 from fairseq_tpu.step.snapshot import Snapshot
 from fairseq_tpu.xla.devices import Devices
-from fairseq_tpu.xla.diagnostics import blamed_line, silenced
+from fairseq_tpu.xla.diagnostics import silenced
 from fairseq_tpu.xla.program import Named, Policy
 from fairseq_tpu.xla.tracing import HostReadError
 
 logger = logging.getLogger(__name__)
 
-_MANY_UPDATES = 100_000
+MANY_UPDATES = 100_000
 
 
 def flag_of(cfg: Any, group: str) -> str:
@@ -89,6 +90,7 @@ class Builder:
     """Those that `--parity` has switched off."""
     choices: list[LayoutChoice] = field(default_factory=list)
     """One for each planner."""
+    conditions: Conditions = field(default_factory=Conditions)
 
     def _model_settings(self) -> Settings:
         objective, around = self.objective, Allows.ALL
@@ -111,7 +113,7 @@ class Builder:
     def _suspects(self) -> str:
         own_model = bool(self._static.against(Allows.REPLAY))
         groups = ["model"] * (own_model or not self.objective.logs)
-        groups += ["criterion"] * self.objective.logs
+        groups += ["criterion"] * self.objective.logs + ["task"] * bool(self.objective.task)
         return " with ".join(flag_of(self.cfg, group) for group in groups)
 
     @contextlib.contextmanager
@@ -127,7 +129,7 @@ class Builder:
         except Exception as error:
             if isinstance(error, UsageError) or not own_code:
                 raise
-            line = users_line(error) or blamed_line(error)
+            line = users_line(error) or "it"
             raise UnsupportedError(f"{suspects}: {line} fails in the checks: {error!r}") from None
 
     def _make_static(self, settings: Settings) -> None:
@@ -153,13 +155,13 @@ class Builder:
         elif survey.source.probed and not next(self.model.parameters()).is_meta and not reasons:
             hooks = self.hooks if planner.training else None
             probe = Probe(self.task, self.model, self.objective, survey, settings, hooks)
-            probe.rates = self.rates
+            probe.rates, probe.conditions = self.rates, self.conditions
         of_training = trained.probe if trained else None
         best = self.cfg.checkpoint.best_checkpoint_metric if trained else None
         choice = LayoutChoice(planner, probe, static, self.objective, least, of_training, best)
         moments = [updates]
         if planner.training and static.has_own_code:  # A term may begin with a weight of zero.
-            moments.append(max(updates, self.cfg.optimization.max_update or _MANY_UPDATES))
+            moments.append(max(updates, self.cfg.optimization.max_update or MANY_UPDATES))
         with reasons.about():
             self.choose(choice, moments)
         if not hasattr(choice, "layout"):  # The run ends, but a trace may find further reasons.
@@ -193,7 +195,7 @@ class Builder:
         job = self.settings if self.rules else replace(self.settings, shard_optimizer=False)
         spread = Spread.of(job, static, self.devices)
         weights = Weights(static, self.devices, spread, self.rules, turns)
-        forward = Forward(static, self.objective, weights, self.replicas, policy)
+        forward = Forward(static, self.objective, weights, self.replicas, policy, self.conditions)
         forward.num_updates = updates
         for choice in self.choices if forward.has_own_code else ():
             with reasons.about(), self._checking():
@@ -215,7 +217,7 @@ class Builder:
                     loss.backward()
             return {}
 
-        with Snapshot(forward.static.roots()), silenced():
+        with Snapshot([*forward.static.roots(), self.task]), silenced():
             self.model.train(training)
             self.objective.criterion.train(training)
             arguments = {"state": forward.weights.state(), "batch": turn, "knobs": knobs}

@@ -138,6 +138,11 @@ class LayoutChoice:
             return UnsupportedError(
                 f"--pack cannot keep examples apart in {names}. {last.difference}; drop --pack"
             )
+        if last.difference and self.probe and (line := self.probe.branch_at_fault()):
+            return UnsupportedError(
+                f"{line} branches on a tensor's value, and neither side serves for both. "
+                f"{last.difference}. Use torch.where in place of `if`"
+            )
         if last.difference:
             return UnsupportedError(
                 f"padding changes its result, or it keeps a tensor that is no buffer. "

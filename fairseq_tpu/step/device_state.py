@@ -93,6 +93,9 @@ class Weights:
     def has_changed_state(self) -> bool:
         return bool(self._changed)
 
+    def changed_fixed(self) -> list[Tensor]:
+        return [self.host_fixed[index] for index in sorted(self._changed)]
+
     def state(self, turn: int = 0) -> ModelState:
         return ModelState(self.copies or self.trained, self.fixed[turn], self.separate.tensors)
 

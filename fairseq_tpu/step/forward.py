@@ -11,16 +11,19 @@ from torch import Tensor
 
 from fairseq_tpu.batching.shapes import round_up
 from fairseq_tpu.criterions.objective import Objective
+from fairseq_tpu.criterions.own_step import OwnStep
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.feeding.groups import Group, Turn, unpack_counts
 from fairseq_tpu.modules.static_model import Allows, StaticModel
+from fairseq_tpu.operations.conditions import Conditions
 from fairseq_tpu.step.device_state import ModelState, Weights
-from fairseq_tpu.step.gpu_habits import InTrace, numbers_stay_on_devices
 from fairseq_tpu.step.guards import Guards
 from fairseq_tpu.step.logged import Logged, Template
 from fairseq_tpu.step.reads import Reads
+from fairseq_tpu.step.scoring import CHECKS, score
 from fairseq_tpu.step.snapshot import Snapshot
 from fairseq_tpu.tasks.source import COUNTS
+from fairseq_tpu.xla.nests import map_arrays
 from fairseq_tpu.xla.program import Named, Policy
 from fairseq_tpu.xla.splits import Placed
 from fairseq_tpu.xla.tracing import enter, lay_out, leave, watch
@@ -51,12 +54,14 @@ class Forward:
         weights: Weights,
         replicas: int,
         policy: Policy,
+        conditions: Conditions,
     ) -> None:
+        self.conditions, checks = conditions, CHECKS * static.has_own_code
         self.static, self.objective, self.weights = static, objective, weights
         self.devices, self.replicas, self.policy = weights.devices, replicas, policy
         self.lanes = round_up(replicas, self.devices.count)
         """The replicas, and after them the devices that idle in a step's last turn."""
-        self.columns = tuple(dict.fromkeys((*objective.statistics, *COUNTS, "teraflops")))
+        self.columns = tuple(dict.fromkeys((*objective.statistics, *COUNTS, "teraflops", *checks)))
         """What a tally holds for each replica."""
         self.has_own_code = static.has_own_code
         """Then the trainer runs the model's hooks, on the original."""
@@ -82,11 +87,11 @@ class Forward:
         return min(replicas) // self.devices.count
 
     def _own_batch(self, inputs: Turn, knobs: Knobs) -> dict[str, Tensor]:
-        batch = {name: rows[0] for name, rows in enter(inputs, 0).items()} | enter(knobs)
+        batch = map_arrays(lambda rows: rows[0], enter(inputs, 0)) | enter(knobs)
         if "gates" in batch:
             batch["gates"] = batch["gates"].index_select(0, batch["replica"][None])[0]
         if self.has_own_code:  # Many of torch's functions take no other integers.
-            batch = {k: x.long() if x.dtype == torch.int32 else x for k, x in batch.items()}
+            batch = map_arrays(lambda x: x.long() if x.dtype == torch.int32 else x, batch)
         return unpack_counts(batch)
 
     def gathered(self, state: ModelState) -> ModelState:
@@ -118,7 +123,7 @@ class Forward:
             static.original.train(training)
             static.original.set_num_updates(self.num_updates)
         with static.given(originals, tensors, own.batch) as standing_in:
-            before = Snapshot(static.roots() if self.has_own_code else ())
+            before = Snapshot([*static.roots(), self.objective.task] * self.has_own_code)
             try:
                 noting = reads.noting() if guarded else contextlib.nullcontext()
                 with torch.set_grad_enabled(training), noting:
@@ -128,7 +133,7 @@ class Forward:
                 effect = before.forget_tensors() if self.has_own_code else None
         self._add_further_outputs(own, changed, state)
         if guarded:
-            roots = [static.original, self.objective.criterion]
+            roots = [static.original, self.objective.criterion, self.objective.task]
             hooks = [weight._backward_hooks for weight in weights.host_trained]
             guards = Guards(reads, [*roots, hooks], [*originals, *static.tables])
             watch((lambda: effect) if effect else self._guard(guards))
@@ -142,7 +147,9 @@ class Forward:
         """
         if not (training in self._has_effects or (always and self.has_own_code)):
             return lambda: None
-        return Snapshot([self.static.original, self.objective.criterion]).restore
+        return Snapshot(
+            [self.static.original, self.objective.criterion, self.objective.task]
+        ).restore
 
     def _guard(self, guards: Guards) -> Callable[[], str | None]:
         trained = self.weights.host_trained
@@ -167,18 +174,13 @@ class Forward:
     def score(self, own: Replica) -> dict[str, Any]:
         static, batch = self.static, own.batch
         static.flops = 0
-        with contextlib.ExitStack() as stack:
-            # Our passes cast for themselves; autocast reaches the modules that they leave alone.
-            bf16 = static.settings.dtype == torch.bfloat16
-            stack.enter_context(torch.autocast("xla", torch.bfloat16, bf16, cache_enabled=False))
-            if self.has_own_code:
-                modules = (module for root in static.roots() for module in root.modules())
-                classes = {kind for module in modules for kind in type(module).__mro__}
-                stack.enter_context(numbers_stay_on_devices(classes))
-                stack.enter_context(InTrace())
-            scores = self.objective(static, batch)
-        counts = {name: batch[name] * batch["real"] for name in COUNTS if self.objective.logs}
-        own.scores = {**batch, **counts, **scores}
+        # Our passes cast for themselves; autocast reaches the modules that they leave alone.
+        bf16 = static.settings.dtype == torch.bfloat16
+        with torch.autocast("xla", torch.bfloat16, bf16, cache_enabled=False):
+            own.scores = score(static, self.objective, batch, self.conditions)
+        if isinstance(self.objective, OwnStep) and torch.is_grad_enabled():
+            number = self.objective.number
+            watch(lambda: "the update's number" if number.differs_at(self.num_updates) else None)
         own.scores["teraflops"] = own.scores["real_share"] * (static.flops / 1e12)
         return own.scores
 
@@ -217,6 +219,9 @@ class Forward:
         return self.weights.has_changed_state or self._evaluate.is_outdated()
 
     def totals(self, tally: np.ndarray) -> dict[str, float]:
+        """It raises if a condition has failed on the devices."""
+        if self.has_own_code:
+            self.conditions.require_all(*tally[:, -len(CHECKS) :].T)
         return dict(zip(self.columns, tally.sum(axis=0).tolist(), strict=True))
 
     def logging_outputs(self, totals: dict[str, float], logs: list[Any]) -> list[dict[str, Any]]:

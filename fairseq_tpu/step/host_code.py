@@ -19,10 +19,10 @@ from torch.utils import _pytree as pytree
 
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.modules.static_model import StaticModel
+from fairseq_tpu.operations.one_device import GET_DATA, SET_DATA, Aliases, is_device
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.step.blame import users_line
 from fairseq_tpu.step.device_state import Weights
-from fairseq_tpu.step.gpu_habits import GET_DATA, SET_DATA, Aliases, is_device
 from fairseq_tpu.xla.devices import Array
 from fairseq_tpu.xla.program import Named, Policy
 from fairseq_tpu.xla.tracing import enter, tracing_device, watch

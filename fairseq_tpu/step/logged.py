@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from fairseq_tpu.modules.numbers import is_number
+from fairseq_tpu.operations.numbers import is_number
 from fairseq_tpu.xla.tracing import is_traced
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,16 +21,19 @@ from fairseq_tpu.family import make_static
 from fairseq_tpu.feeding.groups import unpack_counts, with_counts
 from fairseq_tpu.feeding.survey import Survey
 from fairseq_tpu.modules import dropout
-from fairseq_tpu.modules.foreign import is_foreign
+from fairseq_tpu.modules.foreign import is_foreign, is_foreign_file
 from fairseq_tpu.modules.static_model import Allows, Settings
-from fairseq_tpu.step import differences
+from fairseq_tpu.operations.conditions import Conditions, Site, line_at
+from fairseq_tpu.operations.names import spans_as_tensors
+from fairseq_tpu.step import differences, scoring
 from fairseq_tpu.step.blame import Outputs
 from fairseq_tpu.step.differences import Result
 from fairseq_tpu.step.snapshot import Snapshot
 from fairseq_tpu.step.stand_ins import SPANS, Dropout, Smoothed, WithoutChance
 from fairseq_tpu.tasks.source import Sample
+from fairseq_tpu.xla.nests import map_arrays
 
-_MANY_ROWS, _MANY_ROWS_SLOTS = 12, 2048
+_MANY_ROWS, _MANY_ROWS_SLOTS, _SKIPPING = 12, 2048, 6
 _LEAST_TOLERANCE, _OVER_ROUNDING = 1e-4, 30
 """A user's code may differ by so many times what it does without any padding."""
 
@@ -53,6 +57,12 @@ class _Part:
     batch: Batch
     shape: Shape
     sample: Sample
+
+
+def _differentiate(loss: Tensor) -> float:
+    if loss.requires_grad:
+        loss.backward()  # fairseq's checkpointing refuses autograd.grad.
+    return loss.item()
 
 
 class Probe:
@@ -79,6 +89,7 @@ class Probe:
             around=settings.around & ~Allows.SHARED_DRAWS,
             plain_dropout=True,
         )
+        self.conditions = Conditions()
         self.rates: dropout.Rates = []
         """Those that `--parity` has switched off, and that are checked all the same."""
 
@@ -106,6 +117,11 @@ class Probe:
             # A term may need more examples, such as two of one class.
             if not self._is_tested and len(many := self._many_examples()):
                 further.append((many, SPANS[0]))
+            if not self._is_tested:
+                # Alone, an example has no padding, for which code may have another branch.
+                variants = self._source.variants()
+                alone = variants if len(variants) > 1 else self._few_examples(0)[-1:]
+                further += [(np.array([example]), SPANS[0]) for example in alone]
             for examples, span in further:
                 if not finding.difference:
                     self._span = span
@@ -113,7 +129,26 @@ class Probe:
                     finding = Finding(
                         more.difference, [*dict.fromkeys(finding.figures + more.figures)]
                     )
+            for example in self._many_examples()[:_SKIPPING]:  # One may have nothing for a branch.
+                if self._unproven() and not finding.difference:
+                    self._span = SPANS[0]
+                    finding.difference = self._attempt(kind, np.array([example]), 3).difference
+            if self._in_parts and self._unproven():
+                finding.difference = finding.difference or "it branches on what its batch holds"
         return finding
+
+    def _unproven(self) -> bool:
+        return any(map(self.conditions.is_unproven, self.conditions.kept))
+
+    def branch_at_fault(self) -> str | None:
+        """The line of one whose other side the stock model has taken."""
+        conditions = self.conditions
+        taken = (
+            x
+            for x in conditions.kept
+            if is_foreign_file(x[0].co_filename) and not conditions.is_unproven(x)
+        )
+        return next(map(line_at, taken), None)
 
     def line_that_counts_padding(self, updates: int | None) -> str | None:
         """The first of the user's whose result has no padding left, and still depends on it."""
@@ -192,7 +227,15 @@ class Probe:
 
     def _attempt(self, kind: Kind, examples: np.ndarray, number: int) -> Finding:
         parts, learned = self._prepare(kind, examples, number), self._settings.learned
-        stock = self._rounds(self._stock)
+        self._branches: dict[Site, set[bool]] = defaultdict(set)
+        try:
+            stock = self._rounds(self._stock)
+        except Exception:
+            if len(examples) == 1 and number:  # It may never get such a batch.
+                return Finding()
+            raise
+        for site, values in self._branches.items():
+            self.conditions.seen[site] |= values
         self.saw_state |= stock[0].has_state
         if self._in_parts and stock[0].has_state:
             return Finding("its forward pass keeps state for each replica")
@@ -214,7 +257,8 @@ class Probe:
         return finding
 
     def _compare(self, kind: Kind, stock: list[Result], parts: list[_Part]) -> Finding:
-        tokens = int(self._sample.get("ntokens", stock[0].sample_size))
+        counts = self._source.count(self._sample, Batch(self._examples, None), parts[0].shape)
+        tokens = counts.get("ntokens") or int(stock[0].sample_size)
         pairs = list(zip(stock, self._rounds(functools.partial(self._ours, parts)), strict=True))
 
         def difference(tolerance: float) -> str | None:
@@ -224,6 +268,8 @@ class Probe:
         tested = self._is_tested
         tolerance = differences.TESTED_TENSOR_TOLERANCE if tested else differences.TENSOR_TOLERANCE
         finding = Finding(difference(tolerance))
+        if idle := self.branch_at_fault() and pairs[0][1].tensors.keys() - stock[0].tensors.keys():
+            finding.difference = finding.difference or f"fairseq lacks {min(idle)}"
         # A light term may hide within that tolerance, unless this model's rounding needs it all.
         judged = not tested and kind is not Kind.EXACT and self._source.width_multiple()
         if judged and not finding.difference and difference(_LEAST_TOLERANCE):
@@ -277,7 +323,7 @@ class Probe:
             for n, (value, original) in enumerate(zip(self._values, originals, strict=True))
         ]
         with static.given(originals, values, {}) as standing_in:
-            before = Snapshot(static.roots())
+            before = Snapshot([*static.roots(), self._objective.task])
             unchanged = [value.clone() for value in values[trained:] if static.has_own_code]
             loss, size, logs = score()
             changed = standing_in.changed()
@@ -302,26 +348,25 @@ class Probe:
         return Result(float(loss), float(size), logs, found, has_state=bool(changed))
 
     @contextlib.contextmanager
-    def _scoring(self) -> Iterator[Callable[[Tensor], float]]:
-        """For one batch. Gives the function that differentiates its loss."""
+    def _scoring(self) -> Iterator[Smoothed]:
+        """For one batch."""
         stand_in = Dropout(tells_passes_apart=not self._is_tested)
-
-        def differentiate(loss: Tensor) -> float:
-            stand_in.recomputing = True
-            if loss.requires_grad:
-                loss.backward()  # fairseq's checkpointing refuses autograd.grad.
-            return loss.item()
-
         torch.manual_seed(0)
         noise = WithoutChance(self._span)
-        with stand_in.standing_in(), Smoothed() if self._is_tested else noise:
-            yield differentiate
+        with stand_in.standing_in(), Smoothed() if self._is_tested else noise as mode:
+            yield mode
         self._has_drawn |= bool(noise.draws)
 
     def _stock(self) -> tuple[float, float, list[dict[str, Any]]]:
-        with self._scoring() as differentiate, self._source.for_stock_model(self._sample) as plain:
-            loss, size, logged = self._objective.criterion(self._model, copy.deepcopy(plain))
-            return differentiate(loss), size, [logged]
+        static, objective = self._static, self._objective
+        classes = () if self._source.draws_masks else scoring.classes_of(static, objective)
+        with self._scoring() as mode, self._source.for_stock_model(self._sample) as plain:
+            mode.branches = self._branches
+            with spans_as_tensors(classes, torch.device("cpu")):
+                loss, size, logged = objective.run(
+                    self._model, copy.deepcopy(plain), static.updates
+                )
+            return _differentiate(loss), size, [logged]
 
     def _ours(self, parts: list[_Part]) -> tuple[float, float, list[dict[str, Any]]]:
         static, objective, loss, size = self._static, self._objective, 0.0, 0.0
@@ -332,11 +377,10 @@ class Probe:
         knobs["gates"] = torch.ones(len(static.gates))
         for part in parts:
             for arrays in with_counts(self._source, part.sample, part.batch, part.shape):
-                inputs = {name: torch.from_numpy(values) for name, values in arrays.items()}
-                static.inputs = unpack_counts(inputs) | knobs
-                with self._scoring() as differentiate:
-                    scores: dict[str, Any] = static.inputs | objective(static, static.inputs)
-                    loss += differentiate(scores["loss"])
+                static.inputs = unpack_counts(map_arrays(torch.from_numpy, arrays)) | knobs
+                with self._scoring():
+                    scores = scoring.score(static, objective, static.inputs, self.conditions)
+                    loss += _differentiate(scores["loss"])
                 size += float(scores["sample_size"])
                 if objective.logs:
                     logs.append(scores["logged"])

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from fairseq.data import Dictionary, iterators
+from fairseq.data import Dictionary, data_utils, iterators
 from fairseq.tasks import FairseqTask
 from torch import Tensor, nn
 from torch.utils.data import Dataset
@@ -31,7 +31,8 @@ _RANDOM = (random.Random, np.random.Generator, np.random.RandomState, torch.Gene
 
 
 def _generators() -> tuple[Any, ...]:
-    state: Any = np.random.get_state()
+    with data_utils.numpy_seed(None):  # It waits for a loader's thread to put the state back.
+        state: Any = np.random.get_state()
     return (
         random.getstate(),
         (state[1].tobytes(), *state[2:]),
@@ -78,7 +79,8 @@ class Snapshot:
                 self._wholes.append((label, held, copy.copy(held)))
             elif not isinstance(held, tuple | frozenset):
                 self._tables.append((owner, held, dict(entries(held))))
-        self._numpy, self._torch = np.random.get_state(), torch.get_rng_state()
+        with data_utils.numpy_seed(None):
+            self._numpy, self._torch = np.random.get_state(), torch.get_rng_state()
         self._generators = _generators()
 
     def _follows(self, owner: Any, name: str, value: Any) -> bool:
@@ -166,7 +168,8 @@ class Snapshot:
             else:
                 held[... if isinstance(held, np.ndarray) else slice(None)] = old
         random.setstate(self._generators[0])
-        np.random.set_state(self._numpy)
+        with data_utils.numpy_seed(None):
+            np.random.set_state(self._numpy)
         torch.set_rng_state(self._torch)
 
     def forget_tensors(self) -> str | None:

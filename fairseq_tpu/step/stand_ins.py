@@ -16,9 +16,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fairseq_tpu.operations.conditions import Site, calling_site
+from fairseq_tpu.operations.one_device import OnOneDevice
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.step.blame import users_line
-from fairseq_tpu.step.gpu_habits import OnOneDevice
 
 _DROPOUTS = [
     f"{kind}dropout{in_place}"
@@ -57,8 +58,6 @@ class Dropout:
     def __init__(self, tells_passes_apart: bool) -> None:
         self._tells_passes_apart = tells_passes_apart
         self._seen: Counter[int] = Counter()
-        self.recomputing = False
-        """Activation checkpointing runs a layer again, and must find the same values."""
 
     def _drop(self, name: str, input: Tensor, p: float, train: bool) -> Tensor:
         if not (train and p):
@@ -66,7 +65,8 @@ class Dropout:
         values, phase = input.detach().float(), torch.zeros(())
         if self._tells_passes_apart:
             key = zlib.crc32(values.contiguous().numpy().tobytes())
-            self._seen[key] += not self.recomputing
+            # Activation checkpointing runs a layer again, and must find the same values.
+            self._seen[key] += torch._C._current_graph_task_id() < 0
             phase = phase + 2 * max(0, self._seen[key] - 1) + _second_copy(values)
         wave = torch.sin(5 * values.tanh() + 2 * math.pi * _GOLDEN * (1 + phase))
         factor = (1 + math.sqrt(p) * wave).to(input.dtype)
@@ -96,7 +96,12 @@ class Dropout:
 class Smoothed(OnOneDevice):
     """Among a million ReLUs, rounding tips a few, and each moves the gradient by a step."""
 
+    branches: dict[Site, set[bool]] | None = None
+    """Hears of the values on which code branches."""
+
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is Tensor.__bool__ and self.branches is not None:
+            self.branches[calling_site()].add(bool(args[0]))
         if func in (F.relu, torch.relu, Tensor.relu) and not kwargs.get("inplace"):
             return F.silu(args[0])
         return func(*args, **kwargs)

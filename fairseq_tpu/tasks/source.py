@@ -13,8 +13,8 @@ from fairseq_tpu.batching.steps import Batch
 
 Sample = dict[str, Any]
 """A batch as fairseq collates it, which is what a GPU trains on."""
-Arrays = dict[str, np.ndarray]
-"""A batch in its shape."""
+Arrays = dict[str, Any]
+"""A batch in its shape: NumPy arrays, and under `sample` what a `Padder` gives."""
 
 COUNTS = ("ntokens", "nsentences", "real_slots", "used_slots", "real_share", "truncated", "batches")
 """What the host knows about a batch. It travels with the batch, to be summed over all hosts."""
@@ -35,6 +35,10 @@ class Source:
     alike = False
     """Whether an example is cropped, normalised or noised by its batch. Then fairseq's batches
     stay whole, and our own hold examples of similar length."""
+    crops = False
+    """Whether a stock batch is as wide as its shortest example, and not as its longest."""
+    draws_masks = False
+    """Whether `pad` makes the draws of the model's `compute_mask_indices`."""
     shuffled = True
     packable = False
     probed = True
@@ -100,9 +104,9 @@ class Source:
         """If a stock batch is as wide as its longest example, rounded up: to what multiple."""
         return None
 
-    def packs_whole_samples(self) -> bool:
-        """Whether a packed batch has all that the model and the criterion may read."""
-        return self.packable
+    def variants(self) -> list[int]:
+        """If batches differ in more than their arrays: an example for each kind."""
+        return []
 
     def pad(self, sample: Sample | None, batch: Batch, shape: Shape) -> list[Arrays]:
         """The batch in its shape, or filler for None. Rarely, a batch needs several turns."""

@@ -1,18 +1,19 @@
 """Batches of tokens: translation, language models, and any task whose batches look like theirs."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from fairseq.data import LanguagePairDataset, MonolingualDataset, RoundRobinZipDatasets, data_utils
+from fairseq.data import LanguagePairDataset, MonolingualDataset, data_utils
 
 from fairseq_tpu.batching.padding import Packer, pad_to
 from fairseq_tpu.batching.shapes import Shape, round_up
 from fairseq_tpu.batching.steps import Batch
-from fairseq_tpu.errors import UnsupportedError, UsageError
+from fairseq_tpu.modules.foreign import is_foreign
+from fairseq_tpu.tasks.any_batch import AnySource
 from fairseq_tpu.tasks.bulk import SIDES, BulkReader, examples_of, pair_reader, stack
-from fairseq_tpu.tasks.extras import Extra, flattened
 from fairseq_tpu.tasks.source import Arrays, Sample, Source, Stacked
 
 _CHECKED = 4
@@ -23,14 +24,14 @@ def _tensors(sample: Sample) -> dict[str, Any]:
     return {**sample["net_input"], "target": sample.get("target")}
 
 
-class TokenSource(Source):
+class TokenSource(AnySource):
     packable = True
+    alike = whole_samples = False
 
     def __init__(self, dataset: Any, dictionary: Any) -> None:
         super().__init__(dataset)
         self.pad_index, self._eos = dictionary.pad(), dictionary.eos()
         sample = dataset.collater([dataset[0]])
-        self._check_form(sample)
         self._has_lengths = "src_lengths" in sample["net_input"]
         inputs, shape = sample["net_input"], getattr(sample.get("target"), "shape", None)
         self._aligned: list[tuple[str, ...]] = [("src_tokens", "target")]
@@ -40,52 +41,25 @@ class TokenSource(Source):
         elif shape != inputs["src_tokens"].shape:  # A label for each row, say.
             self._aligned, self.packable = [("src_tokens",)], False
         self.fields = len(self._aligned)
-        self._known = {"sample.net_input", "sample.ntokens", "sample.nsentences"}
-        for name in ("src_lengths", *(name for names in self._aligned for name in names)):
-            self._known |= {f"net_input.{name}", f"sample.{name}"}
-        self._has_further_inputs = any(f"net_input.{name}" not in self._known for name in inputs)
+        names = {"src_lengths", *(name for names in self._aligned for name in names)}
+        self._shared = {f"['net_input']['{name}']": name for name in names - {"target"}}
+        self._shared |= {"['target']": "target"} if "target" in names else {}
+        self._has_further_inputs = bool(inputs.keys() - names)
         self._bulk_agrees: bool | None = None
 
-    def _check_form(self, sample: Any) -> None:
-        inputs = sample.get("net_input") if isinstance(sample, dict) else None
-        if not isinstance(inputs, dict) or "src_tokens" not in inputs or "ntokens" not in sample:
-            problem = "lack `net_input.src_tokens` or `ntokens`"
-        elif inputs["src_tokens"].dim() != 2 or inputs["src_tokens"].is_floating_point():
-            problem = "have a source that is not made of tokens"
-        else:
-            return
-        raise UnsupportedError(f"the batches of {type(self.dataset).__name__} {problem}")
+    def has_other_fields(self) -> bool:
+        """Whether a tensor of its batches runs over a length that is not one of its tokens'."""
+        widths, sizes = self._tried_widths.T, dict(self._trials.axes())
+        return any(np.ptp(sizes[axis] - widths, axis=1).all() for axis in self._axes)
 
-    @functools.cached_property
-    def _extras(self) -> dict[str, Extra]:
-        """Their forms show in how they vary over a few batches."""
-        if not (self.whole_samples or self._has_further_inputs):
-            return {}
-        items = [
-            self.dataset[n] for n in np.linspace(0, len(self.dataset) - 1, 6).astype(int).tolist()
-        ]
-        samples = [self.dataset.collater(own) for own in (*([item] for item in items), items)]
-        sizes = [(len(own["net_input"]["src_tokens"]), *self.widths(own)) for own in samples]
-        entries, extras = list(map(flattened, samples)), {}
-        for name in (name for name in entries[0] if name not in self._known):
-            extra = Extra.of([own.get(name) for own in entries], sizes, self.pad_index)
-            if extra is None and name.startswith("net_input.") and entries[0][name] is not None:
-                raise UnsupportedError(f"its batches hold {name}, which we do not know how to pad")
-            if extra is not None and (self.whole_samples or name.startswith("net_input.")):
-                extras[name] = extra
-        return extras
+    def variants(self) -> list[int]:
+        return super().variants() if self._needs_padder else []
 
-    def _padded_extras(self, sample: Sample | None, batch: Batch, shape: Shape) -> Arrays:
-        values = flattened(sample) if sample else {}
-        if batch.rows is not None and self._has_further_inputs:
-            raise UnsupportedError("--pack cannot pack the further inputs of this task's batches")
-        return {
-            name: extra.padded(values.get(name), shape)
-            for name, extra in self._extras.items()
-            if batch.rows is None or not extra.empty.ndim
-        }
+    @property
+    def _needs_padder(self) -> bool:
+        return self.whole_samples or self._has_further_inputs
 
-    def lengths(self, max_positions: Any) -> np.ndarray:
+    def _promised(self) -> np.ndarray:
         data = self.dataset
         if isinstance(data, LanguagePairDataset):
             bos, eos = int(data.append_bos), int(data.append_eos_to_target)
@@ -94,19 +68,21 @@ class TokenSource(Source):
             return lengths
         if isinstance(data, MonolingualDataset):
             return data.sizes.astype(np.int32)[:, None] + int(data.add_bos_token)
-        sizes = getattr(data, "sizes", None)
-        if isinstance(sizes, list) and len(sizes) == 1:
-            sizes = sizes[0]
-        if not isinstance(sizes, np.ndarray):
-            sizes = np.array([data.size(index) for index in range(len(data))])
-        sizes = sizes.astype(np.int32).reshape(len(data), -1)
+        sizes = self._stated
         if sizes.shape[1] == self.fields:
             return sizes
         return sizes.max(axis=1, keepdims=True).repeat(self.fields, axis=1)
 
+    def lengths(self, max_positions: Any) -> np.ndarray:
+        self._stated = lengths = self._promised()
+        examples, multiple = self._trials.examples, self._pad_to_multiple()
+        room = -(-lengths[examples] // multiple) * multiple
+        holds = (self._tried_widths[: len(examples)] <= room).all()
+        return lengths if holds else super().lengths(max_positions)
+
     def ceilings(self, max_positions: Any) -> tuple[int, ...] | None:
         """fairseq pads to `--required-seq-len-multiple` even beyond the model's positions."""
-        ceilings, multiple = super().ceilings(max_positions), self._pad_to_multiple()
+        ceilings, multiple = Source.ceilings(self, max_positions), self._pad_to_multiple()
         return ceilings and tuple(round_up(ceiling, multiple) for ceiling in ceilings)
 
     def _pad_to_multiple(self) -> int:
@@ -118,16 +94,12 @@ class TokenSource(Source):
     def width_multiple(self) -> int | None:
         return self._pad_to_multiple()
 
-    def packs_whole_samples(self) -> bool:
-        """A criterion may fall back on a default for an entry that packing has dropped."""
-        by_row = {name for name, extra in self._extras.items() if extra.empty.ndim}
-        return self.packable and by_row <= {"sample.id"}
-
     def items(self, batch: Batch) -> list[dict[str, Any]]:
         return [self.dataset[index] for index in batch.examples.tolist()]
 
     def collate(self, batch: Batch, shape: Shape, seed: tuple[int, ...]) -> Sample:
-        return self.join(self.items(batch), batch)
+        with data_utils.numpy_seed(*seed, 0):
+            return self.join(self.items(batch), batch)
 
     def join(self, items: list[dict[str, Any]], batch: Batch) -> Sample:
         if batch.rows is None:
@@ -154,7 +126,7 @@ class TokenSource(Source):
         return {name: tensors[name].numpy().astype(np.int64)[order] for name in names}
 
     def pad(self, sample: Sample | None, batch: Batch, shape: Shape) -> list[Arrays]:
-        arrays = self._padded_extras(sample, batch, shape)
+        arrays = self._whole_sample(sample, batch, shape) if self._needs_padder else {}
         for field, length in enumerate(shape.lengths):
             tokens, size = self._field(sample, batch, field), (shape.rows, length)
             real = next(iter(tokens.values())) != self.pad_index
@@ -165,10 +137,7 @@ class TokenSource(Source):
                 arrays[f"{SIDES[field]}_positions"] = packer.positions().astype(np.int32)
                 continue
             if real[:, length:].any():
-                raise UnsupportedError(
-                    f"a batch of {type(self.dataset).__name__} is {real.shape[1]} tokens long, but "
-                    f"size() promised at most {length}; make size() an upper bound"
-                )
+                raise self._too_long(real.shape[1], length)
             for name, values in tokens.items():
                 arrays[name] = pad_to(values[:, :length], size, self.pad_index)
                 if name != "target":
@@ -186,7 +155,7 @@ class TokenSource(Source):
     @functools.cached_property
     def _bulk(self) -> BulkReader | None:
         vouched = "bulk_reader" in vars(type(self))
-        return self.bulk_reader() if vouched and not self._extras else None
+        return self.bulk_reader() if vouched and not self._needs_padder else None
 
     def _stack(self, batches: Sequence[Batch], shape: Shape) -> Stacked | None:
         examples = self._bulk and self._bulk(batches, shape)
@@ -227,17 +196,22 @@ class TokenSource(Source):
         }
 
 
+def _holds_tokens(dataset: Any) -> bool:
+    # Nothing obliges a data set to give an example before it has been batched.
+    with contextlib.suppress(AssertionError, AttributeError, LookupError, RuntimeError, TypeError):
+        sample = dataset.collater([dataset[0]])
+        tokens = sample["net_input"]["src_tokens"]
+        return "ntokens" in sample and tokens.dim() == 2 and not tokens.is_floating_point()
+    return False
+
+
 def token_source(task: Any, dataset: Any, model: Any, training: bool) -> Source:
-    if isinstance(dataset, RoundRobinZipDatasets):
-        raise UnsupportedError("each of its batches is made of several")
+    """Or the general one, for batches that hold more, or something else."""
     if getattr(dataset, "supports_prefetch", False):
         dataset.prefetch(range(len(dataset)))
-    try:
-        with data_utils.numpy_seed(0):  # Looking at an example must not move stock's draws.
-            return TokenSource(dataset, task.target_dictionary)
-    except UsageError:
-        raise
-    except Exception as error:  # Nothing obliges a data set to answer what we ask of it.
-        raise UnsupportedError(
-            f"its {type(dataset).__name__} is not one of plain tokens ({error!r})"
-        ) from None
+    with data_utils.numpy_seed(0):  # Looking at an example must not move stock's draws.
+        if _holds_tokens(dataset) and task.target_dictionary is not None:
+            source = TokenSource(dataset, task.target_dictionary)
+            if not (is_foreign(type(task)) and source.has_other_fields()):
+                return source
+    return AnySource(dataset)

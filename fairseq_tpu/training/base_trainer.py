@@ -19,7 +19,7 @@ from fairseq_tpu.batching.layout import Layout
 from fairseq_tpu.batching.shapes import Census
 from fairseq_tpu.batching.steps import Steps
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.family import runs_as_written
+from fairseq_tpu.family import adopt, runs_as_written
 from fairseq_tpu.feeding.ahead import Ahead
 from fairseq_tpu.feeding.groups import Group, GroupMaker
 from fairseq_tpu.feeding.iterator import Feed, GroupIterator
@@ -62,13 +62,14 @@ class BaseTrainer(Trainer):
         self.command = resuming.command_digest(self.cfg)
         self.options = options_of(self.cfg)
         task.plugin_options = self.options
+        adopt(task)
         self.rates_switched_off = dropout.switch_off(model) if self.options.parity else []
         self._add_parts_of_subsets()
         self.replicas = self.options.emulate_replicas or self.device_count()
         task.replicas = self.replicas
         self.writer, self.stopper = Writer(self.process.lock), Stopper(self)
         self.surveyor = Surveyor(
-            self.cfg, self.options, task, model, self.replicas, runs_as_written(criterion, model)
+            self.cfg, self.options, task, model, self.replicas, self.reads_whole_samples()
         )
         self.train_iterator: GroupIterator | None = None
         self._dealing: Dealing | None = None
@@ -113,6 +114,9 @@ class BaseTrainer(Trainer):
                 n for own in data.valid_subset.split(",") for n in (own, *self.task.parts_of(own))
             ]
             data.valid_subset = ",".join(dict.fromkeys(names))
+
+    def reads_whole_samples(self) -> bool:
+        return runs_as_written(self.get_criterion(), self.get_model())
 
     def device_count(self) -> int:
         raise NotImplementedError

@@ -1,8 +1,11 @@
 """What a process has set up by the time that fairseq builds its trainer."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+
+from torch import distributed
 
 from fairseq_tpu.job import XlaSettings
 from fairseq_tpu.saving.lock import Lock
@@ -20,3 +23,7 @@ class Process:
     loop: Any = field(default_factory=lambda: sys.modules.get("fairseq_cli.train"))
     """The module with the training loop."""
     trainer: Any = None
+
+
+def also_without_a_group(get_rank: Callable[[Any], int]) -> Callable[[Any], int]:
+    return lambda group: get_rank(group) if distributed.is_initialized() else 0

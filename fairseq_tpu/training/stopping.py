@@ -13,7 +13,7 @@ from typing import Any
 
 from fairseq import checkpoint_utils
 
-from fairseq_tpu.errors import UsageError
+from fairseq_tpu.errors import FailedCheck, UsageError
 from fairseq_tpu.feeding.loader import STOP_SIGNALS
 from fairseq_tpu.saving.writer import Place, SaveError
 from fairseq_tpu.xla.hosts import LOST_HOST
@@ -124,7 +124,9 @@ class Stopper:
             self._save("an error")
 
     def rescue(self, error: Exception) -> None:
-        sound = self.place is not None and not isinstance(error, SaveError | DivergedError)
+        sound = self.place is not None and not isinstance(
+            error, SaveError | DivergedError | FailedCheck
+        )
         if sound and self._alone and self._hosts.count == 1 and not self.stopping:
             try:
                 self._save("an error")

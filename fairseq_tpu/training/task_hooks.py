@@ -1,7 +1,6 @@
 """A task's own code around an update, which runs on the host while the update does not."""
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -10,9 +9,9 @@ from fairseq.tasks.audio_finetuning import AudioFinetuningTask
 from fairseq.tasks.translation import TranslationTask
 from torch import nn
 
-from fairseq_tpu.errors import UnsupportedError
+from fairseq_tpu.errors import UnsupportedError, untouchable
 from fairseq_tpu.patches import replaced
-from fairseq_tpu.step.blame import users_line
+from fairseq_tpu.step.late_state import aside
 
 _READ = (FairseqTask, TranslationTask, AudioFinetuningTask)
 _HOOKS = ("train_step", "valid_step", "optimizer_step", "begin_epoch", "begin_valid_epoch")
@@ -27,33 +26,18 @@ def own_hooks(task: Any) -> set[str]:
 
 
 def check_hooks(task: Any, store_ema: bool) -> None:
-    if "optimizer_step" in own_hooks(task):
-        where = inspect.getsourcefile(task.optimizer_step)
-        raise UnsupportedError(f"it has an optimizer_step of its own, in {where}")
     if store_ema and getattr(task, "uses_ema", False):
         raise UnsupportedError("it runs the model of --store-ema, which is only kept")
 
 
 def _refuse(what: str) -> NoReturn:
-    line = users_line()
-    advice = "; move that into the criterion, or the data set" if line else ""
-    raise UnsupportedError(f"its train_step {what}{f' at {line}' if line else ''}{advice}")
+    raise UnsupportedError(f"its train_step {what}, and did not at the start")
 
 
-def _untouchable(what: str) -> Any:
-    """Stands for what only the devices have."""
-
-    def touch(*unused: Any, **also_unused: Any) -> NoReturn:
-        _refuse(f"uses {what}")
-
-    operators = ("add", "sub", "mul", "truediv")
-    names = [f"__{side}{name}__" for name in operators for side in ("", "r", "i")]
-    names += ["__getattr__", "__getitem__", "__setitem__", "__iter__", "__contains__", "__len__"]
-    names += ["__bool__", "__float__", "__int__", "__neg__", "__lt__", "__gt__", "__format__"]
-    return type("OnTheDevices", (), dict.fromkeys([*names, "__torch_function__"], touch))()
-
-
-_SAMPLE, _LOSS, _SIZE = map(_untouchable, ("the batch", "the loss", "the sample size"))
+_SAMPLE, _LOSS, _SIZE = (
+    untouchable(f"its train_step uses the {what}, and did not at the start")
+    for what in ("batch", "loss", "sample size")
+)
 
 
 class _Added(dict[str, Any]):
@@ -72,9 +56,23 @@ def _is_training(module: nn.Module) -> bool:
 
 
 class TrainStep:
-    def __init__(self, task: Any, model: Any, criterion: Any, optimizer: Any) -> None:
+    def __init__(
+        self, task: Any, model: Any, criterion: Any, get_lr: Any, traced: Any = None
+    ) -> None:
+        """`traced` is the objective that runs the task's `train_step`, if one does."""
         self._task, self._model, self._criterion = task, model, criterion
-        self._optimizer, self._own = optimizer, "train_step" in own_hooks(task)
+        self._get_lr, self._traced = get_lr, traced
+        self._own = traced is None and "train_step" in own_hooks(task)
+
+    def only_surrounds_the_criterion(self, numbers: Iterable[int]) -> bool:
+        """Then it can stay on the host, and the criterion keeps its fast path."""
+        try:
+            for number in numbers if self._own else ():
+                with aside(self._model, self._criterion, self._task):
+                    self(number, lambda: None)
+        except Exception:  # Code may fail in any way on a batch that is none.
+            return False
+        return True
 
     def __call__(self, number: int, work: Callable[[], None]) -> dict[str, Any]:
         """`work` takes the criterion's place. Returns what the task adds to the log."""
@@ -82,7 +80,8 @@ class TrainStep:
         if not self._own:
             if not _is_training(self._model):
                 self._model.train()
-            self._model.set_num_updates(number)
+            if self._traced is None or self._traced.tells_model:
+                self._model.set_num_updates(number)
             work()
             return {}
         calls: list[str] = []
@@ -98,22 +97,17 @@ class TrainStep:
 
         optimizer = SimpleNamespace(
             backward=lambda loss: calls.append("backward" if loss is _LOSS else "other"),
-            get_lr=self._optimizer.get_lr,
+            get_lr=self._get_lr,
         )
         with replaced(self._criterion, "forward", forward):
-            try:
-                loss, size, added = self._task.train_step(
-                    sample=_SAMPLE,
-                    model=self._model,
-                    criterion=self._criterion,
-                    optimizer=optimizer,
-                    update_num=number,
-                    ignore_grad=False,
-                )
-            except (AttributeError, TypeError) as error:
-                if (line := users_line(error)) is None:
-                    _refuse("does more than call the criterion")
-                raise UnsupportedError(f"its train_step cannot run {line}: {error}") from None
+            loss, size, added = self._task.train_step(
+                sample=_SAMPLE,
+                model=self._model,
+                criterion=self._criterion,
+                optimizer=optimizer,
+                update_num=number,
+                ignore_grad=False,
+            )
         if calls != ["forward", "backward"] or loss is not _LOSS or size is not _SIZE:
             _refuse("does not simply differentiate and return the criterion's loss")
         return dict(added)

@@ -16,20 +16,29 @@ from fairseq.logging import metrics
 from fairseq_tpu.batching.layout import Layout
 from fairseq_tpu.chips import peak_flops
 from fairseq_tpu.errors import Reasons
-from fairseq_tpu.family import make_static, objective_for
+from fairseq_tpu.family import adopt, make_static, objective_for
 from fairseq_tpu.feeding.groups import Group, GroupMaker
 from fairseq_tpu.feeding.loader import Loader
 from fairseq_tpu.feeding.planner import Planner
 from fairseq_tpu.modules import dropout
 from fairseq_tpu.modules.static_model import Settings
 from fairseq_tpu.optim.lookup import rules_for
-from fairseq_tpu.optim.rules import Rule
+from fairseq_tpu.optim.rules import OnHost, Rule
 from fairseq_tpu.patches import replaced
+from fairseq_tpu.step import late_state
 from fairseq_tpu.step.branches import Branches
-from fairseq_tpu.step.building import Builder, fillers, flag_of, graphs_of, group_maker_for
+from fairseq_tpu.step.building import (
+    MANY_UPDATES,
+    Builder,
+    fillers,
+    flag_of,
+    graphs_of,
+    group_maker_for,
+)
 from fairseq_tpu.step.ema import Average
 from fairseq_tpu.step.forward import Forward
 from fairseq_tpu.step.host_code import HostCode
+from fairseq_tpu.step.host_optimizer import step_on_host
 from fairseq_tpu.step.rechecking import Recheck
 from fairseq_tpu.step.snapshot import Snapshot
 from fairseq_tpu.step.update import Report, Updater
@@ -61,9 +70,14 @@ class XlaTrainer(BaseTrainer):
         process = self.process
         assert process.devices is not None
         self.devices, self.settings, self.hosts = process.devices, process.settings, process.hosts
+        adopt(task)
         self._reasons, self._own_hooks = Reasons(self.settings.refused), own_hooks(task)
+        step = TrainStep(task, model, criterion, lambda: cfg.optimization.lr[0])
+        last = cfg.optimization.max_update or MANY_UPDATES
+        self._traces_step = not step.only_surrounds_the_criterion((0, last))
+        self._own_hooks -= {"train_step"} if self._traces_step else set()
         with self._reasons.about(flag_of(cfg, "criterion")):
-            self.objective = objective_for(criterion, model)
+            self.objective = objective_for(criterion, model, task if self._traces_step else None)
         with self._reasons.about(flag_of(cfg, "task")):
             check_hooks(task, cfg.ema.store_ema)
         with replaced(torch.cuda, "is_available", lambda: False):
@@ -75,6 +89,11 @@ class XlaTrainer(BaseTrainer):
         self._skipped_in_a_row = 0
         self._average: Average | None = None
         self._host_weights_at = self._host_optimizer_at = -1
+        self._was_told = False
+        """Whether the model has heard of the next update already."""
+
+    def reads_whole_samples(self) -> bool:
+        return self._traces_step or super().reads_whole_samples()
 
     @property
     def data_parallel_world_size(self) -> int:
@@ -158,7 +177,7 @@ class XlaTrainer(BaseTrainer):
 
     def _rules(self) -> list[Rule]:
         with self._reasons.about(flag_of(self.cfg, "optimizer")):
-            return rules_for(self.optimizer)
+            return rules_for(self.optimizer, "optimizer_step" in self._own_hooks)
         return []
 
     def new_builder(self, rules: list[Rule]) -> Builder:
@@ -170,23 +189,34 @@ class XlaTrainer(BaseTrainer):
         one_step = (
             set(self.cfg.optimization.update_freq) == {1} and "train_step" not in self._own_hooks
         )
+        settings = replace(self.settings, sparse_tables=sparse, one_graph=one_step)
+        if any(isinstance(rule, OnHost) for rule in rules):
+            logger.warning(
+                "the optimizer's step is your own, so it runs on the host while the devices wait"
+            )
+            settings = replace(settings, shard_optimizer=settings.shard_weights)
         return Builder(
             *(self.cfg, self.task, model, self.objective, self.devices),
-            replace(self.settings, sparse_tables=sparse, one_graph=one_step),
+            settings,
             *(self.options, self.replicas, rules),
             hooks=self._step,
-            has_hooks=bool(self._own_hooks - {"valid_step"}),
+            has_hooks=bool(self._own_hooks - {"valid_step", "optimizer_step"}),
             longest=self.bleu.longest() if self.bleu else 0,
             rates=self.rates_switched_off,
         )
 
     @functools.cached_property
     def _step(self) -> TrainStep:
-        return TrainStep(self.task, self.get_model(), self.get_criterion(), self.optimizer)
+        traced = getattr(self, "objective", None) if self._traces_step else None
+        return TrainStep(self.task, self.get_model(), self.get_criterion(), self.get_lr, traced)
 
     def move_to_devices(self) -> None:
         rules, model, now = self._rules(), self.get_model(), self.get_num_updates()
         clip_norm, seed = self.cfg.optimization.clip_norm, self._seed
+        self._was_told = late_state.creates_state(model, now)
+        if self._was_told:
+            model.train()
+            model.set_num_updates(now)
         with self._reasons.about():
             if hasattr(self, "objective"):
                 self.builder = self.new_builder(rules)
@@ -267,7 +297,12 @@ class XlaTrainer(BaseTrainer):
             return self.updater.update(groups, rehearsal)
 
         def around(work: Callable[[], None]) -> dict[str, Any]:
-            with self._host_code.running(self._hooks_seed(), rehearsal):
+            told, self._was_told = self._was_told and not rehearsal, self._was_told and rehearsal
+            muted = replaced(self.get_model(), "set_num_updates", int)
+            with (
+                muted if told else contextlib.nullcontext(),
+                self._host_code.running(self._hooks_seed(), rehearsal),
+            ):
                 return self._step(self.forward.num_updates, self._host_code.paused()(work))
 
         # As stock's `_set_seed`, less the GPUs' generators, for which torch formats a stack trace.
@@ -328,6 +363,14 @@ class XlaTrainer(BaseTrainer):
             metrics.log_start_time("train_wall", priority=800, round=0)
             self.forward.num_updates = self.get_num_updates()
             report = self._update(samples)
+            if isinstance(rule := self.updater.optimizer.state.rules[0], OnHost):
+                self.writer.wait()  # The step changes the optimizer's state in place.
+                step_on_host(
+                    self.forward.weights,
+                    self.updater.optimizer.state,
+                    rule,
+                    self._own_optimizer_step,
+                )
             self.set_num_updates(self.get_num_updates() + 1)
             if self._average is not None:
                 self._average.update(self.get_num_updates())
@@ -339,6 +382,11 @@ class XlaTrainer(BaseTrainer):
             self.summary.working += time.perf_counter() - began
             self._profile.after_update(self.summary.updates)
         return {}
+
+    def _own_optimizer_step(self) -> None:
+        number = self.get_num_updates()
+        self.task.optimizer_step(self.optimizer, model=self.get_model(), update_num=number)
+        self.optimizer.zero_grad()
 
     def _keep_near_the_devices(self) -> None:
         """Or a stop would have to wait for all the updates that the host has started."""
@@ -449,7 +497,20 @@ class XlaTrainer(BaseTrainer):
         self._copy_to_host(optimizer=not self.cfg.checkpoint.no_save_optimizer_state)
         if self._average is not None and self.started:
             self._average.copy_to_host()
-        return super().state_dict()
+        state = super().state_dict()
+        if self.started and (changed := self.forward.weights.changed_fixed()):
+            state["extra_state"][late_state.KEY] = late_state.stored(
+                self.get_model(), changed, state["model"]
+            )
+        return state
+
+    def load_checkpoint(
+        self, filename: str, reset_optimizer: bool = False, *args: Any, **kwargs: Any
+    ) -> Any:
+        extra_state = super().load_checkpoint(filename, reset_optimizer, *args, **kwargs)
+        if late_state.KEY in (extra_state or ()) and not reset_optimizer:
+            late_state.restore(self.get_model(), extra_state.pop(late_state.KEY))
+        return extra_state
 
     def finish(self) -> None:
         if self.started:

@@ -81,8 +81,8 @@ class Devices:
         with METRICS.timing("TransferToDeviceTime"):
             return list(map(copied, tensors, splits or [None] * len(tensors)))
 
-    def upload_rows(self, tensors: dict[str, Tensor]) -> dict[str, Array]:
-        """Give each device of this host one entry of the first axis."""
+    def upload_rows(self, tensors: dict[str, Any]) -> dict[str, Any]:
+        """Of nested tensors, give each device of this host one entry of the first axis."""
 
         def spread(rows: np.ndarray) -> Array:
             def row(index: tuple[slice, ...]) -> np.ndarray:
@@ -91,7 +91,7 @@ class Devices:
             return self._array((self.count, *rows.shape[1:]), rows.dtype, 0, row)
 
         with METRICS.timing("TransferToDeviceTime"):
-            return {name: spread(_as_numpy(tensor)) for name, tensor in tensors.items()}
+            return jax.tree.map(lambda tensor: spread(_as_numpy(tensor)), tensors)
 
     def require_same(self, what: str, tensors: Iterable[Tensor]) -> None:
         """Each host uploads only its own devices' part of what all are taken to have."""

@@ -127,7 +127,7 @@ class CountsPadding(Smoothed):
 class Selects(Smoothed):
     def compute_loss(self, model, net_output, sample, reduce=True):
         real = sample["target"] != self.padding_idx
-        loss = F.cross_entropy(net_output[0][real], sample["target"][real], reduction="sum")
+        loss = net_output[0][real].median()
         return loss, loss
 
 

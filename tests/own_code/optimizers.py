@@ -20,8 +20,24 @@ class TwoGroups(LegacyFairseqOptimizer):
         return {"lr": self.args.lr[0], "eps": 1e-5}
 
 
+class Damping(torch.optim.SGD):
+    def step(self, closure=None):
+        (group,) = self.param_groups
+        for weight in (x for x in group["params"] if x.grad is not None):
+            state = self.state[weight]
+            state["sum"] = state.get("sum", 0.1) + weight.grad.norm().item()
+            weight.data -= group["lr"] / state["sum"] * weight.grad
+
+
+@register_optimizer("damped")
+class Damped(SGD):
+    def __init__(self, args, params):
+        super().__init__(args, params)
+        self._optimizer = Damping(params, **self.optimizer_config)
+
+
 @register_optimizer("signed")
 class Signed(SGD):
-    def step(self, *args, **kwargs):
+    def multiply_grads(self, factor):
         for weight in self.params:
-            weight.data -= self.get_lr() * weight.grad.sign()
+            weight.grad.sign_()

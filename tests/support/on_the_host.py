@@ -14,6 +14,9 @@ from fairseq_tpu.feeding.groups import unpack_counts, with_counts
 from fairseq_tpu.feeding.survey import Surveyor
 from fairseq_tpu.modules import dropout
 from fairseq_tpu.modules.static_model import Settings
+from fairseq_tpu.operations.conditions import Conditions
+from fairseq_tpu.step import scoring
+from fairseq_tpu.xla.nests import map_arrays
 from support.commands import PLUGIN, words
 from support.comparisons import assert_same_tensors
 
@@ -54,9 +57,9 @@ def assert_same_as_stock(*parts):
 
     def score(sample, batch):
         (arrays,) = with_counts(survey.source, sample, batch, shape)
-        static.inputs = unpack_counts({name: torch.from_numpy(x) for name, x in arrays.items()})
+        static.inputs = unpack_counts(map_arrays(torch.from_numpy, arrays))
         static.inputs["gates"] = torch.ones(len(static.gates))
-        return static.inputs | objective(static, static.inputs)
+        return scoring.score(static, objective, static.inputs, Conditions())
 
     state = copy.deepcopy(model.state_dict())
     loss, _, logged = criterion(model, copy.deepcopy(sample))

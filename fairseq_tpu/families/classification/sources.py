@@ -42,6 +42,7 @@ class LabelledSource(TokenSource):
         # Beside a text of its own size, a label would pass for a language model's target.
         super().__init__(_Unlabelled(dataset), dictionary)
         self.dataset, self._empty = dataset, _no_labels(dataset, folder)
+        self.collater, self._shared["['target']"] = dataset.collater, "target"
 
     def describe(self, example: int) -> str:
         return f"line {example + 1}"
@@ -74,8 +75,8 @@ def labelled_source(task: Any, dataset: Any, model: Any, training: bool) -> Sour
     plain = token_source(task, dataset, model, training)
     if type(model) is BARTModel:
         _check_for_bart(task, dataset)
-    if is_foreign(type(task)) and plain.packable:
-        return plain  # It has a label for each token.
+    if is_foreign(type(task)) and (plain.packable or plain.alike):
+        return plain  # It has a label for each token, or batches of another kind.
     return LabelledSource(dataset, task.dictionary, task.cfg.data)
 
 

@@ -16,6 +16,7 @@ from fairseq.models import MODEL_REGISTRY
 from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.families.speech.backbone import Backbone
 from fairseq_tpu.families.speech.sources import ClipSource
+from fairseq_tpu.family import acts_as
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.tasks.source import Sample, Source
 
@@ -28,12 +29,12 @@ class Data2vec(Backbone):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        if not filecmp.cmp(path := inspect.getfile(type(model)), _RELEASED, shallow=False):
+        if not filecmp.cmp(path := inspect.getfile(MODEL_REGISTRY[NAME]), _RELEASED, shallow=False):
             raise UnsupportedError(f"we know the {NAME} of {_RELEASED}, and {path} differs from it")
 
     @classmethod
     def describes(cls, model: Any) -> bool:
-        return type(model) is MODEL_REGISTRY.get(NAME)
+        return acts_as(model, MODEL_REGISTRY.get(NAME))
 
     def pretraining_source(self, task: Any, dataset: Any, training: bool) -> Source:
         # With one positional convolution, fairseq cannot copy the encoder to make a teacher.

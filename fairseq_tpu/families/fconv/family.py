@@ -1,37 +1,59 @@
-"""What fconv would do on the host: `conv_tbc`, GLU's gradient, and a test for padding."""
+"""The attention of `fconv_self_att`, the model for stories."""
 
+import functools
 from typing import Any
 
+import torch
 import torch.nn.functional as F
-from fairseq.models import fconv, fconv_self_att
-from fairseq.modules import ConvTBC
+from fairseq.models import CompositeEncoder, fconv_self_att
+from fairseq.modules.downsampled_multihead_attention import SingleHeadAttention
 from torch import Tensor
 
-from fairseq_tpu.families.fconv.self_attention import make_story_attention_static
+from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.family import Family, Stage
-from fairseq_tpu.modules.convolution import forward_on_device
+from fairseq_tpu.modules.attention import BLOCKED
+from fairseq_tpu.modules.masks import below
 from fairseq_tpu.modules.static_model import StaticModel, override
 
 
-def _conv_tbc(self: Any, x: Tensor) -> Tensor:
-    kernel = self.weight.permute(2, 1, 0)
-    return F.conv1d(x.permute(1, 2, 0), kernel, self.bias, padding=self.padding).permute(2, 0, 1)
+def _attend(
+    static: StaticModel,
+    self: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask_future_timesteps: bool = False,
+    key_padding_mask: None = None,
+    use_scalar_bias: bool = False,
+) -> tuple[Tensor, Tensor]:
+    length, rows, _ = query.shape
+    if self.project_input:
+        query, key, value = self.in_proj_q(query), self.in_proj_k(key), self.in_proj_v(value)
+    queries, keys, values = (
+        x.reshape(len(x), -1, self.head_dim).transpose(0, 1) for x in (query, key, value)
+    )
+    scores = (queries @ keys.transpose(1, 2)).float() * self.scaling
+    if mask_future_timesteps:
+        places = torch.arange(length, device=query.device)
+        seen = places[:: self.head_index + 1 if self.downsample else 1] < places[:, None]
+    else:  # The decoder looks at all of the source, with as much padding as a GPU's batch has.
+        seen = below(static.inputs["widths"][0], len(key))
+    scores = scores + (~seen).float() * BLOCKED
+    if use_scalar_bias:
+        scores, values = F.pad(scores, (1, 0)), F.pad(values, (0, 0, 1, 0))
+    weights = self.dropout_module(scores.softmax(dim=-1))
+    mixed = weights.to(values.dtype) @ values
+    return self.out_proj(mixed.transpose(0, 1).reshape(length, rows, -1)), weights
 
 
-def move_conv_tbc_to_device(static: StaticModel) -> None:
-    for module in static.each(ConvTBC, exact=False):
-        override(module, "conv_tbc", _conv_tbc)
+def make_story_attention_static(static: StaticModel) -> None:
+    for model in static.each(fconv_self_att.FConvModelSelfAtt):
+        if model.pretrained:
+            raise UnsupportedError("--pretrained True passes values between its models by a hook")
+        for head in (own for own in model.modules() if type(own) is SingleHeadAttention):
+            override(head, "forward", functools.partial(_attend, static))
+    for encoder in static.each(CompositeEncoder):  # Its dictionary holds the original modules.
+        encoder.encoders = dict(encoder.named_children())
 
 
-def keep_fconv_on_device(static: StaticModel) -> None:
-    for models in (fconv, fconv_self_att):
-        for module in static.each(models.FConvEncoder) + static.each(models.FConvDecoder):
-            override(module, "forward", forward_on_device)
-
-
-FAMILY = Family(
-    "fconv",
-    passes={
-        Stage.REWRITE: [move_conv_tbc_to_device, keep_fconv_on_device, make_story_attention_static]
-    },
-)
+FAMILY = Family("fconv", passes={Stage.REWRITE: [make_story_attention_static]})

@@ -9,9 +9,11 @@ from fairseq.models.hubert import HubertCtc, HubertModel
 from fairseq_tpu.batching.padding import pad_to
 from fairseq_tpu.batching.shapes import Shape
 from fairseq_tpu.batching.steps import Batch
-from fairseq_tpu.errors import UnsupportedError, UsageError
+from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.backbone import Backbone, Frames, frames_of, without_head
 from fairseq_tpu.families.speech.sources import FEWEST_FRAMES, ClipSource, LabelledSource
+from fairseq_tpu.family import acts_as
+from fairseq_tpu.tasks.any_batch import AnySource
 from fairseq_tpu.tasks.source import Arrays, Sample, Source
 
 
@@ -24,7 +26,7 @@ def _in_chunks(sizes: np.ndarray, samples: int, frames: int) -> Frames:
 class Hubert(Backbone):
     @classmethod
     def describes(cls, model: Any) -> bool:
-        return type(model) is HubertModel
+        return acts_as(model, HubertModel)
 
     def frames(self, sizes: np.ndarray, samples: int) -> Frames:
         return _in_chunks(sizes, samples, frames_of(self.model, samples))
@@ -63,9 +65,9 @@ class UnitSource(ClipSource):
 
 def hubert_source(task: Any, dataset: Any, model: Any, training: bool) -> Source:
     if not Hubert.describes(without_head(model)):
-        raise UnsupportedError(f"we know hubert and hubert_ctc, and not {type(model).__name__}")
+        return AnySource(dataset)
     backbone = Hubert(without_head(model))
-    if type(model) is HubertCtc:
+    if isinstance(model, HubertCtc):
         if not dataset.single_target:
             raise UsageError("hubert_ctc needs --single-target, on a GPU too")
         letters = [len(dataset.get_label(index, 0)) for index in range(len(dataset))]

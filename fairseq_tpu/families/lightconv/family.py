@@ -12,7 +12,6 @@ from torch import Tensor
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.family import Family, Stage
 from fairseq_tpu.modules.attention import sides_of
-from fairseq_tpu.modules.convolution import forward_on_device
 from fairseq_tpu.modules.static_model import Allows, StaticModel, override
 from fairseq_tpu.modules.transformer import Projection
 
@@ -74,8 +73,6 @@ def convolve_by_band(static: StaticModel) -> None:
             if getattr(conv, "renorm_padding", False):
                 raise UnsupportedError("a dynamic convolution with renorm_padding counts padding")
             override(conv, "forward", functools.partial(forward, static, sides[conv]))
-    for encoder in static.each(lightconv.LightConvEncoder):
-        override(encoder, "forward", forward_on_device)
 
 
 def _decode(self: Any, *args: Any, **kwargs: Any) -> tuple[Projection, Any]:

@@ -11,7 +11,7 @@ from fairseq_tpu.modules.transformer import Projection
 
 
 class MaskedLm(Objective):
-    masked_lm = True
+    masked_lm = stock_is_static = True
 
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         scores = model.root(**net_input(batch), masked_tokens=None)[0]

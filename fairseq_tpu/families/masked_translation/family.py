@@ -12,9 +12,6 @@ from fairseq.tasks.translation_lev import TranslationLevenshteinTask
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fairseq_tpu.batching.padding import pad_to
-from fairseq_tpu.batching.shapes import Shape
-from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.criterions.objective import Objective
 from fairseq_tpu.criterions.token_loss import token_loss
 from fairseq_tpu.errors import UnsupportedError
@@ -22,7 +19,7 @@ from fairseq_tpu.family import Family
 from fairseq_tpu.modules.masks import below
 from fairseq_tpu.modules.static_model import Allows, StaticModel
 from fairseq_tpu.modules.transformer import Projection
-from fairseq_tpu.tasks.source import Arrays, Sample
+from fairseq_tpu.tasks.source import Sample
 from fairseq_tpu.tasks.tokens import TokenSource
 
 _MODELS = (nat.CMLMNATransformerModel, nat.NATransformerModel)
@@ -57,17 +54,7 @@ class _Noised(BaseWrapperDataset):
 
 
 class _NoisedSource(TokenSource):
-    packable = False
-
-    def collate(self, batch: Batch, shape: Shape, seed: tuple[int, ...]) -> Sample:
-        with data_utils.numpy_seed(*seed, 0):
-            return super().collate(batch, shape, seed)
-
-    def pad(self, sample: Sample | None, batch: Batch, shape: Shape) -> list[Arrays]:
-        (arrays,) = super().pad(sample, batch, shape)
-        noised = np.zeros((0, 0), np.int64) if sample is None else sample["prev_target"].numpy()
-        padded = pad_to(noised[:, : shape.lengths[1]], arrays["target"].shape, self.pad_index)
-        return [{**arrays, "sample.prev_target": padded}]
+    packable, _needs_padder = False, True
 
 
 class TpuTranslationLevenshteinTask(TranslationLevenshteinTask):
@@ -82,12 +69,6 @@ class TpuTranslationLevenshteinTask(TranslationLevenshteinTask):
             raise UnsupportedError(
                 f"{type(model).__name__} gets its targets from edit distances on the host"
             )
-        if type(model) not in _MODELS:
-            raise UnsupportedError(
-                "it runs cmlm_transformer and nonautoregressive_transformer only"
-            )
-        if model.decoder.src_embedding_copy:
-            raise UnsupportedError("--src-embedding-copy reads the longest target's length")
         if dataset.supports_prefetch:
             dataset.prefetch(range(len(dataset)))
         with data_utils.numpy_seed(0):
@@ -98,11 +79,11 @@ class MeanLosses(Objective):
     statistics = (*Objective.statistics, "nll_loss", "word_ins-loss", "length-loss")
     sums_rows = False
 
-    def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        if "sample.prev_target" not in batch:
+    def __call__(self, model: StaticModel, batch: dict[str, Any]) -> dict[str, Tensor]:
+        if "prev_target" not in batch.get("sample", ()):
             raise UnsupportedError("--criterion nat_loss runs with --task translation_lev")
         target = batch["target"]
-        inputs = (batch[name] for name in ("src_tokens", "src_lengths", "sample.prev_target"))
+        inputs = batch["src_tokens"], batch["src_lengths"], batch["sample"]["prev_target"]
         outputs = model.root(*inputs, target)
         words, length = outputs["word_ins"], outputs["length"]
         scores, counted = words["out"], words["mask"]

@@ -31,6 +31,7 @@ def _open_text(path: str, *unused: Any, **also_unused: Any) -> io.StringIO:
 
 class TpuMultiSimpleEpochTask(TranslationMultiSimpleEpochTask):
     valid_step = FairseqTask.valid_step  # Stock's only calls this, and would pass for a hook.
+    serves_subclasses = True
 
     @classmethod
     def setup_task(cls, args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,6 @@ them itself, and `seeded` has it arrive at the same ones.
 
 import contextlib
 import math
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +19,7 @@ from fairseq.modules.conformer_layer import ConformerEncoderLayer
 
 from fairseq_tpu.batching.shapes import round_up
 from fairseq_tpu.errors import UnsupportedError
-from fairseq_tpu.family import families
+from fairseq_tpu.family import acts_as, families
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.tasks.source import Source
 
@@ -122,7 +121,7 @@ class Backbone:
         """[row, frame] and [row, channel]."""
         model, rows = self.model, len(frames.real)
         width = len(model.mask_emb)
-        draw = sys.modules[type(model).__module__].compute_mask_indices
+        draw = type(model).apply_mask.__globals__["compute_mask_indices"]
 
         def channels() -> np.ndarray:
             if model.mask_channel_prob <= 0:
@@ -167,14 +166,10 @@ def channels_first(model: Any) -> bool:
 
 
 def without_head(model: Any) -> Any:
-    return model.w2v_encoder.w2v_model if type(model) in (Wav2VecCtc, HubertCtc) else model
+    has_head = any(acts_as(model, kind, ("forward",)) for kind in (Wav2VecCtc, HubertCtc))
+    return model.w2v_encoder.w2v_model if has_head else model
 
 
-def backbone_of(model: Any) -> Backbone:
+def backbone_of(model: Any) -> Backbone | None:
     families()  # Each defines its own kinds.
-    for kind in Backbone.__subclasses__():
-        if kind.describes(model):
-            return kind(model)
-    raise UnsupportedError(
-        f"no family can keep a shape's padding out of the norms and draws of {type(model).__name__}"
-    )
+    return next((kind(model) for kind in Backbone.__subclasses__() if kind.describes(model)), None)

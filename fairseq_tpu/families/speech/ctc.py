@@ -10,10 +10,11 @@ from fairseq.data.data_utils import post_process
 from torch import Tensor
 
 from fairseq_tpu.criterions.objective import Objective
-from fairseq_tpu.errors import UnsupportedError
+from fairseq_tpu.errors import UnsupportedError, untouchable
 from fairseq_tpu.families.speech.ctc_loss import ctc_loss
 from fairseq_tpu.families.speech.encoder import contextualize, extract, real_frames
 from fairseq_tpu.modules.static_model import StaticModel
+from fairseq_tpu.patches import replaced
 
 
 def collapse(best_letters: Tensor, blank: int) -> list[int]:
@@ -24,10 +25,20 @@ def letter_scores(model: StaticModel, batch: dict[str, Tensor]) -> Tensor:
     """[row, frame, letter]"""
     root, encoder = model.root, model.root.w2v_encoder
     frozen = model.updates < encoder.freeze_finetune_updates
-    with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
-        features = encoder.w2v_model.layer_norm(extract(model, encoder.w2v_model, batch))
-        x = contextualize(encoder.w2v_model, features, batch)
-    logits = encoder.proj(encoder.final_dropout(x)).float()
+
+    def forward(source: Tensor, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
+            features = extract(model, encoder.w2v_model, batch | {"source": source})
+            x = contextualize(encoder.w2v_model, encoder.w2v_model.layer_norm(features), batch)
+        logits = encoder.proj(encoder.final_dropout(x)).float()
+        return {
+            "encoder_out": logits.transpose(0, 1),
+            "padding_mask": ~real_frames(batch, x.size(1)),
+        }
+
+    with replaced(encoder, "forward", forward):
+        padding = untouchable("it reads the waveform's padding, which a batch does not carry")
+        logits = root(source=batch["source"], padding_mask=padding)["encoder_out"].transpose(0, 1)
     if not getattr(root, "blank_weight", 0):
         return logits
     blank = logits[..., :1] * (root.blank_mode == "add") + root.blank_weight
@@ -35,7 +46,7 @@ def letter_scores(model: StaticModel, batch: dict[str, Tensor]) -> Tensor:
 
 
 class Ctc(Objective):
-    details = ("best_letters",)
+    details, calls = ("best_letters",), ("forward",)
 
     def __init__(self, criterion: Any, model: Any) -> None:
         super().__init__(criterion, model)

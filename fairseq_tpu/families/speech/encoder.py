@@ -5,9 +5,11 @@ too, where it counts in the group norm and the feature penalty. What lies beyond
 Activations are [row, frame, channel] throughout.
 """
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
+import fairseq
 import torch
 import torch.nn.functional as F
 from fairseq import modules
@@ -48,7 +50,10 @@ def _prepare(static: StaticModel, backbone: Backbone) -> None:
         heads = [static.root, static.root.w2v_encoder]
         static.phase_starts.append(static.root.w2v_encoder.freeze_finetune_updates)
     static.cropped.update(model.feature_extractor.modules())
-    static.verdicts.update(dict.fromkeys([model, *heads, *_encoders(static)], Allows.ALL))
+    # A user's subclass may run a forward of its own around ours.
+    owners = (model, *heads, *_encoders(static))
+    known = (x for x in owners if inspect.getfile(type(x)).startswith(fairseq.__path__[0]))
+    static.verdicts.update(dict.fromkeys(known, Allows.ALL))
     frames = frames_of(model, backbone.aligned(static.settings.longest))
     for encoder in _encoders(static):
         conformer.prepare(static, encoder, frames)

@@ -49,7 +49,7 @@ def require_room(length: int, room: int, longest: str, unit: str) -> None:
 
 
 class ClipSource(Source):
-    alike = True
+    alike = draws_masks = True
     length_flags = "--max-sample-size"
 
     def __init__(self, dataset: Any, clips: Any, backbone: Backbone, masked: bool = True) -> None:

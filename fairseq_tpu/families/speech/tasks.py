@@ -10,11 +10,12 @@ from fairseq.models.wav2vec import Wav2VecCtc
 from fairseq.tasks.audio_finetuning import AudioFinetuningTask, LabelEncoder, label_len_fn
 from fairseq.tasks.audio_pretraining import AudioPretrainingTask
 
-from fairseq_tpu.errors import UnsupportedError, UsageError
-from fairseq_tpu.families.speech.backbone import backbone_of
+from fairseq_tpu.errors import UsageError
+from fairseq_tpu.families.speech.backbone import backbone_of, without_head
 from fairseq_tpu.families.speech.clips import Clips
 from fairseq_tpu.families.speech.sources import LabelledSource
 from fairseq_tpu.family import SourceFactory
+from fairseq_tpu.tasks.any_batch import AnySource
 from fairseq_tpu.tasks.source import Source
 
 logger = logging.getLogger(__name__)
@@ -78,7 +79,9 @@ class TpuAudioFinetuningTask(_Speech, AudioFinetuningTask):
 
 
 def pretraining_source(task: Any, dataset: Any, model: Any, training: bool) -> Source:
-    source = backbone_of(model).pretraining_source(task, dataset, training)
+    if (backbone := backbone_of(model)) is None:
+        return AnySource(dataset)
+    source = backbone.pretraining_source(task, dataset, training)
     if training and (task.cfg.precompute_mask_indices or task.cfg.inferred_w2v_config):
         logger.warning(
             "precompute_mask_indices and inferred_w2v_config have no effect: masks follow the "
@@ -89,10 +92,9 @@ def pretraining_source(task: Any, dataset: Any, model: Any, training: bool) -> S
 
 
 def labelled_source(task: Any, dataset: Any, model: Any, training: bool) -> Source:
-    if type(model) is not Wav2VecCtc:
-        raise UnsupportedError(f"we know wav2vec_ctc, and not {type(model).__name__}")
+    if not isinstance(model, Wav2VecCtc) or (backbone := backbone_of(without_head(model))) is None:
+        return AnySource(dataset)
     encoder = model.w2v_encoder
-    backbone = backbone_of(encoder.w2v_model)
     if training and model.cfg.mask_dropout:
         logger.warning("--mask-dropout has no effect in fine-tuning, in stock fairseq either")
     letters = [len(dataset.get_label(index).split()) for index in range(len(dataset))]

@@ -54,7 +54,7 @@ def _read(path: Path, normalize: bool) -> Tensor:
 
 def _on_host(model: Any, clips: Iterable[Tensor]) -> Iterator[Tensor]:
     for clip in clips:
-        if backbone_of(without_head(model)).kept_frames(len(clip)) <= 0:
+        if frames_of(without_head(model), len(clip)) <= 0:
             yield torch.zeros(0)
             continue
         with torch.no_grad():
@@ -66,7 +66,8 @@ class _OnDevices:
     """One clip on each device, since a group norm would hear the padding of a batch."""
 
     def __init__(self, model: Any, devices: Devices, bf16: bool, longest: int) -> None:
-        self._backbone, self._devices = backbone_of(without_head(model)), devices
+        self._backbone: Any = backbone_of(without_head(model))
+        self._devices = devices
         self._model = Resident.upload(rewritten(model, bf16, self._room(longest)), devices)
         self._program = Policy().program("transcription", self._trace, devices)
         self._program.rechecks, self._download = False, SplitDownloads(devices)
@@ -113,7 +114,7 @@ def transcribe(
     loaded: Loaded, paths: Sequence[Path], devices: Devices | None, bf16: bool
 ) -> Iterator[str]:
     model, task, cfg = loaded.model, loaded.task, loaded.cfg
-    if without_head(model) is model:
+    if backbone_of(without_head(model)) is None or without_head(model) is model:
         raise UsageError(
             f"--arch {name_of(cfg.model)} has no head for CTC; fine-tune it as wav2vec_ctc or "
             "hubert_ctc first"

@@ -14,6 +14,7 @@ from fairseq_tpu.batching.shapes import Census, Shape
 from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.families.speech.sources import one_seed, require_room, shapes_with_labels
+from fairseq_tpu.tasks.any_batch import AnySource
 from fairseq_tpu.tasks.source import Arrays, Sample, Source
 
 logger = logging.getLogger(__name__)
@@ -139,7 +140,7 @@ def feature_source(task: Any, dataset: Any, model: Any, training: bool) -> Sourc
             "s2t_transformer and s2t_conformer train"
         )
     if not all(isinstance(part, SpeechToTextDataset) for part, _ in _parts(dataset)):
-        raise UnsupportedError(f"we do not know the batches of its {type(dataset).__name__}")
+        return AnySource(dataset)
     source = FeatureSource(dataset, task.target_dictionary)
     for subsampler in (module for module in model.modules() if type(module) is Conv1dSubsampler):
         if source.width != (wanted := (subsampler.conv_layers[0].in_channels,)):

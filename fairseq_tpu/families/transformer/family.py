@@ -64,7 +64,6 @@ FAMILY = Family(
             batch_norm.keep_padding_out_of_batch_norm,
             shared_draws.share_draws,
             convolution.move_weight_norm_to_device,
-            convolution.move_glu_to_device,
         ],
         Stage.RECOMPUTE: [recomputation.recompute_layers],
         Stage.GATE: [layer_drop.gate_layers],

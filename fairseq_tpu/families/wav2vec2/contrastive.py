@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
+from fairseq.models.wav2vec import Wav2Vec2Model
 from torch import Tensor
 
 from fairseq_tpu.criterions.objective import Objective
-from fairseq_tpu.errors import UnsupportedError, UsageError
+from fairseq_tpu.errors import UnsupportedError, UsageError, untouchable
 from fairseq_tpu.families.speech.cosines import unit
 from fairseq_tpu.families.speech.encoder import (
     contextualize,
@@ -15,11 +16,14 @@ from fairseq_tpu.families.speech.encoder import (
     stock_places,
 )
 from fairseq_tpu.families.wav2vec2.quantizer import look_up, one_hot, quantize
+from fairseq_tpu.families.wav2vec2.sources import Wav2vec2
 from fairseq_tpu.modules.masks import below
 from fairseq_tpu.modules.static_model import StaticModel
+from fairseq_tpu.patches import replaced
 
 _QUANTIZER_KEYS = ("prob_perplexity", "code_perplexity", "temp", "num_vars")
 _FAR = 1e9
+_LOGITS = untouchable("it uses wav2vec 2.0's logits, which are never computed as such")
 
 
 def _at(places: Tensor, values: Tensor) -> Tensor:
@@ -38,6 +42,8 @@ def _signature(vectors: Tensor) -> Tensor:
 
 
 class Wav2vec(Objective):
+    calls = Wav2vec2.CALLS
+
     def __init__(self, criterion: Any, model: Any) -> None:
         super().__init__(criterion, model)
         if not criterion.infonce:
@@ -49,19 +55,47 @@ class Wav2vec(Objective):
         quantized = getattr(model, "quantizer", None) is not None
         penalties = ("diversity", "features_pen")[not quantized :]
         weights = list(criterion.loss_weights or [0])
-        if len(weights) not in (1, len(penalties)):
+        has_others = type(model).get_extra_losses is not Wav2Vec2Model.get_extra_losses
+        if len(weights) not in (1, len(penalties)) and not has_others:
             raise UsageError(f"--loss-weights needs one weight for each of {', '.join(penalties)}")
-        weights *= len(penalties) // len(weights)
-        self._penalties = {name: w for name, w in zip(penalties, weights, strict=True) if w}
+        self._weights = weights * len(penalties) if len(weights) == 1 else weights
         known = ("features_pen", *(_QUANTIZER_KEYS if quantized else ()))
         self._averaged = [key for key in criterion.log_keys if key in known]
-        terms = [f"loss_{n}" for n in range(len(self._penalties) + 1) if self._penalties]
+        terms = [f"loss_{n}" for n in range(sum(map(bool, self._weights)) + 1) if any(weights)]
         self.statistics += (*self._averaged, *terms, "correct", "count")
 
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
+
+        def forward(root: Any, source: Tensor, *args: Any, **kwargs: Any) -> dict[str, Any]:
+            if found:
+                raise UnsupportedError("it runs wav2vec 2.0's forward more than once")
+            return self._forward(model, batch | {"source": source}, found) | {"x": _LOGITS}
+
+        with replaced(Wav2Vec2Model, "forward", forward):
+            output = model.root(source=batch["source"])
+        if output["x"] is not _LOGITS:
+            raise UnsupportedError("its forward replaces wav2vec 2.0's logits")
+        size, pairs = (
+            found["size"],
+            zip(self._weights, model.root.get_extra_losses(output), strict=False),
+        )
+        terms = [found["loss"], *(weight * penalty * size for weight, penalty in pairs if weight)]
+        return {
+            "loss": torch.stack(terms).sum(),
+            **{f"loss_{n}": term for n, term in enumerate(terms)},
+            **{key: output[key] * batch["batches"] for key in self._averaged},
+            **dict.fromkeys(("sample_size", "ntokens", "count"), size),
+            "correct": found["correct"],
+        }
+
+    def _forward(
+        self, model: StaticModel, batch: dict[str, Tensor], found: dict[str, Tensor]
+    ) -> dict[str, Any]:
+        """What stock's gives beside its logits. What follows from those goes into `found`."""
         root, places = model.root, batch["masked_places"]
         features = extract(model, root, batch)
-        extras = {"features_pen": feature_penalty(features, batch)}
+        extras: dict[str, Any] = {"features_pen": feature_penalty(features, batch)}
 
         features = root.layer_norm(features)
         predictions = root.final_proj(_at(places, contextualize(root, features, batch)))
@@ -80,22 +114,16 @@ class Wav2vec(Objective):
             extras |= {
                 "prob_perplexity": quantized.prob_perplexity,
                 "code_perplexity": quantized.code_perplexity,
-                "diversity": (entries - quantized.prob_perplexity) / entries,
                 "temp": batch["temp"][0],
-                "num_vars": batch["batches"] * entries,
+                "num_vars": entries,
             }
         losses, correct = self._contrast(root, unit(predictions), pool, identities, batch)
-
-        size = counted.sum().float()
-        terms = [(losses * counted).sum()]
-        terms += [weight * extras[name] * size for name, weight in self._penalties.items()]
-        return {
-            "loss": torch.stack(terms).sum(),
-            **{f"loss_{n}": term for n, term in enumerate(terms)},
-            **{key: extras[key] * batch["batches"] for key in self._averaged},
-            **dict.fromkeys(("sample_size", "ntokens", "count"), size),
-            "correct": (correct & counted).sum(),
-        }
+        found.update(
+            loss=(losses * counted).sum(),
+            correct=(correct & counted).sum(),
+            size=counted.sum().float(),
+        )
+        return extras
 
     def _contrast(
         self,

@@ -12,7 +12,7 @@ from fairseq_tpu.modules.static_model import Allows, StaticModel
 
 
 def prepare(static: StaticModel) -> None:
-    (model,) = static.each(Wav2Vec2Model)
+    (model,) = static.each(Wav2Vec2Model, exact=False)
     if model.input_quantizer is not None:
         raise UnsupportedError("--tpu does not support --quantize-input; drop the flag")
     if (quantizer := model.quantizer) is None:

@@ -14,14 +14,17 @@ from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.backbone import Backbone, frames_of
 from fairseq_tpu.families.speech.sources import ClipSource
 from fairseq_tpu.families.wav2vec2.draws import Draws, seeded
+from fairseq_tpu.family import acts_as
 from fairseq_tpu.options import PluginConfig
 from fairseq_tpu.tasks.source import Arrays, Sample, Source
 
 
 class Wav2vec2(Backbone):
+    CALLS = ("forward", "get_extra_losses")
+
     @classmethod
     def describes(cls, model: Any) -> bool:
-        return type(model) is Wav2Vec2Model
+        return acts_as(model, Wav2Vec2Model, cls.CALLS)
 
     def kept_frames(self, samples: Any) -> Any:
         frames = frames_of(self.model, samples)

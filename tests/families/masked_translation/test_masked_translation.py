@@ -2,7 +2,7 @@
 
 import pytest
 from support.jobs import ADAM, DECODER, ENCODER
-from support.on_the_host import assert_same_as_stock, complaint
+from support.on_the_host import assert_same_as_stock
 from support.training import assert_same_training
 
 JOB = (
@@ -16,15 +16,11 @@ PLAIN = "--arch nonautoregressive_transformer --noise full_mask"
     [
         "--arch cmlm_transformer --noise random_mask --length-loss-factor 0.5",
         f"{PLAIN} --pred-length-offset --sg-length-pred",
+        f"{PLAIN} --src-embedding-copy",
     ],
 )
 def test_options(elsewhere, made_up, flags):
     elsewhere(assert_same_as_stock, made_up / "mt", JOB, flags)
-
-
-def test_copying_the_source_is_refused(elsewhere, made_up):
-    flag = "--src-embedding-copy"
-    assert flag in elsewhere(complaint, made_up / "mt", JOB, PLAIN, flag)
 
 
 @pytest.mark.slow

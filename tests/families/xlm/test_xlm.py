@@ -1,8 +1,9 @@
 """XLM."""
 
 import pytest
+from support.comparisons import assert_parity
 from support.jobs import ADAM, ENCODER
-from support.on_the_host import assert_same_as_stock, complaint
+from support.on_the_host import complaint
 from support.training import assert_same_training
 
 JOB = (
@@ -11,17 +12,15 @@ JOB = (
 )
 
 
-@pytest.mark.parametrize("flags", ["--shuffle", "--monolingual-langs de --num-segment 1"])
-def test_options(elsewhere, made_up, flags):
-    elsewhere(assert_same_as_stock, made_up / "xlm", JOB, "--masked-lm-only", flags)
+def test_too_few_segments_are_named(elsewhere, made_up):
+    flags = "--masked-lm-only --num-segment 1"
+    assert "--num-segment is 1" in elsewhere(complaint, made_up / "xlm", JOB, flags)
 
 
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [("", "--masked-lm-only"), ("--masked-lm-only --num-segment 1", "--num-segment is 1")],
-)
-def test_what_is_wrong_is_named(elsewhere, made_up, flags, message):
-    assert message in elsewhere(complaint, made_up / "xlm", JOB, flags)
+@pytest.mark.slow
+def test_two_languages_are_the_stock_modules(made_up):
+    flags = "--masked-lm-only --shuffle --batch-size 4 --max-update 3 --num-batch-buckets 1"
+    assert_parity(made_up / "xlm", JOB, flags, devices=2)
 
 
 @pytest.mark.slow

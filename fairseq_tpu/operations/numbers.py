@@ -23,9 +23,12 @@ _PLAIN = {spelling for x in _OPERATIONS for spelling in (x, f"__{x}__", f"__r{x}
 
 def as_number(tensor: Tensor) -> Tensor:
     """Enough for a log, a sample size or arithmetic. An `if` still needs the value, and fails."""
-    number: Any = tensor.detach().reshape(()).clone()
-    number.is_number = True
-    return number
+    return mark_number(tensor.detach().reshape(()).clone())
+
+
+def mark_number(scalar: Tensor) -> Tensor:
+    vars(scalar)["is_number"] = True
+    return scalar
 
 
 def is_number(value: Any) -> bool:

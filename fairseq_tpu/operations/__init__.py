@@ -1,0 +1,1 @@
+"""What code for a GPU does without a thought, made to work in a trace. `table.py` has the rules."""
