@@ -67,6 +67,7 @@ def test_the_full_size_updates_are_lowered_for_a_tpu(request, tmp_path, name, da
     job = json.loads((tmp_path / "job.json").read_text())
     update = jax.export.deserialize(bytearray(Path(job["graphs"][0]["file"]).read_bytes()))
     assert (update.platforms, update.nr_devices) == (("tpu",), 8) and job["weights"] > 8e7
+    assert "mhlo.sharding" not in update.mlir_module()
 
 
 TRAINER = """#!/usr/bin/env bash

@@ -1,6 +1,7 @@
 """What torch_xla has traced, as an operation of JAX's."""
 
 import functools
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,9 +45,10 @@ def _as(value: ir.Value, wanted: ir.Type) -> ir.Value:
 def _lower(context: Any, *operands: ir.Value, module: Module) -> list[ir.Value]:
     parsed = ir.Module.parse(hlo_to_stablehlo(module.hlo))
     main = ir.SymbolTable(parsed.operation)["main"]
-    for name in ("arg_attrs", "res_attrs"):  # They call every constant replicated.
-        if name in main.attributes:
-            del main.attributes[name]
+    # They call every constant replicated, and would have XLA fall back on its old partitioner.
+    for function, name in itertools.product(parsed.body.operations, ("arg_attrs", "res_attrs")):
+        if name in function.attributes:
+            del function.attributes[name]
     inputs, results, home = main.type.inputs, main.type.results, context.module_context
     name = mlir.merge_mlir_modules(home.module, "traced", parsed, dst_symtab=home.symbol_table)
     call = func.CallOp(results, ir.FlatSymbolRefAttr.get(name), list(map(_as, operands, inputs)))
