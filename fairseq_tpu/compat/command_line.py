@@ -16,7 +16,7 @@ from fairseq_tpu.compat import replace_unk
 from fairseq_tpu.compat.spellings import hints, on_devices, respell, stock_name, task_for
 from fairseq_tpu.errors import Refusal
 from fairseq_tpu.generation import commands
-from fairseq_tpu.options import FIELDS, GROUP, WORLD_SIZE_UNSET, PluginConfig, flag_name
+from fairseq_tpu.options import FIELDS, GROUP, POD, WORLD_SIZE_UNSET, PluginConfig, flag_name
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _FP16 = {"--fp16": "fp16", "--memory-efficient-fp16": "memory_efficient_fp16"}
 _HALVES = (*_FP16.values(), "amp", "bf16", "memory_efficient_bf16")
 _FOR_GENERATION = (
     *("generate_on_host", "metrics_debug", "no_replay", "parity", "compile_cache"),
-    *("coordinator", "num_hosts", "host_index", "host_timeout"),
+    *POD,
 )
 PREFIX = f"{GROUP}_"
 """Before our flags' names in a namespace, where a task's own `num_batch_buckets` must stay 0."""
@@ -35,8 +35,8 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     """After all others. A flag that a user's code has too is theirs."""
     group, taken = parser.add_argument_group(GROUP), parser._option_string_actions
     stocks = taken.pop("--num-batch-buckets", None)  # That of fairseq's translation task.
-    for action in filter(None, [stocks]):
-        action.option_strings, action.help = ["--unused-num-batch-buckets"], argparse.SUPPRESS
+    if stocks is not None:
+        stocks.option_strings, stocks.help = ["--unused-num-batch-buckets"], argparse.SUPPRESS
     for field in FIELDS:
         names = [x for x in (flag_name(field.name), *field.metadata["aliases"]) if x not in taken]
         parser.set_defaults(**{PREFIX + field.name: field.default})

@@ -89,7 +89,8 @@ class Surveyor:
 
     def survey(self, split: str, training: bool, epoch: int = 1) -> Survey:
         dataset = self.task.dataset(split)
-        getattr(dataset, "set_epoch", int)(epoch)
+        if hasattr(dataset, "set_epoch"):
+            dataset.set_epoch(epoch)
         if training:
             _draw_sample(dataset, own=self.deals)
         known = self._surveys.get((split, training))
