@@ -60,6 +60,10 @@ def test_speech_subclasses_with_a_forward_of_their_own(speech, tmp_path):
     train(speech, WAV2VEC, brief, "--cpu --disable-validation --save-dir", tmp_path)
     pretrained = ("--arch sharper_ctc --w2v-path", tmp_path / "checkpoint_last.pt")
     assert_parity(speech, CTC, brief, pretrained, **options)
+    said = refusal(speech, WAV2VEC, brief, "--arch shallow_wav2vec2", xla(2), plugin=OWN)
+    assert "a `layer` of its own" in said and "layer=0" in said
+    said = refusal(speech, CTC, brief, pretrained, "--arch unpadded_ctc", xla(2), plugin=OWN)
+    assert "a `padding_mask` of its own" in said and "padding_mask=None" in said
 
 
 def test_a_speech_model_that_draws_its_own_masks(speech):

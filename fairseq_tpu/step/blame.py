@@ -31,9 +31,7 @@ def users_line(error: BaseException | None = None) -> str | None:
 
 def explained(error: HostReadError) -> UnsupportedError:
     if (line := users_line(error.cause)) is None:
-        frames = traceback.extract_tb(error.cause.__traceback__)
-        frame = next(x for x in reversed(frames) if x.filename in error.line)
-        return UnsupportedError(f"fairseq's own {Path(frame.filename).stem} {error.what}")
+        return UnsupportedError(f"fairseq's own {Path(error.frame.filename).stem} {error.what}")
     return UnsupportedError(
         f"{line} {error.what}. Keep values in tensors of a fixed shape: torch.where in place of "
         "`if`, and a product with the mask in place of selecting by it"

@@ -66,14 +66,13 @@ def metrics_report() -> str:
     return "\n".join(lines)
 
 
-def blamed_line(error: BaseException) -> str:
+def blamed_frame(error: BaseException) -> traceback.FrameSummary:
     """The innermost line outside torch and this package that led to `error`."""
     libraries = tuple(
         os.path.dirname(m.__file__ or "") + os.sep for m in (torch, load_tracer(), fairseq_tpu)
     )
     frames = traceback.extract_tb(error.__traceback__)
-    frame = next((f for f in reversed(frames) if not f.filename.startswith(libraries)), frames[-1])
-    return f"{frame.filename}:{frame.lineno} (`{frame.line}`)"
+    return next((f for f in reversed(frames) if not f.filename.startswith(libraries)), frames[-1])
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from torch import Tensor
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.xla import chance, exact_dropout
 from fairseq_tpu.xla.composition import Composition, Move, OnEachDevice, OnWholeArrays, Part
-from fairseq_tpu.xla.diagnostics import blamed_line, host_operations
+from fairseq_tpu.xla.diagnostics import blamed_frame, host_operations
 from fairseq_tpu.xla.full_precision import complete_full_precision
 from fairseq_tpu.xla.library import load_tracer
 from fairseq_tpu.xla.modules import Module, type_of
@@ -56,11 +56,12 @@ class HostReadError(UnsupportedError):
     """The function needed a tensor's value on the host."""
 
     def __init__(self, error: BaseException, operations: Sequence[str]) -> None:
-        self.line, self.cause = blamed_line(error), error
+        self.frame, self.cause = blamed_frame(error), error
         fallbacks = [name for name in operations if name != "aten::_local_scalar_dense"]
         what = f"runs {', '.join(fallbacks)}" if fallbacks else "reads a tensor's value"
         self.what = f"{what} on the host in the middle of an update"
-        super().__init__(f"{self.line} {self.what}, which --tpu does not support")
+        line = f"{self.frame.filename}:{self.frame.lineno} (`{self.frame.line}`)"
+        super().__init__(f"{line} {self.what}, which --tpu does not support")
 
 
 @contextmanager

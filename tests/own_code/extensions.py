@@ -214,6 +214,18 @@ class LouderWav2vec2(Wav2Vec2Model):
         return output | {"features_pen": 3 * output["features_pen"]}
 
 
+@register_model("shallow_wav2vec2", dataclass=Wav2Vec2Config)
+class ShallowWav2vec2(Wav2Vec2Model):
+    def forward(self, source, **kwargs):
+        return super().forward(source, layer=0, **kwargs)
+
+
+@register_model("unpadded_ctc", dataclass=Wav2Vec2CtcConfig)
+class UnpaddedCtc(Wav2VecCtc):
+    def forward(self, source, padding_mask):
+        return super().forward(source=source, padding_mask=None)
+
+
 @register_model("sharper_ctc", dataclass=Wav2Vec2CtcConfig)
 class SharperCtc(Wav2VecCtc):
     def forward(self, **kwargs):

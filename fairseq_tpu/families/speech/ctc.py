@@ -12,7 +12,12 @@ from torch import Tensor
 from fairseq_tpu.criterions.objective import Objective
 from fairseq_tpu.errors import UnsupportedError, untouchable
 from fairseq_tpu.families.speech.ctc_loss import ctc_loss
-from fairseq_tpu.families.speech.encoder import contextualize, extract, real_frames
+from fairseq_tpu.families.speech.encoder import (
+    contextualize,
+    extract,
+    real_frames,
+    refuse_other_arguments,
+)
 from fairseq_tpu.modules.static_model import StaticModel
 from fairseq_tpu.patches import replaced
 
@@ -25,8 +30,10 @@ def letter_scores(model: StaticModel, batch: dict[str, Tensor]) -> Tensor:
     """[row, frame, letter]"""
     root, encoder = model.root, model.root.w2v_encoder
     frozen = model.updates < encoder.freeze_finetune_updates
+    padding = untouchable("it reads the waveform's padding, which a batch does not carry")
 
     def forward(source: Tensor, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        refuse_other_arguments(type(encoder).forward, args, kwargs, padding_mask=padding)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
             features = extract(model, encoder.w2v_model, batch | {"source": source})
             x = contextualize(encoder.w2v_model, encoder.w2v_model.layer_norm(features), batch)
@@ -37,7 +44,6 @@ def letter_scores(model: StaticModel, batch: dict[str, Tensor]) -> Tensor:
         }
 
     with replaced(encoder, "forward", forward):
-        padding = untouchable("it reads the waveform's padding, which a batch does not carry")
         logits = root(source=batch["source"], padding_mask=padding)["encoder_out"].transpose(0, 1)
     if not getattr(root, "blank_weight", 0):
         return logits

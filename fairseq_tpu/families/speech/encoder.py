@@ -17,6 +17,7 @@ from fairseq.models import wav2vec
 from fairseq.modules.conformer_layer import ConformerEncoderLayer
 from torch import Tensor, nn
 
+from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.families.speech import conformer
 from fairseq_tpu.families.speech.backbone import Backbone, channels_first, frames_of, without_head
 from fairseq_tpu.families.speech.layers import make_batch_major
@@ -92,6 +93,16 @@ def passes_for(kind: type[Backbone], *preparing: Pass) -> dict[float, Sequence[P
 
     stages = {Stage.PREPARE: prepare, Stage.REFINE: _refine, Stage.GATE: _gate}
     return {stage: [where_described(rewrite)] for stage, rewrite in stages.items()}
+
+
+def refuse_other_arguments(stock: Any, args: Any, kwargs: Any, **expected: Any) -> None:
+    """For what stands in for the forward `stock`. A subclass may change nothing but the audio."""
+    signature = inspect.signature(stock)
+    for name, value in signature.bind(None, None, *args, **kwargs).arguments.items():
+        parameter = signature.parameters[name]
+        is_idle = name in ("self", "source") or parameter.kind is parameter.VAR_KEYWORD
+        if not is_idle and value is not expected.get(name, parameter.default):
+            raise UnsupportedError(f"it gives {stock.__qualname__} a `{name}` of its own")
 
 
 class _ScaleGradient(torch.autograd.Function):

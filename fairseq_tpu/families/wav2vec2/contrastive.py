@@ -13,6 +13,7 @@ from fairseq_tpu.families.speech.encoder import (
     contextualize,
     extract,
     feature_penalty,
+    refuse_other_arguments,
     stock_places,
 )
 from fairseq_tpu.families.wav2vec2.quantizer import look_up, one_hot, quantize
@@ -66,8 +67,10 @@ class Wav2vec(Objective):
 
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         found: dict[str, Tensor] = {}
+        stock = Wav2Vec2Model.forward
 
         def forward(root: Any, source: Tensor, *args: Any, **kwargs: Any) -> dict[str, Any]:
+            refuse_other_arguments(stock, args, kwargs)
             if found:
                 raise UnsupportedError("it runs wav2vec 2.0's forward more than once")
             return self._forward(model, batch | {"source": source}, found) | {"x": _LOGITS}
