@@ -56,11 +56,34 @@ def test_output_and_gradients_are_stocks(blocks, causal, packed, dtype):
     ours = static.root
     found = results(lambda x: ours(x, x, x, padding, attn_mask=future)[0], ours, x, upstream)
     assert [len(own) for own in blocks] == [3, 3]
-    assert (blocks[0][0][1].stop == blockwise.TILE) == causal
+    assert blocks[0][0][1].stop == (blockwise.TILE if causal else LENGTH)
     scale = max(float(its.norm()) for its in expected[2:])
     for mine, its in zip(found, expected, strict=True):
         tolerance = 1e-5 if dtype == torch.float32 else 0.02
         assert (mine - its).norm() <= tolerance * max(float(its.norm()), 1e-2 * scale)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_packed_row_skips_the_blocks_of_other_examples(blocks, causal):
+    torch.manual_seed(0)
+    length, longest = 8 * blockwise.TILE - 20, blockwise.TILE
+    stock = MultiheadAttention(WIDTH, 2, self_attention=True)
+    static = StaticModel(copy.deepcopy(stock), Settings(packed=True, longest_example=longest))
+    attention.make_attention_static(static)
+    x, upstream = torch.randn(2, length, ROWS, WIDTH)
+    x.requires_grad_()
+    # Each example is of the greatest length, and ends just after or just before a block's edge.
+    segments = (torch.arange(length) + torch.tensor([[1], [longest - 1]])) // longest + 1
+    static.inputs = {"source_segments": segments}
+    future = attention.future_mask(length, x.device) if causal else None
+    whole = (segments[:, :, None] != segments[:, None]).repeat_interleave(2, dim=0) * -1e9
+    whole = whole + future if causal else whole
+
+    expected = results(lambda x: stock(x, x, x, attn_mask=whole)[0], stock, x, upstream)
+    ours = static.root
+    found = results(lambda x: ours(x, x, x, attn_mask=future)[0], ours, x, upstream)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert max(keys.stop - keys.start for _, keys in blocks[0]) == (3 - causal) * longest
 
 
 DROPOUT = """
@@ -78,7 +101,7 @@ on_host = [x.requires_grad_() for x in (queries, keys, torch.eye(size)[None, Non
 
 def run(upstream, *inputs):
     inputs = [x.requires_grad_() for x in inputs]
-    output = blockwise.Blockwise(lambda x, *block: x, 1.0, False, 0.25)(*inputs)
+    output = blockwise.Blockwise(lambda x, *block: x, False, 0.25)(*inputs)
     return [output, *torch.autograd.grad(output, inputs, upstream[None, None])]
 
 output, *grads = on_a_device(run, upstream, *on_host)

@@ -95,6 +95,8 @@ class Layout:
     """Whether no step can take more."""
     side_by_side: bool = False
     """Whether the turns of one step's shapes run at once, each device taking its own branch."""
+    longest_example: int | None = None
+    """If the packed rows are long enough for attention to skip other examples' blocks."""
 
     def place(
         self, steps: Steps, step: int, lengths: np.ndarray, update_freq: int = 1

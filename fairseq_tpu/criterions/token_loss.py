@@ -60,8 +60,7 @@ def _score(
     each_other = smoothing / (words - 1)
     on_target = 1 - smoothing - each_other
     top = logits.detach().amax(dim=-1)
-    shifted = logits - top[:, None]
-    log_total = shifted.exp().sum(dim=-1).log()
+    log_total = (logits - top[:, None]).exp().sum(dim=-1).log()
     nll = (log_total + (top - of_target)) * counted
     loss = nll.sum()
     wanted = _hits(logits, target).float()
@@ -70,9 +69,9 @@ def _score(
         loss = on_target * loss + each_other * spread.sum()
         wanted = wanted * on_target + each_other
     correct = ((logits.argmax(dim=-1) == target) * counted).sum()
-    # From the logits again, so that the powers behind their total need not be kept.
-    chances = (shifted - log_total[:, None]).exp()
-    return loss, nll, correct, (chances - wanted) * counted[:, None]
+    # Not written as above, or XLA would keep that difference of all logits in memory.
+    probabilities = (logits + (-top)[:, None] - log_total[:, None]).exp()
+    return loss, nll, correct, (probabilities - wanted) * counted[:, None]
 
 
 class _ProjectedLoss(torch.autograd.Function):

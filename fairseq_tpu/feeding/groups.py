@@ -57,6 +57,8 @@ class GroupMaker:
         group = Group(step, layout.kind)
         for placement in layout.place(steps, step, survey.lengths, update_freq):
             self._add_turns(group, survey, placement, seed)
+        if layout.longest_example:
+            _check_positions(survey.source, group.turns, layout.longest_example)
         return group
 
     def filler(self, survey: Survey, layout: Layout, shape: Shape) -> Group:
@@ -139,6 +141,16 @@ def _check_widths(source: Source, samples: list[Sample | None], shape: Shape) ->
                 f"padding changes the loss, and a batch of {type(source.dataset).__name__} is "
                 f"{list(widths)} wide where size() says {list(shape.lengths)}; make size() exact"
             )
+
+
+def _check_positions(source: Source, turns: list[Turn], longest: int) -> None:
+    """Attention would not see all of a longer example."""
+    positions = (x for turn in turns for name, x in turn.items() if name.endswith("_positions"))
+    if (found := max((int(x.max()) for x in positions), default=0)) > longest:
+        raise UnsupportedError(
+            f"an example of {type(source.dataset).__name__} is {found} long, and size() promised "
+            f"at most {longest} at the start; make size() exact, and start the run again"
+        )
 
 
 def _turn(stacked: Arrays, replicas: list[int]) -> Turn:

@@ -13,7 +13,7 @@ import numpy as np
 from fairseq_tpu.batching import capacities
 from fairseq_tpu.batching.deal import Deal
 from fairseq_tpu.batching.layout import Kind, Layout
-from fairseq_tpu.batching.shapes import Census, Limits, Shape, round_up, sizes_of
+from fairseq_tpu.batching.shapes import TILE, Census, Limits, Shape, round_up, sizes_of
 from fairseq_tpu.batching.steps import Steps, StockSteps
 from fairseq_tpu.feeding.survey import Survey, Surveyor
 
@@ -23,6 +23,8 @@ MOST_SHAPES = {Kind.PACKED: 3, Kind.BUCKETS: 6, Kind.FILLED: 6, Kind.EXACT_ROWS:
 """Without `--num-batch-buckets`."""
 _SHARE_PER_COMPILE, _EXAMPLES_PER_COMPILE, _VALID_STEPS_PER_COMPILE = 0.005, 100, 4
 """A further shape must save this share of an epoch, and the work of this many examples or steps."""
+_STEPS_PER_COMPILE = 500
+"""A long run on little data earns a compile back over its epochs: in about so many steps."""
 _FEWEST_SAMPLED, _MOST_SAMPLED, _SAMPLED_EXAMPLES = 12, 64, 100_000
 """How many updates stand for an epoch."""
 _FULL = 0.95
@@ -60,7 +62,9 @@ class Usage:
                 run = (step, placement.first_replica) if layout.side_by_side else len(runs)
                 runs[run] = max(runs.get(run, 0), placement.shape.slots)
                 for batch in filter(None, placement.batches):
-                    real += int(survey.lengths[batch.examples].sum())
+                    lengths = survey.lengths[batch.examples]
+                    cropped = len(batch) * lengths.min(axis=0)
+                    real += int((cropped if layout.limits.crops else lengths).sum())
                     rows = len(batch) if batch.rows is None else int(batch.rows[-1]) + 1
                     used += rows * sum(placement.shape.lengths)
         slots = layout.devices * sum(runs.values())
@@ -87,6 +91,8 @@ class Planner:
     """The layout of the checkpoint that the run goes on from."""
     may_branch: bool = False
     """Whether each device may take a branch for its own shape. No collective may sit in one."""
+    updates: int = 0
+    """How many the run will make, if it says so."""
 
     @classmethod
     def for_validation(cls, surveyor: Surveyor, splits: Sequence[Split], devices: int) -> "Planner":
@@ -177,14 +183,21 @@ class Planner:
         else:
             at_once = side_by_side or (only is not None and not kind.regroups)
             is_one_turn = at_once and self._replicas <= self.devices
-        return Layout(kind, shapes, self.devices, limits, pooled, is_one_turn, side_by_side)
+        layout = Layout(kind, shapes, self.devices, limits, pooled, is_one_turn, side_by_side)
+        longest = round_up(self.longest(), TILE)
+        skips = max(max(shape.lengths) for shape in shapes) > 3 * longest
+        is_known = kind is Kind.PACKED and self.survey.source.keeps_lengths
+        return replace(layout, longest_example=longest) if skips and is_known else layout
 
     def _branches(self, kind: Kind) -> bool:
         return self.may_branch and self.devices > 1 and not kind.regroups and self._deal is None
 
     def _demand(self, kind: Kind) -> capacities.Demand:
         if self.training:
-            price = max(_SHARE_PER_COMPILE, _EXAMPLES_PER_COMPILE / self.census.counts.sum())
+            price = _EXAMPLES_PER_COMPILE / self.census.counts.sum()
+            if self.updates > _STEPS_PER_COMPILE:
+                price = min(price, _STEPS_PER_COMPILE / (self.updates * self.update_freq))
+            price = max(_SHARE_PER_COMPILE, price)
         else:
             price = _VALID_STEPS_PER_COMPILE / sum(len(steps) for _, steps in self.splits)
         at_most = self.at_most or MOST_SHAPES[kind]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.modules.blockwise import Blockwise, is_worth_it, wide_product
-from fairseq_tpu.modules.heads import by_head, heads, keys_less_bias
+from fairseq_tpu.modules.heads import by_head, heads
 from fairseq_tpu.modules.static_model import StaticModel, override
 
 BLOCKED = -1e9
@@ -129,27 +129,26 @@ def _attend(
     def widened(mask: Tensor) -> Tensor:
         return F.pad(mask, (0, len(extra))) if extra else mask
 
-    queries = heads(static, self, self.q_proj, query)
-    keys, bias = keys_less_bias(static, self, key)
-    values = heads(static, self, self.v_proj, value)
+    queries, keys, values, bias = heads(static, self, query, key, value)
     extra = _extra_places(self, bias)
     for extra_key, extra_value in extra:
         keys = _append(keys, by_head(self, extra_key))
         values = _append(values, by_head(self, extra_value))
     static.count_products(2 * queries.numel() * keys.size(2))
 
-    def masked(products: Tensor, asking: slice, asked: slice) -> Tensor:
-        scores = products * self.scaling
+    def masked(scores: Tensor, asking: slice, asked: slice) -> Tensor:
+        masks = []
         if attn_mask is not None:
-            scores = (
-                scores + widened(attn_mask).expand(*attn_mask.shape[:-2], *size)[..., asking, asked]
+            masks.append(
+                widened(attn_mask).expand(*attn_mask.shape[:-2], *size)[..., asking, asked]
             )
         blocked = None if key_padding_mask is None else key_padding_mask.bool()[:, None, :]
         if segments:
             blocked = segments[0][:, asking, None] != segments[1][:, None, :]
         if blocked is not None:
-            scores = scores + widened(blocked.float() * BLOCKED)[:, None, :, asked]
-        return scores
+            masks.append(widened(blocked.float() * BLOCKED)[:, None, :, asked])
+        # The masks are added up first, while they have no axis for the heads.
+        return scores + functools.reduce(torch.add, masks) if masks else scores
 
     size = queries.size(2), keys.size(2)
     segments = [static.inputs[f"{side}_segments"] for side in sides if static.packed]
@@ -161,7 +160,9 @@ def _attend(
         rate = None
     if rate is not None and not learned and is_worth_it(queries, keys, static.recomputes):
         causal = attn_mask is not None and vars(attn_mask).get("causal_at") == attn_mask._version
-        mixed = Blockwise(masked, self.scaling, causal and not extra, rate)(queries, keys, values)
+        # An example's source and target need not lie in the same columns.
+        reach = static.settings.longest_example if segments and sides[0] == sides[1] else None
+        mixed = Blockwise(masked, causal and not extra, rate, reach)(queries, keys, values)
     else:
         # Dividing after the mix would be faster, but in bf16 it ruins autograd's gradient of a
         # peaked head.

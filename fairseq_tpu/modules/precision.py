@@ -11,16 +11,23 @@ from fairseq_tpu.modules.static_model import StaticModel, override
 from fairseq_tpu.xla.tracing import barrier
 
 
+def multiply(static: StaticModel, x: Tensor, weight: Tensor) -> Tensor:
+    dtype = static.settings.dtype
+    static.count_products(x.numel() * len(weight))
+    return x.to(dtype) @ weight.to(dtype).t()
+
+
 def project(static: StaticModel, linear: Any, x: Tensor) -> Tensor:
     """A linear layer without its bias."""
-    dtype = static.settings.dtype
-    static.count_products(x.numel() * linear.out_features)
-    return x.to(dtype) @ linear.weight.to(dtype).t()
+    return multiply(static, x, linear.weight)
 
 
 def _linear(static: StaticModel, self: Any, x: Tensor) -> Tensor:
-    product = project(static, self, x)
-    return product if self.bias is None else (product.float() + self.bias).to(product.dtype)
+    if self.bias is None:
+        return project(static, self, x)
+    # As one matrix, so that the gradients of the bias and of the weight read the same tensor.
+    product = project(static, self, x.reshape(-1, x.size(-1)))
+    return (product.float() + self.bias).to(product.dtype).view(*x.shape[:-1], -1)
 
 
 def _halves(x: Tensor) -> tuple[Tensor, Tensor]:

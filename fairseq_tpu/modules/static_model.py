@@ -42,6 +42,8 @@ class Settings:
     longest: int = 0
     packed: bool = False
     """Whether any batch will be."""
+    longest_example: int | None = None
+    """In a packed row, if that is known."""
     masked_lm: bool = False
     """Whether the loss wants scores for the masked positions alone."""
     sparse_tables: bool = False

@@ -100,14 +100,14 @@ class Builder:
             around = Allows.NOTHING
         optimized = frozenset(id(x) for rule in self.rules for x in rule.group["params"])
         return Settings(
-            torch.bfloat16 if self.settings.bf16 else torch.float32,
-            self.longest,
-            self.options.pack,
-            objective.masked_lm,
-            self.settings.sparse_tables,
-            objective.criterion,
-            around,
-            optimized or None,
+            dtype=torch.bfloat16 if self.settings.bf16 else torch.float32,
+            longest=self.longest,
+            packed=self.options.pack,
+            masked_lm=objective.masked_lm,
+            sparse_tables=self.settings.sparse_tables,
+            criterion=objective.criterion,
+            around=around,
+            optimized=optimized or None,
         )
 
     def _suspects(self) -> str:
@@ -178,8 +178,12 @@ class Builder:
             self._add_choice(planner, settings, updates, reasons)
         layouts = [choice.layout for choice in self.choices]
         longest = max(max(shape.lengths) for layout in layouts for shape in layout.shapes)
-        packed = any(layout.kind is Kind.PACKED for layout in layouts)
-        self._make_static(replace(settings, longest=max(longest, self.longest), packed=packed))
+        packed = [layout for layout in layouts if layout.kind is Kind.PACKED]
+        reaches = (x.longest_example or max(max(y.lengths) for y in x.shapes) for x in packed)
+        settings = replace(
+            settings, packed=bool(packed), longest_example=max(reaches, default=None)
+        )
+        self._make_static(replace(settings, longest=max(longest, self.longest)))
         one_graph = self.settings.one_graph and layouts[0].is_one_turn
         self.settings = replace(self.settings, one_graph=one_graph)
         return reasons

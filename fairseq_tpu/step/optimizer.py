@@ -74,7 +74,7 @@ class OptimizerStep:
         grads, tally = lay_out((list(map(Placed, grads, self.state.splits)), tally))
         sample_size = tally[:, self._size_column].sum()
         scale = 1 / torch.where(sample_size > 0, sample_size, 1.0)
-        norm = torch.stack([(grad * scale).square().sum() for grad in grads]).sum().sqrt()
+        norm = torch.stack([(grad * grad).sum() for grad in grads]).sum().sqrt() * scale
         if self._clip_norm > 0:
             scale = scale * (self._clip_norm / (norm + 1e-6)).clamp(max=1)
 

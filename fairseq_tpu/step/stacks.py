@@ -17,8 +17,8 @@ from torch import Tensor
 from fairseq_tpu.xla.devices import Array, Devices
 from fairseq_tpu.xla.downloads import SplitDownloads
 
-_MOST_STACKED = 2**18
-"""1 MiB in fp32."""
+_MOST_STACKED = 2**14
+"""64 KiB in fp32."""
 
 
 def group_by_shape(

@@ -37,6 +37,8 @@ class Source:
     stay whole, and our own hold examples of similar length."""
     crops = False
     """Whether a stock batch is as wide as its shortest example, and not as its longest."""
+    keeps_lengths = True
+    """Whether no example is longer than `lengths` says, as noise could make it."""
     draws_masks = False
     """Whether `pad` makes the draws of the model's `compute_mask_indices`."""
     shuffled = True

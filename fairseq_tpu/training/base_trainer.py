@@ -240,6 +240,7 @@ class BaseTrainer(Trainer):
             keeps_whole=self.options.rawloss_per_replica,
             stored=self.train_iterator.stored_layout(),
             may_branch=may_branch,
+            updates=self.cfg.optimization.max_update,
         )
 
     def _schedule(self, survey: Survey, epoch: int) -> Schedule:

@@ -1,6 +1,6 @@
 """Random numbers in a trace: where a graph's seeds enter, and how a draw is made again."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fairseq_tpu.xla.library import load_tracer
+from fairseq_tpu.xla.modules import RANDOM_BYTES
 
 # torch_xla makes its seed an input of the graph. Tracing with these values lets us find it there.
 _MARKS = range(0x5EED << 40, (0x5EED << 40) + 2**16)
@@ -51,30 +52,14 @@ def repeating(stream: int) -> Iterator[None]:
 
 
 def new_seed(device: torch.device) -> Tensor:
-    return torch.randint(2**62, (), device=device)
+    return torch.randint(2**62, (2,), device=device)
 
 
-def seeded(draw: Callable[[], Tensor], seed: Tensor) -> Tensor:
-    """What `draw` makes from this seed and from no other tensor.
+def random_bytes(seed: Tensor, shape: Sequence[int]) -> Tensor:
+    """From this seed and from no other tensor. torch_xla itself only hands out floats.
 
-    XLA merges two draws from one stream, and so keeps the first in memory until the second is
+    XLA merges two draws from one seed, and so keeps the first in memory until the second is
     needed. It cannot if the second one's seed has passed a barrier.
     """
-    if seed.device.type != "xla":
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(int(seed))
-            return draw()
-    xla, stream = load_tracer(), new_stream()
-    drawn = draw()
-    context = xla._XLAC.lowering.LoweringContext("draw")
-    context.build([drawn])
-    ids, inputs = xla._XLAC._get_tensors_xla_device_data_node([drawn])
-    mark = xla._XLAC._get_seed_info_id()
-    arguments = {
-        context.tensor_parameter_id(x): seed if own == mark else x
-        for own, x in zip(ids, inputs, strict=True)
-    }
-    computation = xla.core.xla_builder.computation_from_module_proto("draw", context.hlo())
-    _streams.switch_to(stream)  # The draw has not used it up.
-    in_order = [arguments[place] for place in sorted(arguments)]
-    return xla._XLAC._xla_user_computation("xla::draw", in_order, computation)[0]
+    call = load_tracer()._XLAC._xla_custom_call
+    return call([seed], RANDOM_BYTES, [list(shape)], [torch.uint8], False, "", 1, {})[0]

@@ -5,36 +5,40 @@ torch_xla compares one of 128 values with the rate and scales in bf16, so it wou
 """
 
 import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fairseq_tpu.xla import kernels
-
-_BF16_VALUES = 128
-"""How many chances a bf16 coin can have. It costs a quarter of an fp32 one's random bits."""
+from fairseq_tpu.xla import chance, kernels
 
 
-def _kept(x: Tensor, share: float) -> Tensor:
-    if x.dtype != torch.bfloat16 or x.dim() < 2:
-        drawn = torch.rand(x.shape, device=x.device)
-        # Against a Python number, torch_xla would compare in 64 bits.
-        return drawn < drawn.new_full((), share)
-    # Each place gets one of the two nearest chances that bf16 draws exactly. One number for each
-    # row and one for each column choose: summed modulo 1, those of any two places are independent.
-    sizes = (*x.shape[:-1], 1), x.shape[-1]
-    rows, columns = (torch.rand(size, device=x.device) for size in sizes)
-    dither = (rows + columns) - (rows + columns).floor()
-    chances = (dither + share * _BF16_VALUES).floor() / _BF16_VALUES
-    return torch.bernoulli(chances.bfloat16()).bool()
+class Mask(NamedTuple):
+    """What makes one dropout's mask, as often as it is needed. It costs 8 bits for each place."""
+
+    seed: Tensor
+    limits: Tensor
+    """For each column, how many of a byte's values keep a place."""
+
+    @classmethod
+    def draw(cls, columns: int, rate: float, device: torch.device) -> "Mask":
+        # Rounded up or down at random, so that the rate is exact.
+        limits = (torch.rand(columns, device=device) + 256 * (1 - rate)).floor().int()
+        return cls(chance.new_seed(device), limits)
+
+    def kept(self, shape: Sequence[int]) -> Tensor:
+        return chance.random_bytes(self.seed, shape).int() < self.limits
 
 
 def _native_dropout(x: Tensor, rate: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    kept = _kept(x, 1 - rate)
-    scaled = x.float() * (1 / (1 - rate) if rate < 1 else 0)
-    return torch.where(kept, scaled.to(x.dtype), 0), kept
+    # As the matrix that a linear layer has made, so that its gradient exists in one form only.
+    rows = x.flatten(end_dim=1) if x.dim() == 3 else torch.atleast_1d(x)
+    kept = Mask.draw(rows.size(-1), rate, x.device).kept(rows.shape)
+    scaled = rows.float() * (1 / (1 - rate) if rate < 1 else 0)
+    return torch.where(kept, scaled.to(x.dtype), 0).view(x.shape), kept.view(x.shape)
 
 
 def _dropout(x: Tensor, rate: float, train: bool) -> Tensor:

@@ -14,6 +14,8 @@ from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import mlir
 
 Type = tuple[tuple[int, ...], np.dtype]
+RANDOM_BYTES = "random_bytes"
+"""The target of a custom call in a trace, which stands for XLA's generator."""
 
 
 @functools.cache
@@ -42,8 +44,22 @@ def _as(value: ir.Value, wanted: ir.Type) -> ir.Value:
     return value if value.type == wanted else stablehlo.convert(wanted, value)
 
 
+def _draw_bytes(operation: ir.Operation) -> ir.WalkResult:
+    is_call = operation.name == "stablehlo.custom_call"
+    if is_call and operation.attributes["call_target_name"].value == RANDOM_BYTES:
+        with ir.InsertionPoint(operation):
+            of_state = ir.RankedTensorType.get([2], ir.IntegerType.get_unsigned(64))
+            state = stablehlo.bitcast_convert(of_state, operation.operands[0])
+            default = stablehlo.RngAlgorithmAttr.get("DEFAULT")
+            _, drawn = stablehlo.rng_bit_generator(of_state, operation.result.type, default, state)
+        operation.result.replace_all_uses_with(drawn)
+        operation.erase()
+    return ir.WalkResult.ADVANCE
+
+
 def _lower(context: Any, *operands: ir.Value, module: Module) -> list[ir.Value]:
     parsed = ir.Module.parse(hlo_to_stablehlo(module.hlo))
+    parsed.operation.walk(_draw_bytes)
     main = ir.SymbolTable(parsed.operation)["main"]
     # They call every constant replicated, and would have XLA fall back on its old partitioner.
     for function, name in itertools.product(parsed.body.operations, ("arg_attrs", "res_attrs")):

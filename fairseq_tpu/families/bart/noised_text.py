@@ -185,6 +185,8 @@ class NoisedText(FairseqDataset):
 
 
 class NoisedSource(TokenSource):
+    keeps_lengths = False
+
     def _lengths_of(self, sizes: np.ndarray, max_positions: Any) -> np.ndarray:
         room = self.dataset.form.noise.room_for(sizes)
         if (ceilings := self.ceilings(max_positions)) is not None:

@@ -55,6 +55,7 @@ class ClipSource(Source):
     def __init__(self, dataset: Any, clips: Any, backbone: Backbone, masked: bool = True) -> None:
         super().__init__(dataset)
         self.clips, self.backbone, self._masked = clips, backbone, masked
+        self.crops = not getattr(clips, "pad_audio", getattr(clips, "pad", True))
 
     def _samples(self) -> np.ndarray:
         sizes = getattr(self.clips, "measured", self.clips.sizes)
