@@ -11,7 +11,6 @@ from support.lengths import sentences
 
 from fairseq_tpu.batching.deal import Dealing, deal_out
 from fairseq_tpu.batching.packing import packed_shapes
-from fairseq_tpu.batching.padding import Packer
 from fairseq_tpu.batching.ragged import Ragged
 from fairseq_tpu.batching.shapes import (
     Census,
@@ -244,11 +243,3 @@ def test_any_text_is_shapes_or_a_usage_error(text):
 def test_named_shapes_must_agree_with_the_other_flags(limits, flag):
     with pytest.raises(UsageError, match=flag):
         check_shapes([Shape(12, (30,))], limits)
-
-
-def test_packer_restarts_positions_whichever_side_was_padded():
-    tokens = np.array([[0, 0, 5], [6, 7, 0], [8, 9, 4]])
-    packer = Packer(tokens != 0, np.array([0, 0, 1]), (3, 4))
-    assert packer.tokens(tokens, 1).tolist() == [[5, 6, 7, 1], [8, 9, 4, 1], [1, 1, 1, 1]]
-    assert packer.segments().tolist() == [[1, 2, 2, 0], [3, 3, 3, 0], [0, 0, 0, 0]]
-    assert packer.positions().tolist() == [[1, 1, 2, 0], [1, 2, 3, 0], [0, 0, 0, 0]]

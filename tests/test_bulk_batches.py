@@ -15,6 +15,7 @@ from fairseq_tpu.batching.deal import Dealing, deal_out
 from fairseq_tpu.batching.layout import Kind, Layout
 from fairseq_tpu.batching.packing import packed_shapes
 from fairseq_tpu.batching.shapes import Census, Limits, Shape
+from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.families.bart.denoising import TpuDenoisingTask, TpuMultilingualDenoisingTask
 from fairseq_tpu.families.bart.finetuning import TpuTranslationFromPretrainedBARTTask
 from fairseq_tpu.family import source_for
@@ -105,6 +106,17 @@ def test_pairs(parts, flags, left, packed):
     pairs = task.dataset("train")
     pairs.left_pad_source, pairs.left_pad_target = left
     assert compare(source_of(task), packed, pairs.pad_to_multiple) == {True}
+
+
+def test_packing_restarts_positions_whichever_side_was_padded(pairs):
+    source = source_of(task_of(pairs, "--arch transformer --upsample-primary 1"))
+    tokens = torch.tensor([[1, 1, 5], [6, 7, 1], [8, 9, 4]])
+    sample = {"net_input": {"src_tokens": tokens, "prev_output_tokens": tokens}, "target": tokens}
+    batch = Batch(np.arange(3), np.array([0, 0, 1]))
+    (arrays,) = source.pad(sample, batch, Shape(3, (4, 4)))
+    assert arrays["src_tokens"].tolist() == [[5, 6, 7, 1], [8, 9, 4, 1], [1, 1, 1, 1]]
+    assert arrays["source_segments"].tolist() == [[1, 2, 2, 0], [3, 3, 3, 0], [0, 0, 0, 0]]
+    assert arrays["source_positions"].tolist() == [[1, 1, 2, 0], [1, 2, 3, 0], [0, 0, 0, 0]]
 
 
 MASKED_LM = "--task masked_lm --criterion masked_lm --arch roberta_base --tokens-per-sample 48"

@@ -116,7 +116,7 @@ class _Stacker:
     def in_rows(self, field: int, real: np.ndarray, lengths: np.ndarray, pad: int) -> Arrays | None:
         length, starts = self._shape.lengths[field], lengths.cumsum() - lengths
         columns = starts - starts[self._rows.searchsorted(self._rows)]
-        if (columns + lengths).max() > length:
+        if (columns + lengths).max(initial=0) > length:
             return None
         places = spread(self._rows * length + columns, lengths)
         kept = slice(None) if len(places) == len(real) else real

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from fairseq.data import LanguagePairDataset, MonolingualDataset, data_utils
 
-from fairseq_tpu.batching.padding import Packer, pad_to
+from fairseq_tpu.batching.padding import pad_to
+from fairseq_tpu.batching.ragged import Ragged
 from fairseq_tpu.batching.shapes import Shape, round_up
 from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.modules.foreign import is_foreign
 from fairseq_tpu.tasks.any_batch import AnySource
-from fairseq_tpu.tasks.bulk import SIDES, BulkReader, examples_of, pair_reader, stack
+from fairseq_tpu.tasks.bulk import BulkReader, Examples, examples_of, pair_reader, stack
 from fairseq_tpu.tasks.source import Arrays, Sample, Source, Stacked
 
 _CHECKED = 4
@@ -125,27 +126,37 @@ class TokenSource(AnySource):
         order = sample.get("packing_order", slice(len(batch.examples)))
         return {name: tensors[name].numpy().astype(np.int64)[order] for name in names}
 
-    def pad(self, sample: Sample | None, batch: Batch, shape: Shape) -> list[Arrays]:
-        arrays = self._whole_sample(sample, batch, shape) if self._needs_padder else {}
-        for field, length in enumerate(shape.lengths):
-            tokens, size = self._field(sample, batch, field), (shape.rows, length)
+    def _packed(self, fields: list[Arrays], batch: Batch, shape: Shape) -> Arrays:
+        ragged = []
+        for tokens in fields:
             real = next(iter(tokens.values())) != self.pad_index
-            if batch.rows is not None:
-                packer = Packer(real, batch.rows, size)
-                arrays |= {name: packer.tokens(x, self.pad_index) for name, x in tokens.items()}
-                arrays[f"{SIDES[field]}_segments"] = packer.segments().astype(np.int32)
-                arrays[f"{SIDES[field]}_positions"] = packer.positions().astype(np.int32)
-                continue
+            ragged.append({name: Ragged(x[real], real.sum(axis=1)) for name, x in tokens.items()})
+        examples = Examples(ragged, np.zeros(len(batch)))
+        if (stacked := stack(examples, [batch], shape, self.pad_index, self._eos)) is None:
+            raise self._too_long(
+                max(x.shape[1] for y in fields for x in y.values()), max(shape.lengths)
+            )
+        return {name: x[0].astype(np.int64) for name, x in stacked.arrays.items()}
+
+    def _padded(self, fields: list[Arrays], shape: Shape) -> Arrays:
+        arrays = {}
+        for tokens, length in zip(fields, shape.lengths, strict=True):
+            real = next(iter(tokens.values())) != self.pad_index
             if real[:, length:].any():
                 raise self._too_long(real.shape[1], length)
             for name, values in tokens.items():
-                arrays[name] = pad_to(values[:, :length], size, self.pad_index)
-                if name != "target":
-                    # A filler row gets one token, since attention over nothing is NaN in stock
-                    # code.
+                arrays[name] = pad_to(values[:, :length], (shape.rows, length), self.pad_index)
+                if name != "target":  # In stock code, attention over a row without a token is NaN.
                     arrays[name][len(values) :, 0] = self._eos
-        if self._has_lengths:
-            arrays["src_lengths"] = (arrays["src_tokens"] != self.pad_index).sum(axis=1)
+        return arrays | {"src_lengths": (arrays["src_tokens"] != self.pad_index).sum(axis=1)}
+
+    def pad(self, sample: Sample | None, batch: Batch, shape: Shape) -> list[Arrays]:
+        arrays = self._whole_sample(sample, batch, shape) if self._needs_padder else {}
+        fields = [self._field(sample, batch, field) for field in range(self.fields)]
+        packed = batch.rows is not None
+        arrays |= self._packed(fields, batch, shape) if packed else self._padded(fields, shape)
+        if not self._has_lengths:
+            del arrays["src_lengths"]
         return [arrays]
 
     def bulk_reader(self) -> BulkReader | None:
