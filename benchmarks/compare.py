@@ -78,6 +78,7 @@ def main():
     parser.add_argument(
         "--cap", type=int, default=30, metavar="SECONDS", help="for runs that never stop compiling"
     )
+    parser.add_argument("--no-stock-tpu", action="store_true", help="compare with --cpu alone")
     args = parser.parse_args()
     print("| " + " | ".join(COLUMNS) + " |\n|" + "---|" * len(COLUMNS))
     for job, (flags, own_sides) in JOBS.items():
@@ -85,6 +86,8 @@ def main():
         if not data and (job != "bert" or args.no_bert):
             continue
         for side, more in {**own_sides, **SIDES}.items():
+            if args.no_stock_tpu and side.startswith("stock --tpu"):
+                continue
             capped = side == "stock --tpu" or (side.startswith("stock --tpu") and job == "wav2vec")
             figures = measure(f"{flags} {ADAM} {more}", data, args.cap if capped else 3600)
             print("| " + " | ".join((job, side, *cells(figures))) + " |", flush=True)
