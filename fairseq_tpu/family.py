@@ -116,7 +116,9 @@ def acts_as(module: Any, kind: Any, but: tuple[str, ...] = ()) -> bool:
     """Whether it is of that class, or of a subclass that replaces no computation `but` these."""
     if not (isinstance(kind, type) and isinstance(module, kind)):
         return False
-    names = {name for own in type(module).__mro__ if own not in kind.__mro__ for name in vars(own)}
+    names = {
+        name for base in type(module).__mro__ if base not in kind.__mro__ for name in vars(base)
+    }
     return not any(hasattr(kind, name) for name in names if not name.startswith(_SETTING_UP + but))
 
 
@@ -167,8 +169,8 @@ def ordered_passes() -> list[tuple[float, Pass]]:
     staged = [
         (stage, rewrite)
         for family in families()
-        for stage, own in family.passes.items()
-        for rewrite in own
+        for stage, rewrites in family.passes.items()
+        for rewrite in rewrites
     ]
     return sorted([(Stage.CHECK, _note_unknown), *staged], key=lambda pair: pair[0])
 

@@ -149,7 +149,7 @@ def bucket_capacities(demand: Demand, updates: Sequence[np.ndarray]) -> tuple[Sh
     census, limits, devices = demand.census, demand.limits, demand.devices
     sizes = [np.sort(sizes_of(update)) for update in updates]
     typical = np.quantile(np.concatenate(sizes), [0.25, 0.5, 0.75, 0.9, 0.97]).astype(np.int64)
-    marks = [*typical, np.median([own[-1] for own in sizes]), census.sizes[-1]]
+    marks = [*typical, np.median([of_update[-1] for of_update in sizes]), census.sizes[-1]]
     per_device = -(-max(map(len, updates)) // devices)
     candidates: dict[Shape, None] = {}
     for size in np.unique(round_to_grid(np.array(marks, np.int64), limits.length_multiple)):
@@ -162,8 +162,13 @@ def bucket_capacities(demand: Demand, updates: Sequence[np.ndarray]) -> tuple[Sh
 
     def cost(tiers: list[list[Shape]]) -> float:
         edges = [max(tier[0].lengths) for tier in tiers]
-        counts = (np.diff(own.searchsorted(edges, "right"), prepend=0).tolist() for own in sizes)
-        return sum(turn_cost(x) for own in counts for x in bucket_turns(own, tiers, devices))
+        counts = (
+            np.diff(of_update.searchsorted(edges, "right"), prepend=0).tolist()
+            for of_update in sizes
+        )
+        return sum(
+            turn_cost(x) for of_update in counts for x in bucket_turns(of_update, tiers, devices)
+        )
 
     return demand.cheapest(list(candidates), cost)
 

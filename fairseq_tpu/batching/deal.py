@@ -131,9 +131,9 @@ def _top_up(buckets: list[np.ndarray], lengths: np.ndarray, dealing: Dealing) ->
         wanted = min(room - len(buckets[index]), sum(map(len, buckets[:index])) // 2)
         for donor in reversed(range(index)):
             if wanted:
-                own = lengths[buckets[donor]]
-                able = np.flatnonzero(fits(own, shape))
-                taken = able[np.argsort(-sizes_of(own[able]), kind="stable")[:wanted]]
+                offered = lengths[buckets[donor]]
+                able = np.flatnonzero(fits(offered, shape))
+                taken = able[np.argsort(-sizes_of(offered[able]), kind="stable")[:wanted]]
                 buckets[index] = np.append(buckets[index], buckets[donor][taken])
                 buckets[donor] = np.delete(buckets[donor], taken)
                 wanted -= len(taken)
@@ -166,14 +166,14 @@ def _fill_rows(
     buckets: list[np.ndarray], index: int, lengths: np.ndarray, dealing: Dealing
 ) -> None:
     """Examples of the first shape take the slots that a longer one leaves in its last group."""
-    shape, own, donors = dealing.shapes[index], buckets[index], buckets[0]
-    capacity = round_up(row_count(own, lengths, shape.lengths), shape.rows * dealing.replicas)
-    free = capacity * np.array(shape.lengths) - totals_of(lengths[own])
+    shape, members, donors = dealing.shapes[index], buckets[index], buckets[0]
+    capacity = round_up(row_count(members, lengths, shape.lengths), shape.rows * dealing.replicas)
+    free = capacity * np.array(shape.lengths) - totals_of(lengths[members])
     able = np.flatnonzero(fits(lengths[donors[: min(len(donors) // 2, free.max())]], shape))
     count = int((lengths[donors[able]].cumsum(axis=0) <= 0.99 * free).all(axis=1).sum())
-    while row_count(np.append(own, donors[able[:count]]), lengths, shape.lengths) > capacity:
+    while row_count(np.append(members, donors[able[:count]]), lengths, shape.lengths) > capacity:
         count = count * 9 // 10
-    buckets[index] = np.append(own, donors[able[:count]])
+    buckets[index] = np.append(members, donors[able[:count]])
     buckets[0] = np.delete(donors, able[:count])
 
 

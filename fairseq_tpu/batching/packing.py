@@ -58,10 +58,10 @@ def _shape_for(longest: np.ndarray, shares: np.ndarray, typical: float, limits: 
         stretched = limits.max_tokens // rows // step * step
         length = stretched if 1.1 * length < stretched <= 2 * length else length
     lengths = (
-        min(length, max(round_up(int(own), multiple), round(length * share / multiple) * multiple))
-        for own, share in zip(longest, shares.tolist(), strict=True)
+        min(length, max(round_up(int(most), multiple), round(length * share / multiple) * multiple))
+        for most, share in zip(longest, shares.tolist(), strict=True)
     )
-    return Shape(rows, tuple(max(1, own) for own in lengths))
+    return Shape(rows, tuple(max(1, size) for size in lengths))
 
 
 @dataclass(frozen=True)
@@ -80,13 +80,15 @@ class _Search:
         self._left = np.append(counts, 0)  # The last stands for a kind that does not exist.
         distinct = [np.unique(column) for column in kinds]
         self._ranks = [np.full(length + 1, -1) for length in room]
-        for ranks, own in zip(self._ranks, distinct, strict=True):
-            ranks[own] = np.arange(len(own))
-        self._table = np.full([len(own) + 1 for own in distinct], -1, np.int16)
+        for ranks, of_field in zip(self._ranks, distinct, strict=True):
+            ranks[of_field] = np.arange(len(of_field))
+        self._table = np.full([len(of_field) + 1 for of_field in distinct], -1, np.int16)
         self._table[self._places(kinds)] = np.arange(len(counts))
 
     def _places(self, lengths: np.ndarray) -> tuple[np.ndarray, ...]:
-        return tuple(ranks.take(own) for ranks, own in zip(self._ranks, lengths, strict=True))
+        return tuple(
+            ranks.take(of_field) for ranks, of_field in zip(self._ranks, lengths, strict=True)
+        )
 
     def _next(self, gap: np.ndarray, among: np.ndarray) -> tuple[list[int], np.ndarray]:
         """One or two kinds that close the gap, or else one that leaves it small and even."""
@@ -123,7 +125,7 @@ class _Search:
             patterns.append(pattern)
             repeats.append(1 + more)
         kinds = np.concatenate(patterns).astype(np.int16)
-        return _Patterns(kinds, np.array([len(own) for own in patterns]), np.array(repeats))
+        return _Patterns(kinds, np.array([len(pattern) for pattern in patterns]), np.array(repeats))
 
 
 @functools.lru_cache(maxsize=4)
@@ -152,16 +154,24 @@ def _kinds(
     found = np.flatnonzero(table)
     exact, steps = np.unravel_index(found, grid), 2 ** max(room).bit_length()
     while True:
-        rounded = [_rounded(length, steps)[own] for length, own in zip(room, exact, strict=True)]
+        rounded = [
+            _rounded(length, steps)[of_field] for length, of_field in zip(room, exact, strict=True)
+        ]
         kinds, kind_of = np.unique(np.ravel_multi_index(rounded, grid), return_inverse=True)
         if len(kinds) <= _MOST_KINDS:
             break
         steps //= 2
     table[found] = kind_of
-    own = table.take(cells)
-    counts = np.sum([np.bincount(own[piece], None, len(kinds)) for piece in pieces(len(own))], 0)
+    example_kinds = table.take(cells)
+    counts = np.sum(
+        [
+            np.bincount(example_kinds[piece], None, len(kinds))
+            for piece in pieces(len(example_kinds))
+        ],
+        0,
+    )
     described = np.array(np.unravel_index(kinds, grid), np.int32)
-    return own, _patterns(described.tobytes(), counts.tobytes(), room)
+    return example_kinds, _patterns(described.tobytes(), counts.tobytes(), room)
 
 
 def row_count(examples: np.ndarray, lengths: np.ndarray, room: tuple[int, ...]) -> int:
@@ -188,8 +198,8 @@ def pack(
 
     def places(rows: np.ndarray) -> np.ndarray:
         sizes = patterns.sizes[pattern_of[rows]]
-        own = runs[spread(first_places[pattern_of[rows]], sizes)]
-        return own + np.repeat(repeat_of[rows], sizes)
+        first_examples = runs[spread(first_places[pattern_of[rows]], sizes)]
+        return first_examples + np.repeat(repeat_of[rows], sizes)
 
     rows = np.arange(len(pattern_of))
     if random is not None:

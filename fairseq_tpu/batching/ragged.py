@@ -20,7 +20,7 @@ class Ragged:
 
     @classmethod
     def of(cls, sequences: Sequence[np.ndarray]) -> "Ragged":
-        return cls(np.concatenate(sequences), np.array([len(own) for own in sequences]))
+        return cls(np.concatenate(sequences), np.array([len(sequence) for sequence in sequences]))
 
     @classmethod
     def cut_from(cls, values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> "Ragged":

@@ -52,7 +52,11 @@ class SearchShapes:
 
     def holding(self, source: int, steps: int, sentences: int) -> SearchShape:
         """A known shape for that source with at least those steps, or else a new one."""
-        known = [own for length, own in self._rows if length == source and own >= steps]
+        known = [
+            known_steps
+            for length, known_steps in self._rows
+            if length == source and known_steps >= steps
+        ]
         return self._shape(source, min(known, default=steps), self.rows_for(source, sentences))
 
     def _shape(self, source: int, steps: int, rows: int) -> SearchShape:
@@ -72,20 +76,20 @@ class SearchShapes:
         `expected` is how many sentences a shape should be ready for, if more may follow these.
         """
 
-        def enough(own: np.ndarray) -> int:
-            return round_up(steps_for(on_grid(own.max())), STEPS_PER_READ)
+        def enough(members: np.ndarray) -> int:
+            return round_up(steps_for(on_grid(members.max())), STEPS_PER_READ)
 
         sources, first, at_risk = np.array(list(map(on_grid, lengths))), {}, []
         for source in np.unique(sources).tolist():
-            (own,) = np.nonzero(sources == source)
-            count = expected or len(own)
+            (members,) = np.nonzero(sources == source)
+            count = expected or len(members)
             rows = self.rows_for(source, count)
             short = round_up(fewest_steps + source * 5 // 4 + STEPS_PER_READ - 1, STEPS_PER_READ)
-            if rows > 1 and 2 * short <= enough(widths[own]):
+            if rows > 1 and 2 * short <= enough(widths[members]):
                 at_risk.append(shape := self._shape(source, short, rows))
             else:
-                shape = self.holding(source, enough(widths[own]), count)
-            first[shape] = own[np.argsort(lengths[own], kind="stable")]
+                shape = self.holding(source, enough(widths[members]), count)
+            first[shape] = members[np.argsort(lengths[members], kind="stable")]
         if not at_risk:
             return first, None
         source, steps = max(shape.source for shape in at_risk), enough(widths)

@@ -192,9 +192,9 @@ def assign(lengths: np.ndarray, shapes: Sequence[Shape]) -> np.ndarray:
     """Each example's shape, or -1 where none holds it."""
     chosen = np.full(len(lengths), -1, np.int16)
     for piece in pieces(len(lengths)):
-        columns, own = np.ascontiguousarray(lengths[piece].T), chosen[piece]
+        columns, of_piece = np.ascontiguousarray(lengths[piece].T), chosen[piece]
         for index in reversed(range(len(shapes))):
-            own += fits(columns.T, shapes[index]) * (index - own)
+            of_piece += fits(columns.T, shapes[index]) * (index - of_piece)
     return chosen
 
 

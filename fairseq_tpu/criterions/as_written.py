@@ -81,11 +81,11 @@ class AsWritten(Objective):
     def _with_static_parent(
         self, model: StaticModel, batch: dict[str, Tensor], scores: dict[str, Tensor]
     ) -> Iterator[Any]:
-        own = _sample_of(batch)
+        given_sample = _sample_of(batch)
         if self._parent is None:
-            yield own
+            yield given_sample
             return
-        (base, objective), given = self._parent, _tensors_of(own)
+        (base, objective), given = self._parent, _tensors_of(given_sample)
         stock = base.forward  # type: ignore[attr-defined]
 
         def forward(criterion: Any, root: Any, sample: Any, reduce: bool = True) -> Any:
@@ -99,7 +99,7 @@ class AsWritten(Objective):
             return scores["loss"], as_number(scores["sample_size"]), logged
 
         with replaced(base, "forward", forward):
-            yield own
+            yield given_sample
 
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Any]:
         scores: dict[str, Tensor] = {}

@@ -27,8 +27,10 @@ def band_loss(
         start, end = softmax.cutoff[number : number + 2]
         inside = (words >= start) & (words < end)
         in_head = torch.where(inside, softmax.cutoff[0] + number, in_head)
-        own, scores = (words - start) * inside, Projection(dropout(narrow(x)), table.weight)
-        parts.append(token_loss(scores, own, inside & (own != skipped_in_tails), 0.0, model))
+        in_band, scores = (words - start) * inside, Projection(dropout(narrow(x)), table.weight)
+        parts.append(
+            token_loss(scores, in_band, inside & (in_band != skipped_in_tails), 0.0, model)
+        )
     head = token_loss(softmax.head(x), in_head, words != pad, 0.0, model)
     loss = sum((part.loss for part in parts), head.loss)
     return loss, sum((part.nll for part in parts), head.nll).view(target.shape)

@@ -109,8 +109,12 @@ class _ProjectedLoss(torch.autograd.Function):
             if bias is not None:
                 logits = logits + bias
             # Validation may report each token's loss, which the same rounding keeps above 0.
-            own = [x[span] for x in known] if training else _from_logits(logits, target[span])
-            loss, nll, correct, grad = _score(logits, target[span], counted[span], smoothing, own)
+            known_sums = (
+                [x[span] for x in known] if training else _from_logits(logits, target[span])
+            )
+            loss, nll, correct, grad = _score(
+                logits, target[span], counted[span], smoothing, known_sums
+            )
             weight_grad = (grad.to(dtype).t() @ x).float()
             if running_sum is not None and not sums:
                 # So the pieces add up in that sum's memory, not in a second matrix of its size.

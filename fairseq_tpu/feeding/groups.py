@@ -116,8 +116,8 @@ class GroupMaker:
             # Batches that differ in more than their arrays, as in a string, need other graphs.
             forms: dict[Any, dict[int, Arrays]] = {}
             for place, arrays in enumerate(padded):
-                for own in arrays[number : number + 1]:
-                    forms.setdefault(structure_of(own), {})[place] = own
+                for batch_arrays in arrays[number : number + 1]:
+                    forms.setdefault(structure_of(batch_arrays), {})[place] = batch_arrays
             for rows in forms.values() or [{}]:
                 sibling = next(iter(rows.values()), None)
                 filler = _filler(survey, shape, packed, sibling) if len(rows) < len(padded) else {}

@@ -21,7 +21,7 @@ def remembered(files: Iterable[Path], question: Any, scan: Callable[[], Any]) ->
     """The answer of `scan`, which is plain data. A cache that cannot be used only costs time."""
     stamps = sorted(map(_stamp, files))
     # Named without the times, so that changed files overwrite their entry.
-    key = json.dumps([[own[0] for own in stamps], question], sort_keys=True, default=str)
+    key = json.dumps([[stamp[0] for stamp in stamps], question], sort_keys=True, default=str)
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     entry = home / "fairseq_tpu" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):

@@ -92,7 +92,7 @@ class Surveyor:
         if hasattr(dataset, "set_epoch"):
             dataset.set_epoch(epoch)
         if training:
-            _draw_sample(dataset, own=self.deals)
+            _draw_sample(dataset, custom=self.deals)
         known = self._surveys.get((split, training))
         reusable = not training or (
             self.task.can_reuse_epoch_itr(dataset) and not self._own_iterator
@@ -103,21 +103,21 @@ class Surveyor:
             )
         return known
 
-    def resampled(self, survey: Survey, own: bool) -> Survey:
-        """The same training survey, unless the data set draws another sample for `own` batches."""
+    def resampled(self, survey: Survey, custom: bool) -> Survey:
+        """The same training survey, unless the data set draws another sample for `custom` batches."""
         dataset = survey.source.dataset
-        if _draw_sample(dataset, own):
+        if _draw_sample(dataset, custom):
             survey = self._surveys[survey.name, True] = self.survey_of(survey.name, dataset, True)
         return survey
 
     @contextlib.contextmanager
     def sampled_like_stock(self, survey: Survey) -> Iterator[Survey]:
         dataset = survey.source.dataset
-        if not _draw_sample(dataset, own=False):
+        if not _draw_sample(dataset, custom=False):
             yield survey
             return
         yield self.survey_of(survey.name, dataset, training=True)
-        _draw_sample(dataset, own=True)
+        _draw_sample(dataset, custom=True)
 
     def survey_of(
         self, split: str, dataset: Any, training: bool, filtered: bool = False, epoch: int = 1
@@ -251,7 +251,7 @@ class Surveyor:
         if dataset is None:
             return None
         dataset.set_epoch(epoch)
-        _draw_sample(dataset, own=self.deals)
+        _draw_sample(dataset, custom=self.deals)
         return self.survey_of(split, dataset, training=True)
 
     def adopt(self, survey: Survey) -> None:
@@ -295,9 +295,9 @@ class Surveyor:
         return Dealing(shapes, self.replicas, limits.row_multiple, *manner)
 
 
-def _draw_sample(dataset: Any, own: bool) -> bool:
+def _draw_sample(dataset: Any, custom: bool) -> bool:
     """Returns whether the data set's examples have changed."""
-    return hasattr(dataset, "draw_sample") and dataset.draw_sample(own)
+    return hasattr(dataset, "draw_sample") and dataset.draw_sample(custom)
 
 
 def _within_positions(
@@ -307,7 +307,9 @@ def _within_positions(
     if limits.max_lengths is None:
         return tuple(shapes)
     # fairseq's filter overlooks the token of --add-bos-token.
-    most = np.max([limits.max_lengths, *(own.longest.max(axis=0) for own in censuses)], axis=0)
+    most = np.max(
+        [limits.max_lengths, *(census.longest.max(axis=0) for census in censuses)], axis=0
+    )
     cut = tuple(replace(s, lengths=tuple(map(min, s.lengths, most.tolist()))) for s in shapes)
     for old, new in zip(shapes, cut, strict=True):
         if old != new:

@@ -28,7 +28,7 @@ class Workers:
     @property
     def advice(self) -> str:
         more = (Workers(n, self.devices, self.cores) for n in range(self.asked + 1, self.cores + 1))
-        if better := next((own for own in more if own.count > self.count), None):
+        if better := next((workers for workers in more if workers.count > self.count), None):
             return (
                 f"--num-workers {better.asked} would run {better.count} workers in place of "
                 f"{self.count}"

@@ -61,7 +61,7 @@ def _normalize(static: StaticModel, name: str, self: Any, x: Tensor) -> Tensor:
     counted = torch.ones_like(x[:, :1], dtype=torch.float32)
     if _measures(self):
         real, learned = _real_places(static), static.settings.learned
-        roles = _roles(x, [len(own) for own in real], learned.get("time_major", False))
+        roles = _roles(x, [len(mask) for mask in real], learned.get("time_major", False))
         for axis, role in enumerate(learned.setdefault(("axes", name), roles)):
             if role:
                 mask = functools.reduce(torch.outer, (real[n].float() for n in role))

@@ -35,8 +35,8 @@ def registered_places(roots: Iterable[nn.Module]) -> list[Place]:
     tables: list[Any] = [
         table
         for root in roots
-        for own in root.modules()
-        for table in (own._parameters, own._buffers)
+        for module in root.modules()
+        for table in (module._parameters, module._buffers)
     ]
     return [(table, key, x) for table in tables for key, x in table.items() if x is not None]
 

@@ -42,9 +42,9 @@ def _recompute(static: StaticModel, layer: nn.Module) -> None:
         outputs = []
 
         def run(tensors: list[Tensor], again: bool) -> Tensor:
-            own = list(args)
+            arguments = list(args)
             for place, tensor in zip(places, tensors, strict=False):
-                own[place] = tensor
+                arguments[place] = tensor
             flops = static.flops
             with (
                 chance.repeating(stream) if on_xla and again else contextlib.nullcontext(),
@@ -52,7 +52,7 @@ def _recompute(static: StaticModel, layer: nn.Module) -> None:
                 substituted(layer, weights, tensors[len(places) :]),
                 torch.autocast("xla", torch.bfloat16, enabled=autocast, cache_enabled=False),
             ):
-                outputs.append(forward(*own, **kwargs))
+                outputs.append(forward(*arguments, **kwargs))
             # The first run has no gradient, so it counted a third of what the model asks for.
             static.flops = flops + (0 if again else 3 * (static.flops - flops))
             return outputs[-1][0] if isinstance(outputs[-1], tuple) else outputs[-1]

@@ -139,7 +139,7 @@ class StaticModel:
         return "source_segments" in self.inputs
 
     def original_of(self, twin: nn.Module) -> Any:
-        return next(module for module, own, *_ in self._twins if own is twin)
+        return next(module for module, clone, *_ in self._twins if clone is twin)
 
     def restrict(self, name: str, allows: Allows) -> None:
         self.unknown.add(name)
@@ -221,13 +221,15 @@ class StaticModel:
         ]
 
     def _follow_original(self) -> None:
-        for (module, twin, _, structure), own in zip(self._twins, self._rewritten, strict=True):
+        for (module, twin, _, structure), rewritten in zip(
+            self._twins, self._rewritten, strict=True
+        ):
             if _structure(module) != structure:
                 raise UnsupportedError(
                     f"{type(module).__name__} gets another child or hook during training; "
                     "set those up when the model is built"
                 )
-            _carry_over(vars(module), vars(twin), _differing(vars(module), vars(twin)) - own)
+            _carry_over(vars(module), vars(twin), _differing(vars(module), vars(twin)) - rewritten)
 
     @contextmanager
     def given(

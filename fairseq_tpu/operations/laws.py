@@ -122,7 +122,7 @@ def _try(func: Any, leaves: list[Any], structure: Any, fill: float | None) -> La
     return (
         Law(
             fill,
-            [min(own, key=lambda x: x.how == "mean") for own in map(sorted, found)],
+            [min(outcomes, key=lambda x: x.how == "mean") for outcomes in map(sorted, found)],
             gives_views,
         )
         if found

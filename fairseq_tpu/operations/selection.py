@@ -124,12 +124,12 @@ def apply(func: Any, args: Any, kwargs: Any, require: Require, divide: Any) -> A
 
 def _like(x: Tensor, mask: Tensor, require: Require) -> Tensor:
     """A selection, with its rows at the places of another mask."""
-    own, axis = vars(x)["kept"]
-    if own is mask:
+    x_mask, axis = vars(x)["kept"]
+    if x_mask is mask:
         return x
-    require(_count(own) == _count(mask))
-    places = (mask.int().cumsum(0, dtype=torch.int32) - 1).clamp(0, len(own) - 1)
-    return keep(_first(x, len(own)).index_select(axis, places), mask, axis)
+    require(_count(x_mask) == _count(mask))
+    places = (mask.int().cumsum(0, dtype=torch.int32) - 1).clamp(0, len(x_mask) - 1)
+    return keep(_first(x, len(x_mask)).index_select(axis, places), mask, axis)
 
 
 def under_mask(x: Tensor, index: Any) -> tuple[Tensor, Tensor, int] | None:
@@ -180,11 +180,11 @@ def places_of(mask: Tensor, as_tuple: bool = False) -> Any:
 def joined(tensors: Any, dim: int = 0) -> Tensor | None:
     """`cat`, if it is along the selections' axis."""
     axis, kept = dim % tensors[0].dim(), list(map(kept_of, tensors))
-    if any(own and own.axis != axis for own in kept):
+    if any(selection and selection.axis != axis for selection in kept):
         return None
     masks = [
-        own.mask if own else x.new_ones(x.size(axis), dtype=torch.bool)
-        for x, own in zip(tensors, kept, strict=True)
+        selection.mask if selection else x.new_ones(x.size(axis), dtype=torch.bool)
+        for x, selection in zip(tensors, kept, strict=True)
     ]
     return keep(torch.cat(list(tensors), axis), torch.cat(masks), axis)
 

@@ -26,9 +26,9 @@ _ON_DEVICES = ("backward", "clip_grad_norm", "multiply_grads", "all_reduce_grads
 _UNFOLLOWED = ("amsgrad", "maximize", "nesterov", "dampening")
 
 
-def _own_method(own: Any, kind: type, names: Any) -> str | None:
+def _own_method(optimizer: Any, kind: type, names: Any) -> str | None:
     for name in names:
-        found = inspect.unwrap(getattr(own, name).__func__)
+        found = inspect.unwrap(getattr(optimizer, name).__func__)
         if found is not inspect.unwrap(getattr(kind, name)):
             return f"{found.__code__.co_filename}:{found.__code__.co_firstlineno} (`{name}`)"
     return None
@@ -47,7 +47,7 @@ def _compiled(optimizer: Any) -> list[rules.Rule] | None:
     if _own_method(optimizer, FairseqOptimizer, ("step", "zero_grad")):
         return None
     if type(inner) is composite.CompositeOptimizer:
-        parts = [_compiled(own) or [] for own in inner.optimizers.values()]
+        parts = [_compiled(part) or [] for part in inner.optimizers.values()]
         return [rule for part in parts for rule in part] if all(parts) else None
     if (kind := next((kind for kind in type(inner).__mro__ if kind in _RULES), None)) is None:
         return None

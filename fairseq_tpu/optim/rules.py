@@ -49,7 +49,7 @@ class Rule:
         self.lr = rates[0]
 
     def update(
-        self, own: Picker, weight: Tensor, grad: Tensor, slots: Slots
+        self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots
     ) -> tuple[Tensor, Slots]:
         raise NotImplementedError
 
@@ -82,21 +82,21 @@ class Adam(Rule):
         first, second = (_one_minus_power(beta, steps) for beta in self.group["betas"])
         self._step_sizes, self._active = self.lr * second.sqrt() / first, active
 
-    def _moments(self, own: Picker, grad: Tensor, slots: Slots) -> Slots:
+    def _moments(self, pick: Picker, grad: Tensor, slots: Slots) -> Slots:
         """The weight's step reads these, so the old ones can be overwritten without a copy."""
         beta1, beta2 = self.group["betas"]
         new = {
             "exp_avg": slots["exp_avg"] * beta1 + grad * (1 - beta1),
             "exp_avg_sq": slots["exp_avg_sq"] * beta2 + grad * grad * (1 - beta2),
         }
-        return {name: torch.where(own(self._active), new[name], slots[name]) for name in new}
+        return {name: torch.where(pick(self._active), new[name], slots[name]) for name in new}
 
     def update(
-        self, own: Picker, weight: Tensor, grad: Tensor, slots: Slots
+        self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots
     ) -> tuple[Tensor, Slots]:
-        new = self._moments(own, grad, slots)
+        new = self._moments(pick, grad, slots)
         change = new["exp_avg"] / (new["exp_avg_sq"].sqrt() + self.group["eps"])
-        return self._decayed(weight) - own(self._step_sizes) * change, new
+        return self._decayed(weight) - pick(self._step_sizes) * change, new
 
 
 class OnHost(Rule):
@@ -108,7 +108,7 @@ class OnHost(Rule):
         return {"gradient": shape}
 
     def update(
-        self, own: Picker, weight: Tensor, grad: Tensor, slots: Slots
+        self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots
     ) -> tuple[Tensor, Slots]:
         return weight, {"gradient": grad}
 
@@ -122,7 +122,7 @@ class Sgd(Rule):
         return {"momentum_buffer": shape} if self.group["momentum"] else {}
 
     def update(
-        self, own: Picker, weight: Tensor, grad: Tensor, slots: Slots
+        self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots
     ) -> tuple[Tensor, Slots]:
         grad = self._with_decay(grad, weight)
         if slots:
@@ -147,7 +147,7 @@ class Nag(Rule):
         self._carried = rates[1] * self.group["momentum"]
 
     def update(
-        self, own: Picker, weight: Tensor, grad: Tensor, slots: Slots
+        self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots
     ) -> tuple[Tensor, Slots]:
         descent = self.lr * grad
         velocity = slots["momentum_buffer"] * self._carried - descent
@@ -175,14 +175,14 @@ class Adafactor(Rule):
         self._active = active
 
     def update(
-        self, own: Picker, weight: Tensor, grad: Tensor, slots: Slots
+        self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots
     ) -> tuple[Tensor, Slots]:
         floor, least_scale = self.group["eps"]
         if self.group["scale_parameter"]:
             # fairseq writes the scaled rate back, so each weight scales the one before it.
             scaled = self.lr * _rms(weight).clamp(min=least_scale)
-            self.lr = torch.where(own(self._active), scaled, self.lr)
-        news = own(self._news)
+            self.lr = torch.where(pick(self._active), scaled, self.lr)
+        news = pick(self._news)
         square = grad * grad + floor
         if grad.dim() < 2:
             seen = {"exp_avg_sq": square}
@@ -213,12 +213,12 @@ class Adamax(Rule):
         self._step_sizes = self.lr / _one_minus_power(beta1, steps)
 
     def update(
-        self, own: Picker, weight: Tensor, grad: Tensor, slots: Slots
+        self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots
     ) -> tuple[Tensor, Slots]:
         beta1, beta2 = self.group["betas"]
         mean = slots["exp_avg"] * beta1 + grad * (1 - beta1)
         peak = torch.maximum(slots["exp_inf"] * beta2, grad.abs())
-        change = own(self._step_sizes) * (mean / (peak + self.group["eps"]))
+        change = pick(self._step_sizes) * (mean / (peak + self.group["eps"]))
         return self._decayed(weight) - change, {"exp_avg": mean, "exp_inf": peak}
 
 
@@ -232,15 +232,15 @@ class TorchAdam(Adam):
         self._eps = self.group["eps"] * _one_minus_power(self.group["betas"][1], steps).sqrt()
 
     def update(
-        self, own: Picker, weight: Tensor, grad: Tensor, slots: Slots
+        self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots
     ) -> tuple[Tensor, Slots]:
         if self.group.get("decoupled_weight_decay"):
             weight = self._decayed(weight)
         else:
             grad = self._with_decay(grad, weight)
-        new = self._moments(own, grad, slots)
-        change = new["exp_avg"] / (new["exp_avg_sq"].sqrt() + own(self._eps))
-        return weight - own(self._step_sizes) * change, new
+        new = self._moments(pick, grad, slots)
+        change = new["exp_avg"] / (new["exp_avg_sq"].sqrt() + pick(self._eps))
+        return weight - pick(self._step_sizes) * change, new
 
 
 class Adagrad(Rule):
@@ -254,11 +254,11 @@ class Adagrad(Rule):
         self._step_sizes = self.lr / (1 + (steps - 1) * self.group["lr_decay"])
 
     def update(
-        self, own: Picker, weight: Tensor, grad: Tensor, slots: Slots
+        self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots
     ) -> tuple[Tensor, Slots]:
         grad = self._with_decay(grad, weight)
         total = slots["sum"] + grad * grad
-        change = own(self._step_sizes) * (grad / (total.sqrt() + self.group["eps"]))
+        change = pick(self._step_sizes) * (grad / (total.sqrt() + self.group["eps"]))
         return weight - change, {"sum": total}
 
 
@@ -269,7 +269,7 @@ class Adadelta(Rule):
         return {"square_avg": shape, "acc_delta": shape}
 
     def update(
-        self, own: Picker, weight: Tensor, grad: Tensor, slots: Slots
+        self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots
     ) -> tuple[Tensor, Slots]:
         rho, eps, grad = self.group["rho"], self.group["eps"], self._with_decay(grad, weight)
         square = slots["square_avg"] * rho + grad * grad * (1 - rho)

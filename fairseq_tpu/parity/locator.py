@@ -85,8 +85,10 @@ class _Locator(XlaTrainer):
             for name, knob in static.knobs.items()
         }
         arrays["gates"] = np.ones(1 + len(static.gates), np.float32)
-        self._cropped = {n for n, own in static.root.named_modules() if own in static.cropped}
-        self._turned = {n for n, own in static.root.named_modules() if own in static.batch_major}
+        self._cropped = {n for n, module in static.root.named_modules() if module in static.cropped}
+        self._turned = {
+            n for n, module in static.root.named_modules() if module in static.batch_major
+        }
         static.updates = self.get_num_updates()
         names = [name for name, weight in static.root.named_parameters() if weight.requires_grad]
         originals = [*static.trained(), *static.fixed()]

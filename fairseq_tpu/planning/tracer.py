@@ -135,8 +135,10 @@ class _Tracer(XlaTrainer):
                     seen.add(shape)
                     self.devices.exported.clear()
                     decoding.search.rehearse(sentences, shape)
-                    for own in self.devices.exported:
-                        graph = self._kept(own, f"{own.name} {shape}", f"generation{len(graphs)}")
+                    for exported in self.devices.exported:
+                        graph = self._kept(
+                            exported, f"{exported.name} {shape}", f"generation{len(graphs)}"
+                        )
                         graphs.append(graph | {"other_bytes": other})
         return graphs
 
@@ -150,11 +152,13 @@ class _Tracer(XlaTrainer):
             self.updater.update([self.forward.upload(filler)], rehearsal=True)
             # A graph with a branch for each shape goes by the largest, which is traced last.
             entries[shape := str(filler.shapes[0])]["model_flops"] = static.flops
-            for own in self.devices.exported:
-                has_shape = own.name in (WHOLE_UPDATE, GRADIENT)
+            for exported in self.devices.exported:
+                has_shape = exported.name in (WHOLE_UPDATE, GRADIENT)
                 if has_shape or not number:
                     graphs.append(
-                        self._kept(own, shape if has_shape else own.name, str(len(graphs)))
+                        self._kept(
+                            exported, shape if has_shape else exported.name, str(len(graphs))
+                        )
                     )
             self.devices.exported.clear()
         for largest, filler in (next(fillers(self.devices, choice)) for choice in validation):

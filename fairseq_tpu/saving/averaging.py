@@ -82,12 +82,12 @@ def _add(sums: dict[tuple[str, str], Tensor], first: str, path: str, state: dict
 
 def _as_sums(state: dict[str, Any]) -> dict[tuple[str, str], Tensor]:
     """In fp32, and in the place of the weights."""
-    own: dict[Any, Tensor] = {}
+    by_place: dict[Any, Tensor] = {}
     for (part, name), value in _weights(state).items():
         place = (value.data_ptr(), value.shape, value.stride())
-        if place not in own:
-            own[place] = value.float().clone()
-        state[part][name] = own[place]
+        if place not in by_place:
+            by_place[place] = value.float().clone()
+        state[part][name] = by_place[place]
     return _weights(state)
 
 

@@ -51,7 +51,7 @@ def fused_copies(names: Collection[str]) -> list[str]:
     a checkpoint that has them."""
     layers = (name.removesuffix(_FUSED[0]) for name in names if name.endswith(_FUSED[0]))
     found = ([layer + name for name in (*_FUSED, "fc1.weight")] for layer in layers)
-    return [name for own in found if all(x in names for x in own) for name in own[:-1]]
+    return [name for copies in found if all(x in names for x in copies) for name in copies[:-1]]
 
 
 def drop_fused_copies(weights: dict[str, Any]) -> None:

@@ -24,8 +24,10 @@ def users_line(error: BaseException | None = None) -> str | None:
     """The innermost line of theirs that has led to `error`, or to this call."""
     frames = traceback.extract_tb(error.__traceback__) if error else traceback.extract_stack()
     # What has started the command is foreign too, and not at fault.
-    ours = next((n for n, own in enumerate(frames) if own.filename.startswith(_PACKAGE)), 0)
-    frame = next((own for own in reversed(frames[ours:]) if is_foreign_file(own.filename)), None)
+    ours = next((n for n, entry in enumerate(frames) if entry.filename.startswith(_PACKAGE)), 0)
+    frame = next(
+        (entry for entry in reversed(frames[ours:]) if is_foreign_file(entry.filename)), None
+    )
     return frame and f"{frame.filename}:{frame.lineno} (`{frame.line}`)"
 
 

@@ -215,8 +215,8 @@ class Builder:
         knobs = forward.knobs(**gates if forward.static.gates else {})
 
         def score(state: ModelState, batch: Turn, knobs: Knobs) -> Named:
-            with forward.on_one_replica(forward.gathered(state), batch, knobs, training) as own:
-                loss = forward.score(own)["loss"]
+            with forward.on_one_replica(forward.gathered(state), batch, knobs, training) as replica:
+                loss = forward.score(replica)["loss"]
                 if loss.requires_grad:
                     loss.backward()
             return {}

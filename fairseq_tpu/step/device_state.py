@@ -74,14 +74,16 @@ class Weights:
         narrow = [id(weight) in rounded for weight in self.host_trained]
         groups = group_by_shape(shapes, list(zip(self.rules, narrow, strict=True)))
         self.stacks = Stacks(shapes, groups, devices, spread is not Spread.WHOLE)
-        self._travel_as = [torch.bfloat16 if narrow[own[0]] else torch.float32 for own in groups]
+        self._travel_as = [
+            torch.bfloat16 if narrow[group[0]] else torch.float32 for group in groups
+        ]
         self.splits = self.stacks.splits if spread is Spread.GATHERED else [None] * len(groups)
         """How each stack lies when a forward pass gets it."""
         self.copies: list[Array] = []
         if spread is Spread.COPIED:
             stacks = self.stacks.join([weight.detach() for weight in self.host_trained])
             self.copies = devices.upload(list(map(Tensor.to, stacks, self._travel_as)))
-        self._stack_of = {n: place for place, own in enumerate(self.stacks.groups) for n in own}
+        self._stack_of = {n: place for place, group in enumerate(self.stacks.groups) for n in group}
         self.trained = self.stacks.upload(self.host_trained)
         fixed = devices.upload(self.host_fixed)
         self.fixed = [list(fixed) for _ in range(turns)]
@@ -127,12 +129,12 @@ class Weights:
 
     def members(self, holder: int, whole: Tensor) -> dict[int, Tensor]:
         """In a trace: one replica's view of each tensor in a holder, by its index."""
-        stacks, own = self.stacks, enter(whole)
+        stacks, local = self.stacks, enter(whole)
         if (fixed := holder - len(self.trained)) >= 0:
-            return {stacks.count + fixed: own}
+            return {stacks.count + fixed: local}
         group = stacks.groups[holder]
-        own = own.to(self.host_trained[group[0]].dtype)
-        members = own.unbind() if len(group) > 1 else [own]
+        local = local.to(self.host_trained[group[0]].dtype)
+        members = local.unbind() if len(group) > 1 else [local]
         return {index: member.detach() for index, member in zip(group, members, strict=True)}
 
     def on_one_device(self, whole: Mapping[int, Tensor]) -> list[Tensor]:
@@ -142,7 +144,10 @@ class Weights:
 
     def leave(self, members: Mapping[int, Sequence[Tensor]]) -> dict[int, Tensor]:
         """In a trace: the holders of these members, each lying as it did."""
-        joined = {n: torch.stack([*own]) if len(own) > 1 else own[0] for n, own in members.items()}
+        joined = {
+            n: torch.stack([*tensors]) if len(tensors) > 1 else tensors[0]
+            for n, tensors in members.items()
+        }
         splits = dict(enumerate(self.stacks.splits))
         return lay_out({n: Placed(x, splits.get(n)) for n, x in leave(joined, None).items()})
 
@@ -200,7 +205,7 @@ class OptimizerState:
         """That of each trained weight."""
         stored = list(map(read_state, self.rules, weights.host_trained))
         self._names = [list(slots) for _, slots in stored]
-        slots = [slot for _, own in stored for slot in own.values()]
+        slots = [slot for _, of_weight in stored for slot in of_weight.values()]
         starts = list(itertools.accumulate(map(len, self._names), initial=0))
         groups = [
             [starts[index] + offset for index in group]
@@ -234,4 +239,4 @@ class OptimizerState:
 
 def _named(slots: Sequence[Tensor], names: Sequence[list[str]]) -> list[Slots]:
     rest = iter(slots)
-    return [{name: next(rest) for name in own} for own in names]
+    return [{name: next(rest) for name in of_weight} for of_weight in names]

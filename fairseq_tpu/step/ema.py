@@ -17,10 +17,10 @@ class Average:
     ) -> None:
         """Unless it has `begun`, it starts from the next update's weights, as fairseq's does."""
         self._stock, self._weights, self._begun = stock, weights, begun
-        own, averaged = (x.state_dict(keep_vars=True) for x in (model, stock.get_model()))
-        names = {id(x): name for name, x in own.items() if "version" not in name}
+        current, averaged = (x.state_dict(keep_vars=True) for x in (model, stock.get_model()))
+        names = {id(x): name for name, x in current.items() if "version" not in name}
         # fairseq decays a tied weight once for each of its names.
-        times = Counter(map(id, own.values()))
+        times = Counter(map(id, current.values()))
         self._fixed = [
             index
             for index, x in enumerate(weights.host_fixed)

@@ -117,21 +117,21 @@ class Forward:
             for hook in (weight._backward_hooks or {}).values() if tensor.requires_grad else ():
                 tensor.register_hook(hook)
         looked_up = {name: x.requires_grad_(training) for name, x in looked_up.items()}
-        own = Replica(tensors[:count], looked_up, self._own_batch(inputs, knobs) | looked_up)
+        replica = Replica(tensors[:count], looked_up, self._own_batch(inputs, knobs) | looked_up)
         static.updates, reads, guarded = self.num_updates, Reads(), not static.allows(Allows.REPLAY)
         if not self.has_own_code:
             static.original.train(training)
             static.original.set_num_updates(self.num_updates)
-        with static.given(originals, tensors, own.batch) as standing_in:
+        with static.given(originals, tensors, replica.batch) as standing_in:
             before = Snapshot([*static.roots(), self.objective.task] * self.has_own_code)
             try:
                 noting = reads.noting() if guarded else contextlib.nullcontext()
                 with torch.set_grad_enabled(training), noting:
-                    yield own
+                    yield replica
                 changed = standing_in.changed()
             finally:
                 effect = before.forget_tensors() if self.has_own_code else None
-        self._add_further_outputs(own, changed, state)
+        self._add_further_outputs(replica, changed, state)
         if guarded:
             roots = [static.original, self.objective.criterion, self.objective.task]
             hooks = [weight._backward_hooks for weight in weights.host_trained]
@@ -160,45 +160,47 @@ class Forward:
         )
 
     def _add_further_outputs(
-        self, own: Replica, changed: dict[int, Tensor], state: ModelState
+        self, replica: Replica, changed: dict[int, Tensor], state: ModelState
     ) -> None:
-        weights, real = self.weights, own.batch["real"]
+        weights, real = self.weights, replica.batch["real"]
         for index, new in changed.items():
             if index < weights.stacks.count:
                 raise UnsupportedError("its forward pass changes a weight that is being trained")
             old = enter(state.fixed[index - weights.stacks.count])
-            own.changed[weights.holder_of(index)] = torch.where(real > 0, new.detach(), old)
+            replica.changed[weights.holder_of(index)] = torch.where(real > 0, new.detach(), old)
         if self.objective.logs:
-            own.logged = Template.pack(own.scores["logged"], real)
+            replica.logged = Template.pack(replica.scores["logged"], real)
 
-    def score(self, own: Replica) -> dict[str, Any]:
-        static, batch = self.static, own.batch
+    def score(self, replica: Replica) -> dict[str, Any]:
+        static, batch = self.static, replica.batch
         static.flops = 0
         # Our passes cast for themselves; autocast reaches the modules that they leave alone.
         bf16 = static.settings.dtype == torch.bfloat16
         with torch.autocast("xla", torch.bfloat16, bf16, cache_enabled=False):
-            own.scores = score(static, self.objective, batch, self.conditions)
+            replica.scores = score(static, self.objective, batch, self.conditions)
         if isinstance(self.objective, OwnStep) and torch.is_grad_enabled():
             number = self.objective.number
             watch(lambda: "the update's number" if number.differs_at(self.num_updates) else None)
-        own.scores["teraflops"] = own.scores["real_share"] * (static.flops / 1e12)
-        return own.scores
+        replica.scores["teraflops"] = replica.scores["real_share"] * (static.flops / 1e12)
+        return replica.scores
 
     def tally(self, scores: dict[str, Tensor]) -> Tensor:
         """In a trace: [1, replica, column], zero but for this device's replica."""
         row = torch.stack([scores[name].detach().float().reshape(()) for name in self.columns])
         replica = scores["replica"]
-        own = torch.arange(self.lanes, dtype=replica.dtype, device=replica.device) == replica
-        return torch.where(own[None, :, None], row, 0.0)
+        is_this_lane = (
+            torch.arange(self.lanes, dtype=replica.dtype, device=replica.device) == replica
+        )
+        return torch.where(is_this_lane[None, :, None], row, 0.0)
 
     def _trace_validation(self, state: ModelState, batch: Turn, knobs: Knobs) -> Named:
-        with self.on_one_replica(self.gathered(state), batch, knobs, training=False) as own:
-            scores = self.score(own)
+        with self.on_one_replica(self.gathered(state), batch, knobs, training=False) as replica:
+            scores = self.score(replica)
         details = [scores[name][None] for name in self.objective.details]
-        changed = {holder: Placed(x, None) for holder, x in own.changed.items()}
-        logs = own.logged.arrays if own.logged else []
+        changed = {holder: Placed(x, None) for holder, x in replica.changed.items()}
+        logs = replica.logged.arrays if replica.logged else []
         tally, details, changed, logs = leave((self.tally(scores), details, changed, logs))
-        logged = own.logged and own.logged._replace(arrays=lay_out(logs))
+        logged = replica.logged and replica.logged._replace(arrays=lay_out(logs))
         return {"tally": tally.sum(dim=0), "details": details, "changed": changed, "logged": logged}
 
     def start_evaluation(self, batch: Turn, turn: int = 0) -> Named:
@@ -227,6 +229,6 @@ class Forward:
     def logging_outputs(self, totals: dict[str, float], logs: list[Any]) -> list[dict[str, Any]]:
         """As from a stock criterion."""
         if self.objective.logs:
-            return [own for own in logs if own is not None]
+            return [log for log in logs if log is not None]
         sums = {name: totals[name] for name in self.objective.statistics}
         return self.objective.logging_outputs(sums, int(totals["batches"]))

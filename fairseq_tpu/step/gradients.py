@@ -75,10 +75,10 @@ class Gradients:
         forward, static, stacks = self._forward, self._forward.static, self._weights.stacks
         chance.restart()  # As if it were a graph of its own.
         so_far = earlier()
-        with forward.on_one_replica(state, batch, knobs, training=True) as own:
-            offered, places = static.running_sums, self._offer(own.trained, so_far.gradients)
-            scores = forward.score(own)
-            found = _differentiate(scores["loss"], [*own.trained, *own.looked_up.values()])
+        with forward.on_one_replica(state, batch, knobs, training=True) as replica:
+            offered, places = static.running_sums, self._offer(replica.trained, so_far.gradients)
+            scores = forward.score(replica)
+            found = _differentiate(scores["loss"], [*replica.trained, *replica.looked_up.values()])
         taken = {place for weight, place in places.items() if weight not in offered}
         if taken and (len(taken) > 1 or scores["loss"].grad_fn is not static.carrier):
             # The objective has gone on from that loss, and might scale the sum with it.
@@ -91,10 +91,10 @@ class Gradients:
         rest, of_weights = iter(found[stacks.count :]), found[: stacks.count]
         totals = [None if n in taken else x for n, x in enumerate(so_far.gradients)]
         return _Branch(
-            own,
+            replica,
             list(map(added, stacks.join(of_weights), totals)),
             added(forward.tally(scores)[0], so_far.tally),
-            {name: next(rest)[None] for name in own.looked_up},
+            {name: next(rest)[None] for name in replica.looked_up},
             np.array([gradient is not None for gradient in of_weights]),
         )
 
@@ -103,10 +103,10 @@ class Gradients:
         if sums is None or is_first is None:
             return Sums([None] * len(self._weights.splits), None)
         pairs = zip(sums.gradients, self._weights.splits, strict=True)
-        own = enter(Sums([x if split is None else None for x, split in pairs], sums.tally), 0)
+        local = enter(Sums([x if split is None else None for x, split in pairs], sums.tally), 0)
         first = enter(is_first)
-        gradients = [x if x is None else torch.where(first, 0.0, x) for x in own.gradients]
-        return Sums(gradients, torch.where(first, 0.0, own.tally))
+        gradients = [x if x is None else torch.where(first, 0.0, x) for x in local.gradients]
+        return Sums(gradients, torch.where(first, 0.0, local.tally))
 
     def trace(
         self,
@@ -125,21 +125,23 @@ class Gradients:
             branches.append(
                 self._branch(state, batch, knobs, lambda: self._earlier(sums, is_first))
             )
-        outputs = [self._outputs(own, branches, state) for own in branches]
+        outputs = [self._outputs(traced, branches, state) for traced in branches]
         joined = leave_one_of(outputs, branch)
-        templates = [own.replica.logged.template for own in branches if own.replica.logged]
+        templates = [traced.replica.logged.template for traced in branches if traced.replica.logged]
         by_products = {
             "changed": joined["changed"],
             "logged": list(map(Logged, templates, lay_out(joined["logs"]))),
             "of_tables": joined["of_tables"],
         }
-        reached = [own.reached for own in branches]
+        reached = [traced.reached for traced in branches]
         return Joined(joined["gradients"], joined["tally"], reached, by_products)
 
-    def _outputs(self, own: _Branch, branches: list[_Branch], state: ModelState) -> dict[str, Any]:
+    def _outputs(
+        self, traced: _Branch, branches: list[_Branch], state: ModelState
+    ) -> dict[str, Any]:
         """All branches have to give the same things, so each has blanks for the others'."""
-        gradients = list(own.gradients)
-        changed, first_fixed = dict(own.replica.changed), len(state.trained)
+        gradients = list(traced.gradients)
+        changed, first_fixed = dict(traced.replica.changed), len(state.trained)
         for other in branches:
             for place, gradient in enumerate(other.gradients):
                 if gradient is not None and gradients[place] is None:
@@ -147,14 +149,14 @@ class Gradients:
             for holder in other.replica.changed.keys() - changed.keys():
                 changed[holder] = enter(state.fixed[holder - first_fixed])
         logs = [
-            [x if other is own else torch.zeros_like(x) for x in other.replica.logged.arrays]
+            [x if other is traced else torch.zeros_like(x) for x in other.replica.logged.arrays]
             for other in branches
             if other.replica.logged
         ]
         return {
             "gradients": gradients,
-            "tally": own.tally,
-            "of_tables": own.of_tables,
+            "tally": traced.tally,
+            "of_tables": traced.of_tables,
             "changed": {holder: Placed(x, None) for holder, x in changed.items()},
             "logs": logs,
         }

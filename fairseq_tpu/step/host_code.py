@@ -250,9 +250,15 @@ class HostCode(TorchFunctionMode):
             holder: {n: x.clone() for n, x in weights.members(holder, whole).items()}
             for holder, whole in weights.whole(holders).items()
         }
-        values = {_Ref("state", n): x for own in members.values() for n, x in own.items()}
+        values = {_Ref("state", n): x for tensors in members.values() for n, x in tensors.items()}
         values |= {_Ref("constant", n): x for n, x in enumerate(enter(constants))}
         _play(tape, values, tracing_device())
         watch(lambda: None if self._tape == tape else "a number in a hook")
-        written = {h: own for h, own in members.items() if any(x._version for x in own.values())}
-        return {"changed": weights.leave({h: list(own.values()) for h, own in written.items()})}
+        written = {
+            h: tensors
+            for h, tensors in members.items()
+            if any(x._version for x in tensors.values())
+        }
+        return {
+            "changed": weights.leave({h: list(tensors.values()) for h, tensors in written.items()})
+        }

@@ -19,7 +19,9 @@ KEY, _VERSION = "fairseq_tpu_tensors", 1
 def aside(model: nn.Module, *others: Any) -> Iterator[None]:
     """Nothing that is done to them meanwhile stays, not even to a weight."""
     modules = [x for x in (model, *others) if isinstance(x, nn.Module)]
-    places = [x for own in modules for x in (*registered_places([own]), *_loose_places(own))]
+    places = [
+        x for module in modules for x in (*registered_places([module]), *_loose_places(module))
+    ]
     weights = list({id(x): x for *_, x in places if isinstance(x, nn.Parameter)}.values())
     copies = [nn.Parameter(x.detach().clone(), x.requires_grad) for x in weights]
     with Substitution(places, weights, copies), Snapshot([model, *others]):

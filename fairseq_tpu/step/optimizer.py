@@ -106,11 +106,11 @@ class OptimizerStep:
             weights, grads = stacks.part(weights), stacks.part(grads)
             named = state.by_weight(state.stacks.part(slots))
         new_weights, new_slots = [], []
-        for rule, own, weight, grad, old in zip(
+        for rule, pick, weight, grad, old in zip(
             rules, stacks.pickers(whole), weights, grads, named, strict=True
         ):
-            changed, new = rule.update(own, weight, grad, old)
-            chosen = own(active)
+            changed, new = rule.update(pick, weight, grad, old)
+            chosen = pick(active)
             new_weights.append(torch.where(chosen, changed, weight))
             if not rule.spares_idle_slots:
                 new = {name: torch.where(chosen, new[name], old[name]) for name in old}

@@ -54,9 +54,9 @@ class Stacks:
         self.splits: list[int | None] = []
         """The first axis of each that divides evenly among the devices, if it is sharded."""
         for group in groups:
-            own, stacked = shapes[group[0]], len(group) > 1
-            self.shapes.append((len(group), *own) if stacked else tuple(own))
-            even = (axis + stacked for axis, size in enumerate(own) if size % devices.count == 0)
+            shape, stacked = shapes[group[0]], len(group) > 1
+            self.shapes.append((len(group), *shape) if stacked else tuple(shape))
+            even = (axis + stacked for axis, size in enumerate(shape) if size % devices.count == 0)
             self.splits.append(next(even, None) if sharded and devices.count > 1 else None)
 
     def join(self, tensors: Sequence[Tensor | None]) -> list[Any]:

@@ -52,11 +52,11 @@ class Report(NamedTuple):
     def logs(self) -> list[Any]:
         """Once it is on the host: each batch's own logging output, in the replicas' order."""
         return [
-            {**own, **added.entries}
+            {**log, **added.entries}
             for branches, added in zip(self.logged, self.added, strict=True)
             for of_device in zip(*(logged.unpack() for logged in branches), strict=True)
-            for own in of_device
-            if own is not None
+            for log in of_device
+            if log is not None
         ]
 
 

@@ -65,7 +65,7 @@ class AnySource(Source):
         """One for each field. It is no longer in a batch than in one of its examples."""
         trials, found, rules = self._trials, dict[tuple[str, int], np.ndarray](), {min, max}
         for axis, sizes in trials.axes():
-            of = {rule: [rule(sizes[own]) for own in trials.members] for rule in (min, max)}
+            of = {rule: [rule(sizes[members]) for members in trials.members] for rule in (min, max)}
             is_new = np.ptp(sizes) and all(np.ptp(sizes - other) for other in found.values())
             if is_new and (sizes <= of[max]).all():
                 found[axis] = sizes

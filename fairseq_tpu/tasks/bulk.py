@@ -78,7 +78,7 @@ class _Stacker:
         elif examples.longest_first is not None:
             # torch's sort, for its way with ties.
             keys = torch.from_numpy(examples.longest_first).split(self.sizes.tolist())
-            rows = np.concatenate([own.sort(descending=True)[1].numpy().argsort() for own in keys])
+            rows = np.concatenate([key.sort(descending=True)[1].numpy().argsort() for key in keys])
         else:
             rows = self._numbers
         self.used_rows = self.most(rows + 1)
@@ -144,12 +144,12 @@ def stack(
         real_slots += stacker.total(lengths)
         widths.append(-(-stacker.most(tokens.lengths) // examples.multiple) * examples.multiple)
         if stacker.packed:
-            own = stacker.in_rows(field, real, lengths, pad)
+            of_field = stacker.in_rows(field, real, lengths, pad)
         else:
-            own = stacker.padded(field, widths[-1], pad, eos)
-        if own is None:
+            of_field = stacker.padded(field, widths[-1], pad, eos)
+        if of_field is None:
             return None
-        arrays.update(own)
+        arrays.update(of_field)
     arrays["src_lengths"] = np.count_nonzero(arrays["src_tokens"] != pad, axis=2).astype(np.int32)
     counts = {
         "ntokens": stacker.total(examples.ntokens),

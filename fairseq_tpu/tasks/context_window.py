@@ -13,11 +13,11 @@ class Windows(FairseqDataset):
     def __init__(self, text: Any, kept: np.ndarray, context: int, new_tokens: int) -> None:
         """Each of the `kept` samples follows up to `context` tokens that are not scored."""
         self._text, self._kept = text, kept
-        own = text.sizes[kept].astype(np.int64) + text.add_bos_token
+        sizes = text.sizes[kept].astype(np.int64) + text.add_bos_token
         self._context = np.minimum(
-            own.cumsum() - own, (new_tokens + context - own).clip(0, context)
+            sizes.cumsum() - sizes, (new_tokens + context - sizes).clip(0, context)
         )
-        self.sizes = own + self._context
+        self.sizes = sizes + self._context
 
     def __len__(self) -> int:
         return len(self._kept)

@@ -30,7 +30,7 @@ def _from_file(file: Any, items: np.ndarray, offsets: Any, lengths: np.ndarray) 
 
 
 def _joined(dataset: Any) -> Reader | None:
-    readers = [reader for own in dataset.datasets if (reader := reader_of(own))]
+    readers = [reader for part in dataset.datasets if (reader := reader_of(part))]
     if len(readers) < len(dataset.datasets):
         return None
     firsts = np.array([0, *dataset.cumulative_sizes])

@@ -25,7 +25,9 @@ def _flatten(sample: Any) -> tuple[dict[str, Any], Any]:
     """By their paths. A list of anything but tensors and further entries is one leaf."""
 
     def is_leaf(x: Any) -> bool:
-        return isinstance(x, list | tuple) and not any(isinstance(own, Tensor | dict) for own in x)
+        return isinstance(x, list | tuple) and not any(
+            isinstance(entry, Tensor | dict) for entry in x
+        )
 
     leaves, structure = pytree.tree_flatten_with_path(sample, is_leaf)
     return {pytree.keystr(path): leaf for path, leaf in leaves}, structure
@@ -42,13 +44,15 @@ class Trials:
         count, self.examples = len(examples), examples
         groups = [[0, count - 1], [*range(0, count, 5)], [*range(1, count, 3)], [*range(count)][:3]]
         self.members = [[n] for n in range(count)] + [group for group in groups if group]
-        self.samples = [collate([examples[n] for n in own]) for own in self.members]
+        self.samples = [collate([examples[n] for n in members]) for members in self.members]
         self.leaves = [_flatten(sample)[0] for sample in self.samples]
         self.paths = list({path: None for leaves in self.leaves for path in leaves})
 
     def values(self, path: str) -> dict[int, Any]:
         """By the trials that have one."""
-        return {n: own[path] for n, own in enumerate(self.leaves) if own.get(path) is not None}
+        return {
+            n: leaves[path] for n, leaves in enumerate(self.leaves) if leaves.get(path) is not None
+        }
 
     def axes(self) -> Iterator[tuple[tuple[str, int], np.ndarray]]:
         """Of the tensors that every batch has: the path and the axis, and its size in each."""
@@ -110,7 +114,7 @@ class Form:
                 return untouchable(f"it reads sample{value}, which has no static shape")
             return batch[value] if kind == "shared" else value
 
-        return self.structure.unflatten([leaf(*own) for own in self.leaves])
+        return self.structure.unflatten([leaf(*entry) for entry in self.leaves])
 
 
 class Padder:
@@ -146,8 +150,8 @@ class Padder:
         excess: Counter[Any] = Counter()
         for trial, members in enumerate(self._trials.members):
             if len(members) > 1 and values.keys() >= {trial, *members}:
-                for own, sign in ((trial, 1), *((member, -1) for member in members)):
-                    found, counts = values[own][at].unique(return_counts=True)
+                for counted, sign in ((trial, 1), *((member, -1) for member in members)):
+                    found, counts = values[counted][at].unique(return_counts=True)
                     excess.update(dict(zip(found.tolist(), (sign * counts).tolist(), strict=True)))
         return next((value for value, count in excess.most_common(1) if count > 0), 0)
 

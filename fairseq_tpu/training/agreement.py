@@ -56,8 +56,10 @@ def _facts(trainer: Any) -> dict[str, str]:
         weights = zlib.crc32(weight.detach().contiguous().view(torch.uint8).numpy(), weights)
     flags = {"precision and sharding": str(trainer.settings)}
     for group in _COMPARED:
-        own = trainer.cfg[group]
-        values = vars(own) if isinstance(own, Namespace) else OmegaConf.to_container(own)
+        settings = trainer.cfg[group]
+        values = (
+            vars(settings) if isinstance(settings, Namespace) else OmegaConf.to_container(settings)
+        )
         flags |= {
             flag_name(name.removeprefix(f"{GROUP}_")): str(value)
             for name, value in values.items()

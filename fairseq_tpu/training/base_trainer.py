@@ -111,7 +111,9 @@ class BaseTrainer(Trainer):
         if hasattr(self.task, "parts_of"):
             data = self.cfg.dataset
             names = [
-                n for own in data.valid_subset.split(",") for n in (own, *self.task.parts_of(own))
+                n
+                for subset in data.valid_subset.split(",")
+                for n in (subset, *self.task.parts_of(subset))
             ]
             data.valid_subset = ",".join(dict.fromkeys(names))
 
@@ -340,7 +342,9 @@ class BaseTrainer(Trainer):
         subset, self._unscored = self._unscored, None
         if self.bleu is None or subset is None:
             return {}
-        return self.bleu.counts(subset, index, count, lambda own: self._prepare_sample(own)[0])
+        return self.bleu.counts(
+            subset, index, count, lambda sample: self._prepare_sample(sample)[0]
+        )
 
     def begin_valid_epoch(self, epoch: int) -> None:
         self.flush()

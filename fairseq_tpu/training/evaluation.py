@@ -150,7 +150,9 @@ class _ScoredText:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for group in self._groups:
-            samples = [x for own in group.samples for x in own.values() if x]
+            samples = [
+                x for samples_of_turn in group.samples for x in samples_of_turn.values() if x
+            ]
             yield {
                 "net_input": None,
                 "id": torch.cat([sample["id"] for sample in samples]),
@@ -162,8 +164,8 @@ class _ScoredText:
         pad = self._forward.objective.criterion.padding_idx
         for turn, samples in zip(group.turns, group.samples, strict=True):
             _, (nll,), _ = self._forward.evaluate(turn)
-            for sample, own in zip(samples.values(), nll, strict=True):
-                for target, row in zip(sample["target"] if sample else (), own, strict=False):
+            for sample, of_device in zip(samples.values(), nll, strict=True):
+                for target, row in zip(sample["target"] if sample else (), of_device, strict=False):
                     scored = (target != pad).nonzero()[:, 0]
                     if len(scored):
                         yield [{"tokens": target[scored], "positional_scores": -row[scored]}]

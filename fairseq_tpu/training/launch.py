@@ -52,12 +52,12 @@ def _command(main: Main) -> str:
 
 def _new_trainer(process: Process | None) -> Any:
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
-        own = process or Process()
+        current = process or Process()
         if cls is Trainer:
-            cls = ReferenceTrainer if own.devices is None else XlaTrainer
+            cls = ReferenceTrainer if current.devices is None else XlaTrainer
         trainer: Any = object.__new__(cls)
         if isinstance(trainer, BaseTrainer):
-            trainer.process = own
+            trainer.process = current
         return trainer
 
     return staticmethod(new)

@@ -74,7 +74,7 @@ class ReferenceTrainer(BaseTrainer):
     def _by_replica(self, groups: list[Any]) -> list[tuple[int, Any]]:
         if not self._our_loader:
             return [(self.data_parallel_rank, sample) for sample in groups]
-        work = [pair for group in groups for own in group.samples for pair in own.items()]
+        work = [pair for group in groups for samples in group.samples for pair in samples.items()]
         if self.data_parallel_world_size == 1:
             work = [pair for pair in work if pair[1] is not None]
         # fairseq discards a rank's statistics if its last batch is empty.
@@ -149,10 +149,10 @@ class ReferenceTrainer(BaseTrainer):
             return loss, size, logged
 
         with replaced(self.task, "valid_step", step):
-            for replica, own in (pair for turn in sample.samples for pair in turn.items()):
-                if own is not None or self.data_parallel_world_size > 1:
+            for replica, batch in (pair for turn in sample.samples for pair in turn.items()):
+                if batch is not None or self.data_parallel_world_size > 1:
                     with self._buffers.of(replica):
-                        super().valid_step(own, raise_oom)
+                        super().valid_step(batch, raise_oom)
         return None
 
     def _all_bleu_counts(self) -> list[dict[str, int]]:

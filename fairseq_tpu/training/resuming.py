@@ -48,7 +48,9 @@ def command_digest(cfg: Any) -> str:
     groups = [plain_config(cfg[name]) or {} for name in _TRAINED]
     settings: list[Any] = [
         {key: value for key, value in group.items() if key not in _MAY_CHANGE}
-        for group in (vars(own) if isinstance(own, Namespace) else own for own in groups)
+        for group in (
+            vars(settings) if isinstance(settings, Namespace) else settings for settings in groups
+        )
     ]
     settings += [cfg.checkpoint[name] for name in ("restore_file", *recovery.RESETS)]
     settings += [cfg.common.seed, cfg.dataset.train_subset]

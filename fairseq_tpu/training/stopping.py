@@ -141,11 +141,11 @@ class Stopper:
             or 0 < limits.max_epoch < trainer.epoch_iterator.next_epoch_idx
         )
 
-    def _agree(self, own: str | None) -> str | None:
+    def _agree(self, reason: str | None) -> str | None:
         """All hosts get the same answer, and host 0's clock for --stop-time-hours."""
         if self._hosts.count == 1:
-            return own
-        views = self._hosts.gather([own, self._trainer._local_cumulative_training_time()])
+            return reason
+        views = self._hosts.gather([reason, self._trainer._local_cumulative_training_time()])
         self._trainer._cumulative_training_time = views[0][1]
         return next((cause for cause, _ in views if cause), None)
 

@@ -31,8 +31,8 @@ def validate_group(
         tally, logs = tally + part, logs + own_logs
         for device, sample in enumerate(samples.values()):
             if sample is not None and details:
-                own = [detail[device] for detail in details]
-                on_host.append(forward.objective.host_statistics(sample, own))
+                of_device = [detail[device] for detail in details]
+                on_host.append(forward.objective.host_statistics(sample, of_device))
     totals = forward.totals(tally)
     outputs = forward.logging_outputs(totals, logs)
     plain = {key: np.asarray(value).tolist() for key, value in _add_up(on_host).items()}
@@ -47,12 +47,14 @@ def validate_on_host(
     """A task's own valid_step may do anything with the model, so it gets the host's."""
     criterion.eval()
     results = []
-    for sample in filter(None, (own for samples in group.samples for own in samples.values())):
+    for sample in filter(
+        None, (sample for samples in group.samples for sample in samples.values())
+    ):
         with source.for_stock_model(sample) as plain:
             results.append(task.valid_step(plain, model, criterion)[1:])
     if hosts.count > 1:
         plain = pytree.tree_map(lambda x: x.tolist() if hasattr(x, "tolist") else x, results)
-        results = [result for own in hosts.gather(plain) for result in own]
+        results = [result for of_host in hosts.gather(plain) for result in of_host]
     return [logged for _, logged in results], sum(float(size) for size, _ in results)
 
 

@@ -130,7 +130,12 @@ class XlaTrainer(BaseTrainer):
         workers = self.workers(self.devices.count // self.devices.hosts)
         waited = (lambda wait: self.summary.add_wait(wait, workers.advice)) if training else None
         return Loader(
-            make, steps, workers.count, lambda own: self.forward.upload(own), waited, self.stopper
+            make,
+            steps,
+            workers.count,
+            lambda group: self.forward.upload(group),
+            waited,
+            self.stopper,
         )
 
     def prepare(self) -> None:
@@ -422,7 +427,7 @@ class XlaTrainer(BaseTrainer):
         if math.isfinite(norm) and totals["sample_size"]:
             outputs = self.forward.logging_outputs(totals, report.logs())
             if not self.objective.logs and report.added:
-                outputs = [{**own, **report.added[-1].entries} for own in outputs]
+                outputs = [{**output, **report.added[-1].entries} for output in outputs]
             self._reduce_and_log_stats(outputs, totals["sample_size"], norm)
         return math.isfinite(norm)
 

@@ -109,7 +109,7 @@ class Trace:
     def _pieces(self, tensor: Tensor, spec: PartitionSpec) -> list[int]:
         """Into how many each axis is cut."""
         names = ((axis,) if isinstance(axis, str) else axis or () for axis in spec)
-        counts = [math.prod(self._axes[name] for name in own) for own in names]
+        counts = [math.prod(self._axes[name] for name in of_axis) for of_axis in names]
         return counts + [1] * (tensor.dim() - len(counts))
 
     def _operand(self, handle: int, tensor: Tensor, local: bool) -> Part:
@@ -154,7 +154,7 @@ class Trace:
         return torch.view_copy(part, shape)
 
     def leave(self, branches: list[list[Placed]], choice: Tensor | None) -> list[Tensor]:
-        modules = tuple(self._module([x.tensor for x in own], local=True) for own in branches)
+        modules = tuple(self._module([x.tensor for x in branch], local=True) for branch in branches)
         joined = []
         for placed in branches[0]:
             tensor, spec = placed.tensor, spec_of(placed.split)
@@ -167,10 +167,12 @@ class Trace:
 
     def lay_out(self, placed: list[Placed]) -> list[Tensor]:
         moved = []
-        for own, (number, _) in zip(
+        for entry, (number, _) in zip(
             placed, self._computed([x.tensor for x in placed]), strict=True
         ):
-            moved.append(self._new_array(own.tensor.shape, own.tensor.dtype, spec_of(own.split)))
+            moved.append(
+                self._new_array(entry.tensor.shape, entry.tensor.dtype, spec_of(entry.split))
+            )
             self.composition.steps.append(Move(number, self._wholes[id(moved[-1])]))
         return moved
 

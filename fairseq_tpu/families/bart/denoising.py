@@ -187,13 +187,13 @@ class TpuMultilingualDenoisingTask(MultilingualDenoisingTask):
 
     def adapt_checkpoint(self, state: dict[str, Any], path: str) -> None:
         """Languages may be added at the end. Their tags come before <mask>, the last entry."""
-        stored, own = stored_languages(state), self.langs.split(",")
+        stored, languages = stored_languages(state), self.langs.split(",")
         if not stored or not self.args.add_lang_token:
             return
-        check_languages(own[: len(stored)], stored, path, given=own)
+        check_languages(languages[: len(stored)], stored, path, given=languages)
         weights = state["model"]
         size, width = weights["encoder.embed_tokens.weight"].shape
-        tags = torch.randn(len(own) - len(stored), width) * width**-0.5
+        tags = torch.randn(len(languages) - len(stored), width) * width**-0.5
         for name, weight in weights.items():
             if name.endswith(("embed_tokens.weight", "output_projection.weight")):
                 weights[name] = torch.cat([weight[: size - 1], tags.to(weight), weight[size - 1 :]])

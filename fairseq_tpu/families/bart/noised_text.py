@@ -77,7 +77,7 @@ class NoisedText(FairseqDataset):
         """
         self.languages, self.form, self._training, self._ratios = languages, form, training, ratios
         self._shuffled_in = shuffled_in
-        self._epoch, self._own_sample = -1, False
+        self._epoch, self._custom_sample = -1, False
         self.set_epoch(1)
 
     @property
@@ -94,11 +94,11 @@ class NoisedText(FairseqDataset):
             self._offsets = np.cumsum([0, *map(len, self._chosen)])
         self._epoch = epoch
 
-    def draw_sample(self, own: bool) -> bool:
+    def draw_sample(self, custom: bool) -> bool:
         """Our own batches are dealt from a sample of our own. Returns whether it has changed."""
-        if self._ratios is None or own == self._own_sample:
+        if self._ratios is None or custom == self._custom_sample:
             return False
-        self._own_sample = own
+        self._custom_sample = custom
         self._chosen, self.sizes = self._sample(self._epoch)
         return True
 
@@ -113,7 +113,7 @@ class NoisedText(FairseqDataset):
         if self._ratios is None:
             return np.arange(size)
         ratio = self._ratios[place]
-        if self._own_sample:
+        if self._custom_sample:
             random = np.random.default_rng([seed % 2**63, epoch, place])
             return random.choice(size, int(np.ceil(size * ratio)), replace=ratio >= 1)
         stock = ResamplingDataset(range(size), None, ratio >= 1, ratio, seed=seed, epoch=epoch)
@@ -121,11 +121,14 @@ class NoisedText(FairseqDataset):
 
     def all_sizes(self) -> list[np.ndarray]:
         """Per language, each target's size, whether or not it is in this epoch."""
-        return [own.blocks.sizes.astype(np.int32) + 2 - self.form.no_bos for own in self.languages]
+        return [
+            language.blocks.sizes.astype(np.int32) + 2 - self.form.no_bos
+            for language in self.languages
+        ]
 
     def expected_repeats(self) -> np.ndarray:
         ratios = np.ones(len(self.languages)) if self._ratios is None else self._ratios
-        return np.repeat(ratios, [len(own.blocks) for own in self.languages])
+        return np.repeat(ratios, [len(language.blocks) for language in self.languages])
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -209,7 +212,9 @@ class NoisedSource(TokenSource):
 
     def in_another_epoch(self) -> Any:
         """Random crops keep their epoch in a data set that a copy would share."""
-        crops = any(hasattr(own.blocks.dataset, "epoch") for own in self.dataset.languages)
+        crops = any(
+            hasattr(language.blocks.dataset, "epoch") for language in self.dataset.languages
+        )
         return None if crops else copy.copy(self.dataset)
 
     def _fitted(

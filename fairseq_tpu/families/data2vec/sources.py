@@ -73,7 +73,7 @@ class _EmulatingSource(ClipSource):
     @contextlib.contextmanager
     def for_stock_model(self, sample: Sample) -> Iterator[Sample]:
         model = self.backbone.model
-        own, tell = model.ema, partial(self._set_num_updates, model.set_num_updates)
+        teacher, tell = model.ema, partial(self._set_num_updates, model.set_num_updates)
         # A function, since a teacher may be a deep copy of the model, and of what that holds.
         with replaced(model, "set_num_updates", lambda update: tell(update)):
             try:
@@ -81,4 +81,4 @@ class _EmulatingSource(ClipSource):
                     yield plain
             finally:
                 if self._last != self._first:
-                    self._borrowed, model.ema = model.ema, own
+                    self._borrowed, model.ema = model.ema, teacher

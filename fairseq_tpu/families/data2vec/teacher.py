@@ -35,12 +35,12 @@ class _Average(EMAModule):
 
     @torch.no_grad()
     def step(self, new_model: Any) -> None:
-        own = dict([*self.model.named_parameters(), *self.model.named_buffers()])
+        by_name = dict([*self.model.named_parameters(), *self.model.named_buffers()])
         weights = dict(new_model.named_parameters())
         moving = {n: x for n, x in weights.items() if x.requires_grad and n not in self.skip_keys}
         students = moving | weights | dict(new_model.named_buffers())
         shares = torch.tensor([self.decay, 1 - self.decay])
-        move_([own[name] for name in students], list(students.values()), len(moving), shares)
+        move_([by_name[name] for name in students], list(students.values()), len(moving), shares)
 
 
 def prepare(static: StaticModel) -> None:

@@ -165,8 +165,8 @@ class RowSource(Source):
         return self.dataset.collater(batch.examples)
 
     def pad(self, sample: Sample | None, batch: Batch, shape: Shape) -> list[Arrays]:
-        own = sample or self.dataset.collater([0])
-        tensors = {**own["net_input"], "target": own["target"]}
+        collated = sample or self.dataset.collater([0])
+        tensors = {**collated["net_input"], "target": collated["target"]}
         arrays = {name: tensor.numpy()[: len(batch.examples)] for name, tensor in tensors.items()}
         return [{name: pad_to(x, (shape.rows, *x.shape[1:]), 0) for name, x in arrays.items()}]
 

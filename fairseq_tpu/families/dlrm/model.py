@@ -101,9 +101,11 @@ class DlrmModel(BaseFairseqModel):
 
     def forward(self, dense: Tensor, indices: Tensor, bag_sizes: Tensor) -> Tensor:
         """Each row's logit."""
-        own = self.bottom(dense)
-        vectors = torch.cat([own[:, None], self.tables(indices, bag_sizes).to(own.dtype)], dim=1)
+        dense_vector = self.bottom(dense)
+        vectors = torch.cat(
+            [dense_vector[:, None], self.tables(indices, bag_sizes).to(dense_vector.dtype)], dim=1
+        )
         if not self.dot:
             return self.top(vectors.flatten(1))[:, 0]
         products = (vectors @ vectors.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
-        return self.top(torch.cat([own, products], dim=1))[:, 0]
+        return self.top(torch.cat([dense_vector, products], dim=1))[:, 0]

@@ -54,7 +54,10 @@ class Tables(SeparateWeights):
 
     def _bags(self, inputs: Turn, split: tuple[str | None]) -> tuple[Tensor, Tensor]:
         indices, sizes = enter(lay_out([inputs[name] for name in BAG_INPUTS], split), split)
-        rows = [own + start for own, start in zip(indices.unbind(-2), self._starts, strict=False)]
+        rows = [
+            of_table + start
+            for of_table, start in zip(indices.unbind(-2), self._starts, strict=False)
+        ]
         return torch.stack(rows, dim=-2), sizes
 
     def look_up(self, tensors: Sequence[Tensor], inputs: Turn) -> dict[str, Tensor]:

@@ -50,7 +50,7 @@ def make_story_attention_static(static: StaticModel) -> None:
     for model in static.each(fconv_self_att.FConvModelSelfAtt):
         if model.pretrained:
             raise UnsupportedError("--pretrained True passes values between its models by a hook")
-        for head in (own for own in model.modules() if type(own) is SingleHeadAttention):
+        for head in (module for module in model.modules() if type(module) is SingleHeadAttention):
             override(head, "forward", functools.partial(_attend, static))
     for encoder in static.each(CompositeEncoder):  # Its dictionary holds the original modules.
         encoder.encoders = dict(encoder.named_children())

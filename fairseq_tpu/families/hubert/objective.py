@@ -19,8 +19,10 @@ def _score(model: StaticModel, x: Tensor, vectors: Tensor, units: Tensor) -> tup
     with torch.autocast("xla", enabled=False):
         logits = unit(x) @ unit(vectors).t() / root.logit_temp
     model.count_products(x.numel() * len(vectors))
-    own = units[..., None] == torch.arange(len(vectors), dtype=units.dtype, device=units.device)
-    margins = logits - torch.where(own, logits, 0.0).sum(dim=-1, keepdim=True)
+    is_target = units[..., None] == torch.arange(
+        len(vectors), dtype=units.dtype, device=units.device
+    )
+    margins = logits - torch.where(is_target, logits, 0.0).sum(dim=-1, keepdim=True)
     best = margins.detach().amax(dim=-1)
     return (margins - best[..., None]).exp().sum(dim=-1).log() + best, best <= 0
 

@@ -71,8 +71,8 @@ class LabelledClips(HubertDataset):
         self.pad_audio, self.random_crop = cfg.pad_audio, cfg.random_crop
         self.single_target = cfg.single_target
         if cfg.label_rate > 0:
-            for path, own in zip(labels, self.label_list, strict=True):
-                _check_rate(clips, path, own, cfg.label_rate)
+            for path, units in zip(labels, self.label_list, strict=True):
+                _check_rate(clips, path, units, cfg.label_rate)
 
     def get_audio(self, index: int) -> torch.Tensor:
         return self.clips[index]["source"]

@@ -45,7 +45,7 @@ def masked_reader(dataset: Any) -> BulkReader | None:
     if nested is None or nested.defn.keys() != _ENTRIES.keys():
         return None
     found = {name: _innermost(nested.defn[name], kinds) for name, kinds in _ENTRIES.items()}
-    if any(own is None for own in found.values()):
+    if any(value is None for value in found.values()):
         return None
     source, target = found["net_input.src_tokens"], found["target"]
     if any(getattr(source, name) is not getattr(target, name) for name in _SHARED):
@@ -88,8 +88,8 @@ class _Masker:
         )
         masked = self._masked_words(words, Ragged.of(places), runs)
         owners, uniform = words.ends.searchsorted(masked, "right"), Ragged.of(numbers)
-        own = (uniform.starts - words.starts)[owners] + masked
-        kept, replaced = self._fates(uniform.values, own, words.lengths[owners])
+        draw_places = (uniform.starts - words.starts)[owners] + masked
+        kept, replaced = self._fates(uniform.values, draw_places, words.lengths[owners])
 
         bounds = np.append(words.values, len(begins))
         sizes = bounds[masked + 1] - bounds[masked]

@@ -42,13 +42,15 @@ class MaskedSource(TokenSource):
         if (stacked := super().pad_in_bulk(batches, shape)) is None:
             return None
         targets, room = stacked.arrays["target"].reshape(len(batches), -1), self.capacity(shape)
-        masked = [np.flatnonzero(own != self.pad_index) for own in targets]
+        masked = [np.flatnonzero(target != self.pad_index) for target in targets]
         if max(map(len, masked)) > room:
             return None
         pairs = zip(targets, masked, strict=True)
-        stacked.arrays["masked_places"] = np.stack([pad_to(own, (room,), 0) for own in masked])
+        stacked.arrays["masked_places"] = np.stack(
+            [pad_to(places, (room,), 0) for places in masked]
+        )
         stacked.arrays["masked_targets"] = np.stack(
-            [pad_to(own[places], (room,), self.pad_index) for own, places in pairs]
+            [pad_to(target[places], (room,), self.pad_index) for target, places in pairs]
         )
         return stacked
 
@@ -60,12 +62,12 @@ class MaskedSource(TokenSource):
         # More than `room` is all but impossible. Then the batch runs again, for the rest of them.
         for start in range(0, max(1, len(masked)), room):
             places = masked[start : start + room]
-            own = np.full_like(targets, self.pad_index)
-            own[places] = targets[places]
+            listed = np.full_like(targets, self.pad_index)
+            listed[places] = targets[places]
             turns.append(
                 {
                     **arrays,
-                    "target": own.reshape(arrays["target"].shape),
+                    "target": listed.reshape(arrays["target"].shape),
                     "masked_places": pad_to(places, (room,), 0),
                     "masked_targets": pad_to(targets[places], (room,), self.pad_index),
                 }

@@ -33,8 +33,8 @@ class _OwnDraws(TorchFunctionMode):
         self._generator = torch.Generator().manual_seed(seed)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        own = {"generator": self._generator} if func is Tensor.uniform_ else {}
-        return func(*args, **(kwargs or {}), **own)
+        seeded = {"generator": self._generator} if func is Tensor.uniform_ else {}
+        return func(*args, **(kwargs or {}), **seeded)
 
 
 class _Noised(BaseWrapperDataset):

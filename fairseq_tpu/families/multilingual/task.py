@@ -108,7 +108,7 @@ class TpuMultiSimpleEpochTask(TranslationMultiSimpleEpochTask):
 
     def _shards(self, split: str) -> int:
         paths, _ = self.data_manager.get_data_paths_and_lang_pairs(split)
-        return max(len(utils.split_paths(own)) for own in paths.values())
+        return max(len(utils.split_paths(folders)) for folders in paths.values())
 
     @functools.cached_property
     def _pool(self) -> Pool:

@@ -30,9 +30,9 @@ _MASKS = 1
 
 @contextlib.contextmanager
 def stream(seed: int, purpose: int) -> Iterator[None]:
-    own = int(np.random.SeedSequence([seed, purpose]).generate_state(1)[0])
-    with data_utils.numpy_seed(own), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(own)
+    stream_seed = int(np.random.SeedSequence([seed, purpose]).generate_state(1)[0])
+    with data_utils.numpy_seed(stream_seed), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(stream_seed)
         yield
 
 

@@ -87,8 +87,8 @@ def passes_for(kind: type[Backbone], *preparing: Pass) -> dict[float, Sequence[P
         return run
 
     def prepare(static: StaticModel, backbone: Backbone) -> None:
-        for own in preparing:
-            own(static)
+        for rewrite in preparing:
+            rewrite(static)
         _prepare(static, backbone)
 
     stages = {Stage.PREPARE: prepare, Stage.REFINE: _refine, Stage.GATE: _gate}
@@ -186,8 +186,8 @@ def encode(encoder: Any, x: Tensor, batch: dict[str, Tensor]) -> tuple[Tensor, l
             "offsets": conformer.offsets(encoder, x.size(1)),
         }
     for layer in encoder.layers:
-        x, (_, own) = layer(x, self_attn_padding_mask=~real, **further)
-        fed.append(own)
+        x, (_, feed_forward) = layer(x, self_attn_padding_mask=~real, **further)
+        fed.append(feed_forward)
     return encoder.layer_norm(x) if encoder.layer_norm_first else x, fed
 
 

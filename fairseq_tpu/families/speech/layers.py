@@ -13,10 +13,10 @@ from fairseq_tpu.modules.static_model import StaticModel, override
 
 def make_batch_major(static: StaticModel, layer: Any) -> None:
     """Self-attention is the one part of a Transformer layer that minds the order of the axes."""
-    attention, own = layer.self_attn, set(layer.modules())
+    attention, modules = layer.self_attn, set(layer.modules())
     if convolution := getattr(layer, "conv_module", None):
-        own -= set(convolution.modules())  # It has the rows first in fairseq too.
-    static.batch_major |= own - set(attention.children())
+        modules -= set(convolution.modules())  # It has the rows first in fairseq too.
+    static.batch_major |= modules - set(attention.children())
     if type(attention) is not MultiheadAttention:
         return
     time_major = attention.forward

@@ -82,8 +82,8 @@ class ClipSource(Source):
         return examples[~short]
 
     def collate(self, batch: Batch, shape: Shape, seed: tuple[int, ...]) -> Sample:
-        own = one_seed(seed)
-        with data_utils.numpy_seed(own):
+        batch_seed = one_seed(seed)
+        with data_utils.numpy_seed(batch_seed):
             items = [self.dataset[index] for index in batch.examples.tolist()]
             sample = self.dataset.collater(items)
         # As in fairseq, what was decoded counts, and not what the manifest says.
@@ -93,7 +93,7 @@ class ClipSource(Source):
                 f"{self.describe(int(batch.examples[sizes.argmin()]))} has only {sizes.min()} "
                 "samples, too few for the model; copy it again, or correct the manifest"
             )
-        sample |= {"seed": own, "sizes": torch.from_numpy(sizes)}
+        sample |= {"seed": batch_seed, "sizes": torch.from_numpy(sizes)}
         frames = self.frames(sample, sample["net_input"]["source"].size(1))
         sample["net_input"]["padding_counts"] = torch.from_numpy(frames.kept - frames.real)
         return sample

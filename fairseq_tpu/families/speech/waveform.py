@@ -53,8 +53,10 @@ class _Windows:
         """[window, place]: true once for each of the first convolution's first `length` outputs."""
         places = torch.arange(size, dtype=length.dtype, device=length.device)
         windows = torch.arange(self.count, dtype=length.dtype, device=length.device)[:, None]
-        own = self.step // stride
-        return ((places < own) | (windows == self.count - 1)) & (windows * own + places < length)
+        per_window = self.step // stride
+        return ((places < per_window) | (windows == self.count - 1)) & (
+            windows * per_window + places < length
+        )
 
 
 def _group_norm(norm: Any, x: Tensor, share: Tensor) -> Tensor:

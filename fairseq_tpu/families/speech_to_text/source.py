@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 def _parts(dataset: Any) -> list[tuple[Any, np.ndarray]]:
     """The data set of each manifest, and which of its examples this epoch has."""
     if isinstance(dataset, ConcatDataset):
-        return [part for own in dataset.datasets for part in _parts(own)]
+        return [part for child in dataset.datasets for part in _parts(child)]
     if isinstance(dataset, ResamplingDataset):
         return [(dataset.dataset, dataset._cur_indices.array)]
     return [(dataset, np.arange(len(dataset)))]
@@ -51,7 +51,7 @@ class FeatureSource(Source):
         return np.array([_frames(part), np.add(part.tgt_lens, self._marks)], np.int32).T
 
     def lengths(self, max_positions: Any) -> np.ndarray:
-        return np.concatenate([self._all_lengths(x)[own] for x, own in _parts(self.dataset)])
+        return np.concatenate([self._all_lengths(x)[drawn] for x, drawn in _parts(self.dataset)])
 
     def ceilings(self, max_positions: Any) -> tuple[int, ...] | None:
         """fairseq holds only the text to --max-target-positions."""
@@ -62,7 +62,7 @@ class FeatureSource(Source):
         """Another epoch may resample other examples."""
         parts = _parts(self.dataset)
         lengths = np.concatenate([self._all_lengths(part) for part, _ in parts])
-        weights = np.concatenate([np.full(len(x), len(own) / len(x)) for x, own in parts])
+        weights = np.concatenate([np.full(len(x), len(drawn) / len(x)) for x, drawn in parts])
         stated = np.column_stack([np.concatenate([x.n_frames for x, _ in parts]), lengths[:, 1]])
         fit = (stated <= (self.ceilings(max_positions) or np.inf)).all(axis=1)
         return Census.of(lengths[fit], weights[fit])
@@ -73,10 +73,10 @@ class FeatureSource(Source):
 
     def describe(self, example: int) -> str:
         place = example
-        for part, own in _parts(self.dataset):
-            if 0 <= place < len(own) and hasattr(part, "describe"):
-                return part.describe(int(own[place]))
-            place -= len(own)
+        for part, drawn in _parts(self.dataset):
+            if 0 <= place < len(drawn) and hasattr(part, "describe"):
+                return part.describe(int(drawn[place]))
+            place -= len(drawn)
         return super().describe(example)
 
     def usable(self, examples: np.ndarray) -> np.ndarray:

@@ -143,10 +143,10 @@ class Wav2vec(Objective):
             return unit(root.target_glu(projected) if root.target_glu else projected)
 
         pool = target(pool)
-        own, own_identities = pool, identities
+        targets, own_identities = pool, identities
         if root.negatives_from_everywhere:
-            own, own_identities = (_at(batch["masked_places"], x) for x in (pool, identities))
-        positive = (predictions * own).sum(dim=-1, keepdim=True)
+            targets, own_identities = (_at(batch["masked_places"], x) for x in (pool, identities))
+        positive = (predictions * targets).sum(dim=-1, keepdim=True)
 
         def joined(x: Tensor) -> Tensor:
             """With negatives from other clips, the whole batch is one row."""

@@ -46,12 +46,12 @@ class Draws:
 
     def negatives(self, rows: int, masked: int, pool: int) -> tuple[np.ndarray, np.ndarray]:
         """Each draw's masked frame and its negative, both counted through all rows."""
-        own, crossing = self.wav2vec.n_negatives, self.wav2vec.cross_sample_negatives
-        if not own + crossing:
+        within_clip, crossing = self.wav2vec.n_negatives, self.wav2vec.cross_sample_negatives
+        if not within_clip + crossing:
             return np.zeros(0, np.int64), np.zeros(0, np.int64)
         with stream(self.seed, _NEGATIVES):
             _, chosen = self.wav2vec.sample_negatives(torch.zeros(rows, pool, 1), masked)
-        return np.arange(rows * masked).repeat(own + crossing), chosen.numpy().ravel()
+        return np.arange(rows * masked).repeat(within_clip + crossing), chosen.numpy().ravel()
 
     def codebook_negatives(self, rows: int, masked: int) -> np.ndarray:
         """[row, masked frame, negative, group]: entries of each group's codebook."""

@@ -57,7 +57,9 @@ def quantize(
     logits = quantizer.weight_proj(features).float().unflatten(-1, (quantizer.groups, size))
     codes = logits.argmax(dim=-1).int()
     choices = one_hot(codes, size)
-    perplexities = [_perplexity(own, counted.float()) for own in (logits.softmax(dim=-1), choices)]
+    perplexities = [
+        _perplexity(weights, counted.float()) for weights in (logits.softmax(dim=-1), choices)
+    ]
     if quantizer.training:
         noise = batch.get("gumbel_noise")
         if noise is None:
