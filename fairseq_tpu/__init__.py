@@ -7,7 +7,7 @@ a model family needs are imported when they are first asked for.
 import importlib
 import sys
 
-from fairseq_tpu import released
+__version__ = "0.3.0.dev0"
 
 _PUBLIC = {
     "family": ("Family", "Stage", "register_family"),
@@ -35,19 +35,19 @@ def activate() -> None:
     if _active:
         return
     from fairseq_tpu import errors, patches
+    from fairseq_tpu.compat.libraries import hide_warnings_about_fairseq
     from fairseq_tpu.fairseq_release import other_fairseq
 
     if problem := other_fairseq():
         raise errors.Refusal(problem)
     patches.apply([*patches.MENDS, *patches.ENTRIES, *patches.PLUGIN])
+    hide_warnings_about_fairseq()
     _active = True
 
 
 def is_active() -> bool:
     return _active
 
-
-released.forward_old_names()
 
 # Only a copy that was never installed is first imported after fairseq, and then by --user-dir.
 if "fairseq.tasks" in sys.modules:

@@ -57,7 +57,7 @@ class Family:
     """By a task's class, for its subclasses too."""
     objectives: dict[str | tuple[str, type | str], type[Objective]] = field(default_factory=dict)
     """By `--criterion`, or by that and the model's class or registered name."""
-    passes: dict[float, Sequence[Pass]] = field(default_factory=dict)
+    passes: dict[Stage, Sequence[Pass]] = field(default_factory=dict)
     """By their `Stage`."""
     modules: dict[type, Allows] = field(default_factory=dict)
     """What each class allows. A subclass may compute something else, and is not covered."""
@@ -165,7 +165,7 @@ def _note_unknown(static: StaticModel) -> None:
             static.restrict(type(module).__name__, allows)
 
 
-def ordered_passes() -> list[tuple[float, Pass]]:
+def ordered_passes() -> list[tuple[Stage, Pass]]:
     staged = [
         (stage, rewrite)
         for family in families()

@@ -1,15 +1,13 @@
 """Stock flags that steer machinery which we replace. A job that sets one is told so."""
 
 import dataclasses
-import logging
 from collections.abc import Mapping, Sequence
 
 from fairseq.dataclass.configs import FairseqConfig
 from omegaconf import DictConfig
 
+from fairseq_tpu import notices
 from fairseq_tpu.options import flag_name
-
-logger = logging.getLogger(__name__)
 
 Table = Mapping[str, Sequence[str]]
 """The flags' paths, by what is said of them."""
@@ -24,7 +22,7 @@ WITH_OUR_LOADER: Table = {
 }
 
 WITH_OUR_BATCHES: Table = {
-    "has no effect on our batches, which each epoch deals anew": [
+    "has no effect on our batches, which each epoch makes anew": [
         *_paths("dataset", "grouped_shuffling update_epoch_batch_itr update_ordered_indices_seed"),
         "distributed_training.fix_batches_to_gpus",
     ],
@@ -87,4 +85,4 @@ def announce(cfg: DictConfig, table: Table) -> None:
     for notice, paths in table.items():
         for path in paths:
             if _is_set(cfg, path):
-                logger.warning("%s %s", flag_name(path.partition(".")[2]), notice)
+                notices.give(f"{flag_name(path.partition('.')[2])} {notice}")

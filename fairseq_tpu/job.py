@@ -4,7 +4,6 @@ Stock code takes its own broken paths wherever it finds `tpu` set. So it gets th
 one-process fp32 job on the host, and that is also the config in our checkpoints.
 """
 
-import logging
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,12 +11,10 @@ from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
 
-from fairseq_tpu import idle_flags
+from fairseq_tpu import idle_flags, notices
 from fairseq_tpu.batching.shapes import parse_shapes
 from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.options import GROUP, PluginConfig, flag_name
-
-logger = logging.getLogger(__name__)
 
 _QUANT_NOISE = "it rewrites trained weights in each forward pass, so drop the flag"
 _REFUSED = {
@@ -181,12 +178,12 @@ def settle_options(cfg: DictConfig) -> PluginConfig:
             cfg.dataset.max_tokens_valid = cfg.dataset.max_tokens_valid or cfg.dataset.max_tokens
     _announce_batch_flags(cfg, options)
     if cfg.checkpoint.write_checkpoints_asynchronously:
-        logger.warning("--write-checkpoints-asynchronously is not needed: the plugin always does")
+        notices.give("--write-checkpoints-asynchronously is not needed: the plugin always does")
         cfg.checkpoint.write_checkpoints_asynchronously = False
     if not cfg.common.tpu:
         for name in _ONLY_ON_XLA:
             if getattr(options, name) != getattr(PluginConfig, name):
-                logger.warning("%s has no effect without --tpu", flag_name(name))
+                notices.give(f"{flag_name(name)} has no effect without --tpu")
     with open_dict(cfg):
         cfg[GROUP] = vars(options)
     return options
@@ -200,15 +197,13 @@ def uses_legacy_ddp(cfg: DictConfig) -> bool:
 
 def _announce_batch_flags(cfg: DictConfig, options: PluginConfig) -> None:
     if options.pack and (options.num_batch_buckets or 1) > 2:
-        logger.warning("--pack needs at most two shapes, so --num-batch-buckets has no effect")
+        notices.give("--pack needs at most two shapes, so --num-batch-buckets has no effect")
     if options.pack and cfg.dataset.batch_size:
-        logger.warning(
+        notices.give(
             "with --pack, --batch-size counts rows, each of several examples; see --max-tokens"
         )
     if options.pack and cfg.dataset.curriculum:
-        logger.warning(
-            "with --pack, --curriculum keeps the data's order; it does not sort by length"
-        )
+        notices.give("with --pack, --curriculum keeps the data's order; it does not sort by length")
     idle_flags.announce(cfg, idle_flags.WITH_OUR_LOADER)
     if options.pack or options.input_shapes:
         idle_flags.announce(cfg, idle_flags.WITH_OUR_BATCHES)
@@ -233,10 +228,10 @@ def take_xla_settings(cfg: DictConfig) -> XlaSettings:
     for name in (
         name for name in halves if name != "fp16" or "memory_efficient_fp16" not in halves
     ):
-        logger.warning("%s becomes --bf16, since a TPU has no fp16", flag_name(name))
+        notices.give(f"{flag_name(name)} becomes --bf16, since a TPU has no fp16")
     for path, notice in _ANNOUNCED.items():
         if lookup(cfg, path):
-            logger.warning(notice)
+            notices.give(notice)
     idle_flags.announce(cfg, idle_flags.ON_XLA)
     fully_sharded = distributed.ddp_backend == "fully_sharded"
     whole = options_of(cfg).no_sharding
@@ -269,8 +264,7 @@ def settle_replicas(cfg: DictConfig, present: int) -> None:
     requested = cfg.distributed_training.distributed_world_size
     if requested and requested != present:
         cfg[GROUP].emulate_replicas = cfg[GROUP].emulate_replicas or requested
-        logger.warning(
-            "--distributed-world-size is %d, and there are %d devices: they share the batches of "
-            "%d replicas, for the same updates",
-            *(requested, present, cfg[GROUP].emulate_replicas),
+        notices.give(
+            f"--distributed-world-size is {requested}, and there are {present} devices: they share "
+            f"the batches of {cfg[GROUP].emulate_replicas} replicas, for the same updates"
         )

@@ -1,8 +1,9 @@
 """Every change that we make to fairseq, with its target and its reason.
 
 `AT_IMPORT` and `ENTRIES` apply wherever fairseq is imported. So do `MENDS`, if it is the release;
-they only repair what is broken on today's libraries and files. `PLUGIN` applies once the plugin is
-on, and `FOR_A_WHILE` within one command. What a family's passes change is a copy of the model.
+they repair what is broken or slow on today's libraries and files, and change no result. `PLUGIN`
+applies once the plugin is on, and `FOR_A_WHILE` within one command. A family's passes rewrite a
+copy of the model, and leave the original as it is.
 """
 
 import functools
@@ -105,6 +106,11 @@ MENDS = (
         "fairseq.checkpoint_utils:_upgrade_state_dict",
         "compat.other_versions:of_any_version",
         "released models, and files of fairseq's git main, have keys and names that 0.12.2 lacks",
+    ),
+    Patch(
+        "fairseq.dataclass.utils:compose",
+        "compat.libraries:quickly",
+        "omegaconf copies a node with all its parents, which costs each start two seconds",
     ),
     Patch(
         "fairseq.tasks.fairseq_task:FairseqTask.build_bpe",

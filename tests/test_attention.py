@@ -6,7 +6,7 @@ import pytest
 import torch
 from fairseq.modules import MultiheadAttention
 
-from fairseq_tpu.modules import attention, precision
+from fairseq_tpu.modules import multihead, precision
 from fairseq_tpu.modules.static_model import Settings, StaticModel
 
 
@@ -14,7 +14,7 @@ def test_bf16_gradients_are_stocks_when_one_key_takes_nearly_all_attention():
     torch.manual_seed(0)
     stock = MultiheadAttention(64, 2, self_attention=True)
     static = StaticModel(copy.deepcopy(stock), Settings(torch.bfloat16))
-    attention.make_attention_static(static)
+    multihead.make_attention_static(static)
     precision.keep_sums_in_fp32(static)
     x, upstream = torch.randn(2, 32, 4, 64)
     favoured = torch.zeros(32, 32)
@@ -30,7 +30,7 @@ def test_bf16_gradients_are_stocks_when_one_key_takes_nearly_all_attention():
 
 def rewritten(stock, dtype):
     static = StaticModel(copy.deepcopy(stock), Settings(dtype))
-    attention.make_attention_static(static)
+    multihead.make_attention_static(static)
     precision.keep_sums_in_fp32(static)
     return static.root
 

@@ -9,7 +9,7 @@ from fairseq.modules import MultiheadAttention
 from support.commands import shell
 from support.sharding import matmul_flops, read_graphs
 
-from fairseq_tpu.modules import attention, blockwise, precision
+from fairseq_tpu.modules import blockwise, multihead, precision
 from fairseq_tpu.modules.static_model import Settings, StaticModel
 
 LENGTH, ROWS, WIDTH = 3 * blockwise.TILE - 20, 2, 16
@@ -40,11 +40,11 @@ def test_output_and_gradients_are_stocks(blocks, causal, packed, dtype):
     torch.manual_seed(0)
     stock = MultiheadAttention(WIDTH, 2, self_attention=True)
     static = StaticModel(copy.deepcopy(stock), Settings(dtype, packed=packed))
-    attention.make_attention_static(static)
+    multihead.make_attention_static(static)
     precision.keep_sums_in_fp32(static)
     x, upstream = torch.randn(2, LENGTH, ROWS, WIDTH)
     x.requires_grad_()
-    future = attention.future_mask(LENGTH, x.device) if causal else None
+    future = multihead.future_mask(LENGTH, x.device) if causal else None
     segments = torch.randint(1, 5, (ROWS, LENGTH)).sort().values
     padding = torch.arange(LENGTH) >= torch.tensor([[LENGTH], [200]])
     hidden = segments[:, :, None] != segments[:, None] if packed else padding[:, None]
@@ -69,13 +69,13 @@ def test_a_packed_row_skips_the_blocks_of_other_examples(blocks, causal):
     length, longest = 8 * blockwise.TILE - 20, blockwise.TILE
     stock = MultiheadAttention(WIDTH, 2, self_attention=True)
     static = StaticModel(copy.deepcopy(stock), Settings(packed=True, longest_example=longest))
-    attention.make_attention_static(static)
+    multihead.make_attention_static(static)
     x, upstream = torch.randn(2, length, ROWS, WIDTH)
     x.requires_grad_()
     # Each example is of the greatest length, and ends just after or just before a block's edge.
     segments = (torch.arange(length) + torch.tensor([[1], [longest - 1]])) // longest + 1
     static.inputs = {"source_segments": segments}
-    future = attention.future_mask(length, x.device) if causal else None
+    future = multihead.future_mask(length, x.device) if causal else None
     whole = (segments[:, :, None] != segments[:, None]).repeat_interleave(2, dim=0) * -1e9
     whole = whole + future if causal else whole
 

@@ -1,6 +1,5 @@
 """Each family against fairseq in a process without the plugin, and the ways to add one."""
 
-import importlib
 from pathlib import Path
 
 import pytest
@@ -74,33 +73,11 @@ def test_the_guide_is_that_family():
 
 
 @slow
-def test_the_released_lists_still_work_and_a_scaled_loss_accumulates(pairs):
-    own = ["--user-dir", HERE / "released_plugin"]
+def test_a_scaled_fused_loss_accumulates(pairs):
+    own = ["--user-dir", HERE / "scaling_family"]
     job = (pairs, TRANSFORMER, ADAM, "--arch reading --criterion tripled")
     ours = assert_whole_set_parity(job, plugin=own, stock_plugin=own, env={"WITH_PLUGIN": "1"})
     assert "traced anew" not in ours.output
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "tasks.source.Source",
-        *("batching.plan.Batch", "batching.shapes.Shape", "batching.shapes.Census"),
-        *("criterions.objective.Objective", "criterions.cross_entropy.LabelSmoothedCrossEntropy"),
-        *("criterions.masked_lm.MaskedLm", "modules.static_model.StaticModel"),
-        *("compat.startup.install", "cli.main.main"),
-        pytest.param("criterions.ctc.Ctc", marks=pytest.mark.family("wav2vec2")),
-        pytest.param("criterions.wav2vec.Wav2vec", marks=pytest.mark.family("wav2vec2")),
-        pytest.param("dlrm.criterion.Dlrm", marks=pytest.mark.family("dlrm")),
-    ],
-)
-def test_a_released_name_is_the_one_in_use(name):
-    module, _, attribute = name.rpartition(".")
-    found = getattr(importlib.import_module(f"fairseq_tpu.{module}"), attribute)
-    assert getattr(importlib.import_module(found.__module__), attribute) is found
-    assert Path(importlib.import_module(found.__module__).__file__).match(
-        found.__module__.replace(".", "/") + ".py"
-    )
 
 
 def test_two_passes_of_one_stage_cannot_claim_one_method(monkeypatch):

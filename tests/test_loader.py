@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import re
 import signal
 import subprocess
@@ -12,22 +13,36 @@ import time
 import numpy as np
 import pytest
 
-from fairseq_tpu.feeding import loader, seeding
+from fairseq_tpu.feeding import loader, seeding, worker_pool
 from fairseq_tpu.feeding.workers import Workers
 from fairseq_tpu.training.summary import Summary
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_spares_workers_that_are_still_starting(monkeypatch, number):
-    prepare = loader._leave_signals_to_parent
+    prepare = worker_pool._leave_signals_to_parent
 
-    def signalled_first(worker):
+    def signalled_first():
         os.kill(os.getpid(), number)
-        prepare(worker)
+        prepare()
 
-    monkeypatch.setattr(loader, "_leave_signals_to_parent", signalled_first)
+    monkeypatch.setattr(worker_pool, "_leave_signals_to_parent", signalled_first)
     assert list(loader.Loader(str, range(3), workers=2)) == ["0", "1", "2"]
     assert number not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+
+def test_a_data_sets_noise_follows_the_seed_and_the_step():
+    def noise(seed, steps, workers):
+        return list(loader.Loader(lambda step: random.random(), steps, workers, seed=seed))
+
+    first = noise((1, 1), range(6), workers=2)
+    assert noise((1, 1), range(3, 6), workers=1) == first[3:]
+    assert len({*first, *noise((1, 2), range(6), workers=2)}) == 12
+
+
+def test_a_workers_error_comes_back_with_its_traceback():
+    with pytest.raises(RuntimeError, match=r"(?s)test_loader.py.*ZeroDivisionError"):
+        list(loader.Loader(lambda step: 1 / step, range(3), workers=1))
 
 
 ENDS_WHILE_BUSY = """

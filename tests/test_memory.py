@@ -45,13 +45,13 @@ def test_the_loss_adds_a_running_sum_to_its_gradient_once(monkeypatch, at_once):
     features, weight = torch.randn(21, 5), torch.randn(20, 5, requires_grad=True)
     target, earlier = torch.randint(0, 20, (21,)), torch.randn(20, 5)
     model = StaticModel(torch.nn.Identity(), Settings())
-    model.running_sums[id(weight)] = earlier
+    model.inputs["running_sums"] = sums = token_loss.RunningSums({id(weight): earlier})
     ours = token_loss.token_loss(Projection(features, weight), target, target != 1, 0.1, model)
     log_probs = (features @ weight.t()).log_softmax(dim=-1)
     stock, _ = label_smoothed_nll_loss(log_probs, target, 0.1, ignore_index=1)
     (total,), (own,) = (torch.autograd.grad(loss, weight) for loss in (ours.loss, stock))
     torch.testing.assert_close(total, earlier + own)
-    assert not model.running_sums
+    assert not sums.offered
 
 
 @slow

@@ -240,9 +240,12 @@ def test_a_gpu_command_as_it_is(pairs):
     job = (pairs, TRANSLATION, ONE_SHAPE, "--max-update 2 --no-save --disable-validation --tpu")
     flags = "--memory-efficient-fp16 --optimizer cpu_adam --cpu-offload --distributed-world-size 16"
     ours = train(*job, flags, plugin=OWN)
-    for notice in ("switches fairseq_tpu on", "becomes --bf16", "becomes adam", "is dropped"):
-        assert ours.output.count(notice) == 1
-    assert "they share the batches of 16 replicas" in ours.output
+    start, _, overview = ours.output.partition("ready to train")
+    assert start.count("switches fairseq_tpu on") == 1 and "Warning:" not in start
+    for notice in ("becomes --bf16", "becomes adam", "is dropped", "batches of 16 replicas"):
+        assert start.count(notice) == overview.count(notice) == 1
+    for fact in ("8 virtual devices", "bf16 matmuls", "shapes for each", "updates per epoch"):
+        assert fact in overview
     assert ours.raw() == train(*job, xla(8), "--amp --emulate-replicas 16").raw()
 
 

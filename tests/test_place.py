@@ -73,7 +73,7 @@ def iterator_for(cfg, dealing=None):
     )
 
     def feed(schedule):
-        def open_loader(make, steps):
+        def open_loader(make, steps, seed):
             return (make(step) for step in steps)
 
         return Feed(survey, schedule.steps, maker, open_loader, (), lambda: None)

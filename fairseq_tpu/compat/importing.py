@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import logging
 import pkgutil
 import sys
 import traceback
@@ -73,6 +74,10 @@ def _mend_error_report() -> None:
     utils.print_exception = print_exception
 
 
+def _is_about_more_than_plots(record: logging.LogRecord) -> bool:
+    return "install tensorboardX" not in record.getMessage()
+
+
 class _MendingLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         if self.name == "hydra":
@@ -86,6 +91,8 @@ class _MendingLoader(SourceFileLoader):
             return
         from fairseq_tpu import patches
 
+        # It asks every command for tensorboardX, which only its own plots need.
+        logging.getLogger("fairseq.tasks.text_to_speech").addFilter(_is_about_more_than_plots)
         with _hashable_dataclasses(), _without_torch_xla():
             super().exec_module(module)
         if other_fairseq() is None:

@@ -1,10 +1,45 @@
 """Stand-ins for what NumPy and torch have changed since fairseq 0.12.2."""
 
+import copy
 import functools
 import sys
+import warnings
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
+
+from fairseq_tpu.patches import replaced
+
+_DEPRECATED_IN_FAIRSEQ = (
+    "Support for mismatched key_padding_mask",
+    "Converting a tensor with requires_grad=True to a scalar",
+    r"`torch.nn.utils.weight_norm` is deprecated",
+    r"`torch.cuda.amp.\w+\(args...\)` is deprecated",
+)
+
+
+def hide_warnings_about_fairseq() -> None:
+    """torch warns of things that fairseq does, and that no user can change."""
+    for message in _DEPRECATED_IN_FAIRSEQ:
+        warnings.filterwarnings("ignore", message)
+
+
+def _without_parent(node: Any) -> Any:
+    parent = getattr(node, "__dict__", {}).get("_parent")
+    return copy.deepcopy(node, {id(parent): parent})
+
+
+def quickly(compose: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(compose)
+    def mended(*args: Any, **kwargs: Any) -> Any:
+        from omegaconf import basecontainer
+
+        with replaced(
+            basecontainer, "copy", SimpleNamespace(copy=copy.copy, deepcopy=_without_parent)
+        ):
+            return compose(*args, **kwargs)
+
+    return mended
 
 
 def old_numpy(numpy: Any) -> ModuleType:

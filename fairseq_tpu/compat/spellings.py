@@ -3,7 +3,6 @@
 import argparse
 import functools
 import itertools
-import logging
 from collections.abc import Container, Sequence
 
 from fairseq.criterions import CRITERION_REGISTRY
@@ -11,7 +10,7 @@ from fairseq.dataclass.utils import gen_parser_from_dataclass
 from fairseq.optim.lr_scheduler import LR_SCHEDULER_REGISTRY
 from fairseq.tasks import TASK_REGISTRY
 
-logger = logging.getLogger(__name__)
+from fairseq_tpu import notices
 
 _NAMING = ("--task", "--criterion", "--lr-scheduler", "--optimizer")
 
@@ -20,10 +19,8 @@ _OF_THE_TPU_FORK = {
     "--log-steps": "use --log-interval",
 }
 
-
-@functools.cache
-def _notice(text: str) -> None:
-    logger.warning(text)
+_notice = functools.cache(notices.give)
+"""The flags are parsed more than once."""
 
 
 def stock_name(name: str) -> str:

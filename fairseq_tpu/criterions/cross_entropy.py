@@ -8,6 +8,7 @@ from torch import Tensor
 from fairseq_tpu.criterions.bands import band_loss, softmax_of
 from fairseq_tpu.criterions.objective import Objective
 from fairseq_tpu.criterions.token_loss import token_loss
+from fairseq_tpu.modules.sequences import Sequences
 from fairseq_tpu.modules.static_model import StaticModel
 from fairseq_tpu.modules.transformer import Projection
 
@@ -44,8 +45,8 @@ class CrossEntropy(Objective):
         target = batch["target"]
         counted = target != self.criterion.padding_idx
         if self.ignored_prefix:
-            columns = torch.arange(1, target.size(1) + 1, device=target.device)
-            counted = counted & (batch.get("target_positions", columns) > self.ignored_prefix)
+            positions = Sequences(batch, "target").positions(torch.ones_like(counted))
+            counted = counted & (positions > self.ignored_prefix)
         result = token_loss(scores, target, counted, self.smoothing, model)
         return {
             "loss": result.loss,

@@ -1,7 +1,7 @@
 """Cross-entropy over a vocabulary, without a scatter and without all the logits at once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -25,6 +25,19 @@ class TokenLoss:
     nll: Tensor
     """Per token; 0 where it does not count."""
     correct: Tensor
+
+
+@dataclass
+class RunningSums:
+    """The gradients of an update's earlier batches. A loss that adds to one in place saves memory.
+
+    The trainer offers them as the batch's `running_sums`.
+    """
+
+    offered: dict[int, Tensor] = field(default_factory=dict)
+    """By a weight's id. The loss takes out the one that it includes in that weight's gradient."""
+    taken_by: Any = None
+    """That loss's `grad_fn`."""
 
 
 def _hits(logits: Tensor, target: Tensor) -> Tensor:
@@ -148,11 +161,12 @@ def token_loss(
         features = scores.features.flatten(end_dim=-2)
         model.count_products(features.numel() * len(scores.weight))
         arguments = (features, scores.weight, scores.bias, target, counted, smoothing)
-        running_sum = model.running_sums.pop(id(scores.weight), None)
+        sums = model.inputs.get("running_sums") or RunningSums()
+        running_sum = sums.offered.pop(id(scores.weight), None)
         how = (model.settings.dtype, running_sum, torch.is_grad_enabled())
         result = TokenLoss(*_ProjectedLoss.apply(*arguments, *how))
         if running_sum is not None:
-            model.carrier = result.loss.grad_fn
+            sums.taken_by = result.loss.grad_fn
         return result
     logits = scores.flatten(end_dim=-2).float()
     return TokenLoss(*_score(logits, target, counted, smoothing, _from_logits(logits, target))[:3])

@@ -6,6 +6,7 @@ SHARED = ("speech",)
 """Folders that several families use. They may have commands, but have no `FAMILY`."""
 
 BUILT_IN = (
+    "common",
     "transformer",
     "bart",
     "masked_lm",

@@ -18,7 +18,8 @@ STATE_VERSION = 3
 """Version 2 adds `whole_rows` and `dealing` to a deal. Version 3 adds stretches of fairseq's own
 batches, and the layout in use."""
 
-OpenLoader = Callable[[Callable[[int], Group], range], Loader]
+OpenLoader = Callable[[Callable[[int], Group], range, tuple[int, ...]], Loader]
+"""From what makes a step's group, the steps, and a seed."""
 
 
 class Feed:
@@ -46,7 +47,7 @@ class Feed:
     def _open(self, start: int) -> tuple[Loader, Layout | None]:
         self.close()
         layout, steps = self._layout(), range(start, len(self.steps))
-        self._loader = self._open_loader(lambda step: self.group(step, layout), steps)
+        self._loader = self._open_loader(lambda step: self.group(step, layout), steps, self._seed)
         return self._loader, layout
 
     def groups(self, start: int = 0) -> Iterator[Group]:

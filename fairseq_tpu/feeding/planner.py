@@ -301,21 +301,27 @@ class Planner:
     def usage(self, layout: Layout) -> Usage:
         return Usage.of(layout, *self.splits[0], self.update_freq)
 
-    def announce(self, layout: Layout) -> None:
-        usage, replicas = self.usage(layout), self._replicas
-        regroups = layout.kind.regroups and not self.has_own_batches
-        logger.info(
-            "%s shapes for each of %s: %s",
-            "packed" if layout.kind is Kind.PACKED else "batch",
-            f"{self.devices} devices" if regroups else f"{replicas} replicas",
-            ", ".join(f"{shape} ({count} steps)" for shape, count in usage.turns.items()),
-            extra={"facts": {"replicas": replicas}},
-        )
-        logger.info(
+    def _regroups(self, layout: Layout) -> bool:
+        return layout.kind.regroups and not self.has_own_batches
+
+    def describe(self, layout: Layout) -> tuple[str, str]:
+        """A line on its shapes, and one on how full they are."""
+        usage, kind = self.usage(layout), "packed" if layout.kind is Kind.PACKED else "batch"
+        each = f"{self.devices} devices" if self._regroups(layout) else f"{self._replicas} replicas"
+        shapes = ", ".join(f"{shape} ({count} steps)" for shape, count in usage.turns.items())
+        return (
+            f"{kind} shapes for each of {each}: {shapes}",
             f"real tokens: {usage.real_share:.1%} of the rows in use, "
-            f"{usage.real_share_with_filler:.1%} with filler rows"
+            f"{usage.real_share_with_filler:.1%} with filler rows",
         )
-        if not regroups and replicas % self.devices:
+
+    def announce(self, layout: Layout) -> None:
+        for line in self.describe(layout):
+            logger.info(line)
+        self.warn_of_idle_devices(layout)
+
+    def warn_of_idle_devices(self, layout: Layout) -> None:
+        if not self._regroups(layout) and (replicas := self._replicas) % self.devices:
             logger.warning(
                 "each batch has to stay whole, so %d of the %d devices idle in a step's last "
                 "turn; --distributed-world-size %d would use them all, for larger updates",

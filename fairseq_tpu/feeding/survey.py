@@ -104,7 +104,7 @@ class Surveyor:
         return known
 
     def resampled(self, survey: Survey, custom: bool) -> Survey:
-        """The same training survey, unless the data set draws another sample for `custom` batches."""
+        """The same survey, unless the data set draws another sample for `custom` batches."""
         dataset = survey.source.dataset
         if _draw_sample(dataset, custom):
             survey = self._surveys[survey.name, True] = self.survey_of(survey.name, dataset, True)

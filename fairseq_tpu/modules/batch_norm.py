@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fairseq_tpu.errors import UnsupportedError
-from fairseq_tpu.modules.masks import below
+from fairseq_tpu.modules.sequences import SIDES
 from fairseq_tpu.modules.static_model import StaticModel, override
 
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -16,12 +16,12 @@ NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 def _real_places(static: StaticModel) -> list[Tensor]:
     """For the rows, and then for each field."""
-    batch = static.inputs
+    batch, sides = static.inputs, [static.sequences(side) for side in SIDES]
     tokens = [batch[name] for name in ("src_tokens", "prev_output_tokens") if name in batch]
-    if not tokens or static.packed:
+    if not tokens or sides[0].segments is not None:
         raise UnsupportedError("batch norm needs batches of tokens, and no --pack")
-    columns = (below(width, x.size(1)) for width, x in zip(batch["widths"], tokens, strict=False))
-    return [below(batch["nsentences"], len(tokens[0])), *columns]
+    fields = zip(sides[: len(batch["widths"])], tokens, strict=False)
+    return [sides[0].stock_rows(len(tokens[0])), *(x.stock_columns(y.size(1)) for x, y in fields)]
 
 
 def _roles(x: Tensor, sizes: list[int], time_major: bool) -> list[tuple[int, ...]]:
@@ -48,11 +48,13 @@ def normalize_over(norm: Any, x: Tensor, counted: Tensor, runs: Tensor | None = 
         variance = ((x - mean.view(channels)).square() * counted).sum(axes) / count
     if norm.training and norm.track_running_stats:
         norm.num_batches_tracked = norm.num_batches_tracked + (1 if runs is None else runs.long())
-        news = 1 / norm.num_batches_tracked.clamp(min=1) if norm.momentum is None else norm.momentum
-        news = news if runs is None else news * runs
+        momentum = (
+            1 / norm.num_batches_tracked.clamp(min=1) if norm.momentum is None else norm.momentum
+        )
+        momentum = momentum if runs is None else momentum * runs
         unbiased = variance.detach() * count / (count - 1).clamp(min=1)
-        norm.running_mean = norm.running_mean + news * (mean.detach() - norm.running_mean)
-        norm.running_var = norm.running_var + news * (unbiased - norm.running_var)
+        norm.running_mean = norm.running_mean + momentum * (mean.detach() - norm.running_mean)
+        norm.running_var = norm.running_var + momentum * (unbiased - norm.running_var)
     normed = (x - mean.view(channels)) * torch.rsqrt(variance + norm.eps).view(channels)
     return normed * norm.weight.view(channels) + norm.bias.view(channels) if norm.affine else normed
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from fairseq.modules import LearnedPositionalEmbedding, SinusoidalPositionalEmbedding
 from torch import Tensor
 
-from fairseq_tpu.modules.attention import sides_of
+from fairseq_tpu.modules.multihead import sides_of
 from fairseq_tpu.modules.static_model import StaticModel, override
 
 
@@ -19,11 +19,7 @@ def _embed(
     incremental_state: None = None,
     positions: None = None,
 ) -> Tensor:
-    if static.packed:
-        counted = static.inputs[f"{side}_positions"]
-    else:
-        real = (input != self.padding_idx).int()
-        counted = real.cumsum(dim=1, dtype=real.dtype) * real
+    counted = static.sequences(side).positions(input != self.padding_idx)
     return F.embedding(counted + self.padding_idx, self.weight, self.padding_idx)
 
 

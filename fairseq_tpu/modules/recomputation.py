@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fairseq_tpu.modules.static_model import StaticModel, override, substituted
+from fairseq_tpu.modules.places import Substitution, registered_places
+from fairseq_tpu.modules.static_model import StaticModel, override
 from fairseq_tpu.xla import chance
 from fairseq_tpu.xla.tracing import barrier
 
@@ -49,7 +50,7 @@ def _recompute(static: StaticModel, layer: nn.Module) -> None:
             with (
                 chance.repeating(stream) if on_xla and again else contextlib.nullcontext(),
                 static.rewriting() if again else contextlib.nullcontext(),
-                substituted(layer, weights, tensors[len(places) :]),
+                Substitution(registered_places([layer]), weights, tensors[len(places) :]),
                 torch.autocast("xla", torch.bfloat16, enabled=autocast, cache_enabled=False),
             ):
                 outputs.append(forward(*arguments, **kwargs))
@@ -67,7 +68,6 @@ def _recompute(static: StaticModel, layer: nn.Module) -> None:
 def unwrap_layers(static: StaticModel) -> None:
     """fairseq's wrapper is bound to the original layer, and not to our copy."""
     static.recomputed = [x for x in static.root.modules() if "precheckpoint_forward" in vars(x)]
-    static.recomputes = bool(static.recomputed)
     for layer in static.recomputed:
         del vars(layer)["forward"], vars(layer)["precheckpoint_forward"]
 

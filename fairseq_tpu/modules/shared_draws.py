@@ -1,6 +1,6 @@
 """In fp32, four dropouts of one shape take their masks from one tensor of random numbers.
 
-torch_xla spends 32 random bits on each fp32 element, and only 8 on a bf16 one.
+XLA:CPU spends as long on a random byte as on 32 random bits.
 """
 
 import functools
@@ -25,19 +25,32 @@ def keeps(drawn: Tensor, multiplier: int, rate: float) -> Tensor:
     return (drawn * multiplier) & (VALUES - 1) >= least
 
 
-def _drop(static: StaticModel, self: Any, x: Tensor, inplace: bool = False) -> Tensor:
+class _Draws:
+    """By their shape, the random numbers that a dropout may still use on the present batch."""
+
+    def __init__(self, static: StaticModel) -> None:
+        self._static, self._batch = static, static.inputs
+        self._unused: dict[torch.Size, list[tuple[Tensor, int]]] = {}
+
+    def take(self, x: Tensor) -> tuple[Tensor, int]:
+        if self._batch is not self._static.inputs:
+            self._batch, self._unused = self._static.inputs, {}
+        if not self._unused.get(x.shape):
+            drawn = (torch.rand(x.shape, device=x.device) * VALUES).int()
+            self._unused[x.shape] = [(drawn, multiplier) for multiplier in MULTIPLIERS]
+        return self._unused[x.shape].pop(0)
+
+
+def _drop(draws: _Draws, self: Any, x: Tensor, inplace: bool = False) -> Tensor:
     if not (self.training and 0 < self.p < 1):
         return type(self).forward(self, x)
-    unused = static.unused_draws.setdefault(x.shape, [])
-    if not unused:
-        drawn = (torch.rand(x.shape, device=x.device) * VALUES).int()
-        unused += [(drawn, multiplier) for multiplier in MULTIPLIERS]
-    return x * (keeps(*unused.pop(0), self.p).to(x.dtype) * (1 / (1 - self.p)))
+    return x * (keeps(*draws.take(x), self.p).to(x.dtype) * (1 / (1 - self.p)))
 
 
 def share_draws(static: StaticModel) -> None:
     # A layer that runs twice must find the same masks again.
-    once = static.allows(Allows.SHARED_DRAWS) and not static.recomputes
+    once = static.allows(Allows.SHARED_DRAWS) and not static.recomputed
     if static.settings.dtype == torch.float32 and once:
+        drop = functools.partial(_drop, _Draws(static))
         for module in static.each(FairseqDropout) + static.each(nn.Dropout):
-            override(module, "forward", functools.partial(_drop, static))
+            override(module, "forward", drop)

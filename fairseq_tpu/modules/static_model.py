@@ -16,6 +16,7 @@ from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.modules.foreign import MODULE_INTERNALS, is_foreign
 from fairseq_tpu.modules.places import Place, Substitution, loose_places, registered_places
 from fairseq_tpu.modules.separate_weights import SeparateWeights
+from fairseq_tpu.modules.sequences import Sequences
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -100,15 +101,8 @@ class StaticModel:
         self.updates = 0
         """How many have been made. Use it only where `phase_starts` says that it matters."""
         self.settings = settings
-        self.inputs: dict[str, Tensor] = {}
+        self.inputs: dict[str, Any] = {}
         """The batch being traced, and the update's knobs, for rewritten forwards to read."""
-        self.unused_draws: dict[torch.Size, list[tuple[Tensor, int]]] = {}
-        """Per shape, random numbers of the current trace that a dropout may still use."""
-        self.running_sums: dict[int, Tensor] = {}
-        """By a weight's id, the gradient of the update's earlier batches. Whoever takes one out
-        must include it in that weight's gradient, and name its loss in `carrier`."""
-        self.carrier: Any = None
-        """The `grad_fn` of the loss whose gradient includes a running sum."""
         self.gates: list[Gate] = []
         self.knobs: dict[str, Callable[[int], float]] = {}
         """Numbers that change with the update count, and so must enter as tensors."""
@@ -120,36 +114,26 @@ class StaticModel:
         self.flops = 0
         """What the rewritten matmuls of the current trace ask for, their gradients included."""
         self.recomputed: list[nn.Module] = []
-        self.recomputes = False
+        """The layers of `--checkpoint-activations`."""
         self.rewriting: Callable[[], Any] = nullcontext
         """Puts the table of operations in force again, for a layer that is recomputed."""
         self.verdicts: dict[nn.Module, Allows] = {}
         """What a module allows, where that is not what its class does."""
-        self.unknown: set[str] = set()
-        """The names of module classes that do not allow everything."""
         self._allowed: dict[str, Allows] = {}
-        self.cropped: set[nn.Module] = set()
-        """Modules that see their input in windows, of which the first is its start."""
-        self.batch_major: set[nn.Module] = set()
-        """Modules whose output has the rows first, where the stock one's has the time."""
+        """By their names, the module classes that do not allow everything."""
 
-    @property
-    def packed(self) -> bool:
-        """Whether the batch in `inputs` is."""
-        return "source_segments" in self.inputs
+    def sequences(self, side: str) -> Sequences:
+        return Sequences(self.inputs, side)
 
     def original_of(self, twin: nn.Module) -> Any:
         return next(module for module, clone, *_ in self._twins if clone is twin)
 
     def restrict(self, name: str, allows: Allows) -> None:
-        self.unknown.add(name)
         self._allowed[name] = self._allowed.get(name, Allows.ALL) & allows
 
     def against(self, shortcut: Allows) -> list[str]:
         """The names of the classes that do not allow it."""
-        return sorted(
-            n for n in self.unknown if shortcut not in self._allowed.get(n, Allows.NOTHING)
-        )
+        return sorted(name for name, allows in self._allowed.items() if shortcut not in allows)
 
     def allows(self, shortcut: Allows) -> bool:
         return shortcut in self.settings.around and not self.against(shortcut)
@@ -243,7 +227,7 @@ class StaticModel:
             with Substitution(self.places(), originals, values) as substitution:
                 yield substitution
         finally:
-            self.inputs, self.unused_draws, self.running_sums = {}, {}, {}
+            self.inputs = {}
         for (module, twin, *_), old in zip(self._twins, before, strict=True):
             _carry_over(vars(twin), vars(module), _differing(old, vars(twin)))
 
@@ -258,11 +242,3 @@ def _carry_over(source: dict[str, Any], target: dict[str, Any], names: set[str])
             target[name] = source[name]
         else:
             target.pop(name, None)
-
-
-def substitute(root: nn.Module, originals: Sequence[Tensor], values: Sequence[Tensor]) -> Any:
-    """For good, or with `with` for a while."""
-    return Substitution(registered_places([root]), originals, values)
-
-
-substituted = substitute

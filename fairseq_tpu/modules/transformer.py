@@ -7,7 +7,7 @@ from fairseq.models.transformer import TransformerDecoderBase
 from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
 from torch import Tensor, nn
 
-from fairseq_tpu.modules.attention import future_mask
+from fairseq_tpu.modules.multihead import future_mask
 from fairseq_tpu.modules.static_model import Allows, StaticModel, override
 
 

@@ -85,10 +85,7 @@ class _Locator(XlaTrainer):
             for name, knob in static.knobs.items()
         }
         arrays["gates"] = np.ones(1 + len(static.gates), np.float32)
-        self._cropped = {n for n, module in static.root.named_modules() if module in static.cropped}
-        self._turned = {
-            n for n, module in static.root.named_modules() if module in static.batch_major
-        }
+        self._rewritten = dict(static.root.named_modules())
         static.updates = self.get_num_updates()
         names = [name for name, weight in static.root.named_parameters() if weight.requires_grad]
         originals = [*static.trained(), *static.fixed()]
@@ -111,8 +108,9 @@ class _Locator(XlaTrainer):
         return found["outputs"], found["grads"]
 
     def _comparable(self, name: str, stock: Tensor, ours: Tensor) -> Tensor:
-        stock = stock.transpose(0, 1) if name in self._turned else stock
-        return stock[tuple(map(slice, ours.shape))] if name in self._cropped else stock
+        marks = vars(self._rewritten[name])
+        stock = stock.transpose(0, 1) if marks.get("is_batch_major") else stock
+        return stock[tuple(map(slice, ours.shape))] if marks.get("sees_windows") else stock
 
     def _first_fault(self) -> dict[str, Any] | None:
         planner = self.planners()[0]

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 import fairseq_tpu
 from fairseq_tpu import job
 from fairseq_tpu.batching.search_shapes import SearchShape
-from fairseq_tpu.modules.static_model import substitute
+from fairseq_tpu.modules.places import Substitution, registered_places
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.step.building import fillers, graphs_of
 from fairseq_tpu.step.update import GRADIENT, WHOLE_UPDATE
@@ -42,7 +42,8 @@ class _StayWithoutData(TorchFunctionMode):
 def _emptied(model: torch.nn.Module) -> torch.nn.Module:
     """`torch.FloatTensor` ignores the default device, and such a weight stacks with no other."""
     filled = [weight for weight in model.parameters() if not weight.is_meta]
-    substitute(model, filled, [torch.nn.Parameter(x.to("meta"), x.requires_grad) for x in filled])
+    empty = [torch.nn.Parameter(x.to("meta"), x.requires_grad) for x in filled]
+    Substitution(registered_places([model]), filled, empty)
     return model
 
 
@@ -185,7 +186,7 @@ class _Tracer(XlaTrainer):
             "optimizer_bytes": slots,
             "settings": {
                 **vars(self.settings),
-                "recomputes": static.recomputes,
+                "recomputes": bool(static.recomputed),
                 "tables": bool(static.tables),
             },
         }

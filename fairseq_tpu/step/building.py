@@ -192,7 +192,7 @@ class Builder:
         """Choose the layouts, and move the rewritten model to the devices."""
         reasons = self.choose_layouts(planners, updates)
         static, policy = self._static, Policy(replay=not self.options.no_replay)
-        if self.settings.recompute and not static.recomputes:
+        if self.settings.recompute and not static.recomputed:
             logger.warning("--checkpoint-activations has no effect on this model")
         static.separate.move_to(self.devices, self.options.tpu_model_parallel_group_len, policy)
         turns = -(-self.replicas // self.devices.count)

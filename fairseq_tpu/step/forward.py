@@ -39,7 +39,7 @@ class Replica:
     trained: list[Tensor]
     looked_up: dict[str, Tensor]
     """What it has of the separate weights."""
-    batch: dict[str, Tensor]
+    batch: dict[str, Any]
     changed: dict[int, Tensor] = field(default_factory=dict)
     """By its holder, each fixed tensor that the forward pass has changed."""
     logged: Logged | None = None

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fairseq_tpu.criterions.token_loss import RunningSums
 from fairseq_tpu.feeding.groups import Turn
 from fairseq_tpu.step.device_state import ModelState
 from fairseq_tpu.step.forward import Forward, Knobs, Replica
@@ -60,27 +61,27 @@ class Gradients:
         self._carries = not any(weight._backward_hooks for weight in forward.weights.host_trained)
         """Whether the loss may add the gradient so far to its own, which saves memory."""
 
-    def _offer(self, trained: list[Tensor], so_far: list[Tensor | None]) -> dict[int, int]:
+    def _offer(self, replica: Replica, so_far: list[Tensor | None]) -> dict[int, int]:
         """Returns the places of the stacks whose sums the loss may take, by their weights' ids."""
-        places = {}
+        places, sums = {}, replica.batch.setdefault("running_sums", RunningSums())
         for place, (index, *others) in enumerate(self._weights.stacks.groups):
-            total, weight = so_far[place], trained[index]
+            total, weight = so_far[place], replica.trained[index]
             if self._carries and total is not None and weight.requires_grad and not others:
-                places[id(weight)], self._forward.static.running_sums[id(weight)] = place, total[0]
+                places[id(weight)], sums.offered[id(weight)] = place, total[0]
         return places
 
     def _branch(
         self, state: ModelState, batch: Turn, knobs: Knobs, earlier: Callable[[], Sums]
     ) -> _Branch:
-        forward, static, stacks = self._forward, self._forward.static, self._weights.stacks
+        forward, stacks = self._forward, self._weights.stacks
         chance.restart()  # As if it were a graph of its own.
         so_far = earlier()
         with forward.on_one_replica(state, batch, knobs, training=True) as replica:
-            offered, places = static.running_sums, self._offer(replica.trained, so_far.gradients)
+            places, sums = self._offer(replica, so_far.gradients), replica.batch["running_sums"]
             scores = forward.score(replica)
             found = _differentiate(scores["loss"], [*replica.trained, *replica.looked_up.values()])
-        taken = {place for weight, place in places.items() if weight not in offered}
-        if taken and (len(taken) > 1 or scores["loss"].grad_fn is not static.carrier):
+        taken = {place for weight, place in places.items() if weight not in sums.offered}
+        if taken and (len(taken) > 1 or scores["loss"].grad_fn is not sums.taken_by):
             # The objective has gone on from that loss, and might scale the sum with it.
             self._carries = False
             return self._branch(state, batch, knobs, earlier)

@@ -11,10 +11,9 @@ from fairseq.data import LanguagePairDataset
 from fairseq_tpu.batching.ragged import Ragged, spread
 from fairseq_tpu.batching.shapes import Shape
 from fairseq_tpu.batching.steps import Batch
+from fairseq_tpu.modules.sequences import SIDES
 from fairseq_tpu.tasks.mapped import is_plain, reader_of
 from fairseq_tpu.tasks.source import Arrays, Stacked
-
-SIDES = ("source", "target")
 
 
 @dataclass(frozen=True)

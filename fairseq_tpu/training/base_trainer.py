@@ -130,8 +130,10 @@ class BaseTrainer(Trainer):
         """None leaves the batches as fairseq collates them."""
         return None
 
-    def open_loader(self, training: bool, make: Callable[[int], Group], steps: range) -> Loader:
-        return Loader(make, steps, self.workers(devices=1).count, watcher=self.stopper)
+    def open_loader(
+        self, training: bool, make: Callable[[int], Group], steps: range, seed: Any
+    ) -> Loader:
+        return Loader(make, steps, self.workers(devices=1).count, watcher=self.stopper, seed=seed)
 
     def workers(self, devices: int) -> Workers:
         """For a process that feeds so many devices."""
@@ -175,7 +177,9 @@ class BaseTrainer(Trainer):
         self.started = True
 
     def prepare(self) -> None:
-        """Get the devices ready."""
+        """Get the devices ready, and say what will happen."""
+        if self.train_iterator is not None:
+            logger.info(self.describe_epoch())
 
     def begin_epoch(self, epoch: int) -> None:
         if 0 < self.cfg.optimization.max_update <= self.get_num_updates():
@@ -215,7 +219,7 @@ class BaseTrainer(Trainer):
                 schedule = self._schedule(survey, epoch)
         iterator = GroupIterator(schedule, self._train_feed, self._look_ahead)
         if previous is None:
-            self._announce(schedule)
+            self._check_first(schedule)
         else:
             iterator.stored_layout = previous.stored_layout
         iterator.stock_cfg, self._loaded_cfg = self._loaded_cfg, None
@@ -251,31 +255,27 @@ class BaseTrainer(Trainer):
             self._dealing = self.surveyor.dealing([survey], censuses, training=True)
         return Schedule(self.surveyor, survey, epoch, self._dealing)
 
-    def _announce(self, schedule: Schedule) -> None:
-        def updates(steps: int) -> int:
-            whole = self.cfg.optimization.skip_remainder_batch
-            return (math.floor if whole else math.ceil)(steps / schedule.update_freq)
-
+    def _check_first(self, schedule: Schedule) -> None:
         if not len(schedule.steps):
             raise UsageError(
                 "--skip-remainder-batch or --grouped-shuffling leaves no step in an epoch, since "
                 f"the data has too few batches for {self.replicas} replicas; drop the flag"
             )
-        if self.surveyor.deals:
-            logger.info(
-                "%d updates per epoch, where stock fairseq makes %d; schedules count updates",
-                *(updates(len(schedule.steps)), updates(schedule.count_stocks_steps())),
-            )
-            return
-        logger.info(
-            "%d updates per epoch, each with the examples that fairseq gives %d replicas",
-            *(updates(len(schedule.steps)), self.replicas),
-        )
-        if schedule.keeps_batches and self.cfg.dataset.curriculum:
+        if not self.surveyor.deals and schedule.keeps_batches and self.cfg.dataset.curriculum:
             logger.warning(
                 "as in fairseq 0.12.2, --curriculum keeps the order in every epoch; add "
                 "--update-epoch-batch-itr to shuffle the later ones"
             )
+
+    def describe_epoch(self) -> str:
+        assert self.train_iterator is not None
+        schedule = self.train_iterator.schedule
+        rounded = math.floor if self.cfg.optimization.skip_remainder_batch else math.ceil
+        updates = f"{rounded(len(schedule.whole_epoch) / schedule.update_freq)} updates per epoch"
+        if self.surveyor.deals:
+            of_stock = rounded(schedule.count_stocks_steps() / schedule.update_freq)
+            return f"{updates}, where stock fairseq makes {of_stock}; schedules count updates"
+        return f"{updates}, each with the examples that fairseq gives {self.replicas} replicas"
 
     def _feed(
         self, training: bool, survey: Survey, steps: Steps, epoch: int, update_freq: int

@@ -75,8 +75,8 @@ class _Evaluator:
         planner.announce(self._layout)
 
     def groups(self, survey: Survey) -> Any:
-        def open_loader(make: Callable[[int], Group], steps: range) -> Loader:
-            return Loader(make, steps, self.cfg.dataset.num_workers, self.forward.upload)
+        def open_loader(make: Callable[[int], Group], steps: range, seed: Any) -> Loader:
+            return Loader(make, steps, self.cfg.dataset.num_workers, self.forward.upload, seed=seed)
 
         maker, seed = group_maker_for(self.devices, training=False), (self.cfg.common.seed, 1)
         feed = Feed(

@@ -14,7 +14,7 @@ from typing import Any
 from fairseq import checkpoint_utils
 
 from fairseq_tpu.errors import FailedCheck, UsageError
-from fairseq_tpu.feeding.loader import STOP_SIGNALS
+from fairseq_tpu.feeding.worker_pool import STOP_SIGNALS
 from fairseq_tpu.saving.writer import Place, SaveError
 from fairseq_tpu.xla.hosts import LOST_HOST
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import math
 import sys
 import time
 from collections.abc import Callable
@@ -14,7 +13,6 @@ import torch
 from fairseq.logging import metrics
 
 from fairseq_tpu.batching.layout import Layout
-from fairseq_tpu.chips import peak_flops
 from fairseq_tpu.errors import Reasons
 from fairseq_tpu.family import adopt, make_static, objective_for
 from fairseq_tpu.feeding.groups import Group, GroupMaker
@@ -42,12 +40,12 @@ from fairseq_tpu.step.host_optimizer import step_on_host
 from fairseq_tpu.step.rechecking import Recheck
 from fairseq_tpu.step.snapshot import Snapshot
 from fairseq_tpu.step.update import Report, Updater
-from fairseq_tpu.training import rawloss
 from fairseq_tpu.training.agreement import confirm_same_job, confirm_same_layouts
 from fairseq_tpu.training.base_trainer import BaseTrainer
 from fairseq_tpu.training.output import write_whole
+from fairseq_tpu.training.overview import log_overview
 from fairseq_tpu.training.profiling import Profile
-from fairseq_tpu.training.stopping import DivergedError
+from fairseq_tpu.training.reporting import Reporter
 from fairseq_tpu.training.summary import Summary
 from fairseq_tpu.training.task_hooks import TrainStep, check_hooks, own_hooks
 from fairseq_tpu.training.validation import validate_group, validate_on_host
@@ -56,13 +54,12 @@ from fairseq_tpu.xla.hosts import Hosts
 
 logger = logging.getLogger(__name__)
 
-_UPDATES_AHEAD = 2
-
 
 class XlaTrainer(BaseTrainer):
     forward: Forward
     updater: Updater
     builder: Builder
+    reporter: Reporter
 
     def __init__(
         self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
@@ -84,9 +81,6 @@ class XlaTrainer(BaseTrainer):
             super().__init__(cfg, task, model, criterion, quantizer)
         self.summary, self._seed = Summary(), cfg.common.seed
         self._profile = Profile(self.options.profile_dir, self.devices)
-        self._pending: list[tuple[int, Report]] = []
-        """The reports of the updates since the last log point. The newest are on the devices."""
-        self._skipped_in_a_row = 0
         self._average: Average | None = None
         self._host_weights_at = self._host_optimizer_at = -1
         self._was_told = False
@@ -126,23 +120,22 @@ class XlaTrainer(BaseTrainer):
         choices = (x for x in self.builder.choices if x.planner.training == training)
         return next((choice.layout for choice in choices), None)
 
-    def open_loader(self, training: bool, make: Callable[[int], Group], steps: range) -> Loader:
+    def open_loader(
+        self, training: bool, make: Callable[[int], Group], steps: range, seed: Any
+    ) -> Loader:
         workers = self.workers(self.devices.count // self.devices.hosts)
         waited = (lambda wait: self.summary.add_wait(wait, workers.advice)) if training else None
-        return Loader(
-            make,
-            steps,
-            workers.count,
-            lambda group: self.forward.upload(group),
-            waited,
-            self.stopper,
-        )
+        return Loader(make, steps, workers.count, self._upload, waited, self.stopper, seed)
+
+    def _upload(self, group: Group) -> Group:
+        return self.forward.upload(group)
 
     def prepare(self) -> None:
         confirm_same_job(self.hosts, self)
         self.move_to_devices()
         confirm_same_layouts(self.hosts, [choice.layout for choice in self.builder.choices])
         self.compile_all()
+        log_overview(self)
 
     def get_train_iterator(self, *args: Any, **kwargs: Any) -> Any:
         with self._reasons.about():
@@ -164,14 +157,7 @@ class XlaTrainer(BaseTrainer):
     def begin_epoch(self, epoch: int) -> None:
         with self._hooks_running():
             super().begin_epoch(epoch)
-        # A speed meter drops its first value, and ours come a log interval at a time.
-        with metrics.aggregate("train_inner"):
-            for name, priority, digits in (("wps", 90, 1), ("ups", 100, 2)):
-                metrics.log_speed(name, 0, priority=priority, round=digits)
-            self._log_flops(0)
-        for name in ("wps", "ups", "tflops", "mfu") if not self.summary.updates else ():
-            metrics.reset_meter("train", name)
-            metrics.reset_meter("train_inner", name)
+        self.reporter.begin_epoch()
 
     def planners(self) -> list[Planner]:
         training = self.training_planner(self.devices.count, not self.settings.shard_weights)
@@ -236,7 +222,7 @@ class XlaTrainer(BaseTrainer):
         self._reasons.raise_any()
         choice, iterator = self.builder.choices[0], self.train_iterator
         assert iterator is not None
-        choice.planner.announce(choice.layout)
+        choice.planner.warn_of_idle_devices(choice.layout)
         self._say_what_parity_leaves_out()
         iterator.stored_layout = lambda: choice.planner.as_plain_data(choice.layout)
         if "valid_step" in self._own_hooks:
@@ -247,6 +233,9 @@ class XlaTrainer(BaseTrainer):
                 self.bleu.on_devices.work.between_turns = self.stopper.stop_if_asked
         self._host_weights_at = now
         self.updater = Updater(self.forward, rules, self.settings, clip_norm, seed)
+        self.reporter = Reporter(
+            self.forward, self.options, self.summary, self._reduce_and_log_stats
+        )
         self._offer_branches()
         if self.cfg.ema.store_ema:
             begun = self._ema is not None or self.cfg.ema.ema_seed_model is not None
@@ -347,11 +336,7 @@ class XlaTrainer(BaseTrainer):
         self.forward.policy.starting = False
         if self.forward.has_own_code:
             self.updater.watch(Recheck(self.forward, self._choose_again), self._in_present_layout)
-        self.summary.graphs_at_start, seconds = diagnostics.compiles()
-        logger.info(
-            "compiled %d graphs in %.1f s, %d of them from the compile cache",
-            *(self.summary.graphs_at_start, seconds, diagnostics.cached_graphs()),
-        )
+        self.summary.graphs_at_start, _ = diagnostics.compiles()
 
     def _rehearse(self, filler: Group, training: bool) -> None:
         if not training:
@@ -368,20 +353,15 @@ class XlaTrainer(BaseTrainer):
             metrics.log_start_time("train_wall", priority=800, round=0)
             self.forward.num_updates = self.get_num_updates()
             report = self._update(samples)
-            if isinstance(rule := self.updater.optimizer.state.rules[0], OnHost):
+            state = self.updater.optimizer.state
+            if isinstance(rule := state.rules[0], OnHost):
                 self.writer.wait()  # The step changes the optimizer's state in place.
-                step_on_host(
-                    self.forward.weights,
-                    self.updater.optimizer.state,
-                    rule,
-                    self._own_optimizer_step,
-                )
+                step_on_host(self.forward.weights, state, rule, self._own_optimizer_step)
             self.set_num_updates(self.get_num_updates() + 1)
             if self._average is not None:
                 self._average.update(self.get_num_updates())
                 metrics.log_scalar("ema_decay", self.ema.get_decay(), 0, priority=10000, round=5)
-            self._pending.append((self.get_num_updates(), report))
-            self._keep_near_the_devices()
+            self.reporter.add(self.get_num_updates(), report)
             metrics.log_stop_time("train_wall")
             self.summary.updates += 1
             self.summary.working += time.perf_counter() - began
@@ -393,66 +373,9 @@ class XlaTrainer(BaseTrainer):
         self.task.optimizer_step(self.optimizer, model=self.get_model(), update_num=number)
         self.optimizer.zero_grad()
 
-    def _keep_near_the_devices(self) -> None:
-        """Or a stop would have to wait for all the updates that the host has started."""
-        if len(self._pending) > _UPDATES_AHEAD:
-            self._pending[-1 - _UPDATES_AHEAD] = self.devices.download(
-                self._pending[-1 - _UPDATES_AHEAD]
-            )
-
     def flush(self) -> None:
-        if not self._pending:
-            return
-        began = time.perf_counter()
-        pending, self._pending = self._pending, []
-        with metrics.aggregate("train"), metrics.aggregate("train_inner"):
-            metrics.log_start_time("train_wall", priority=800, round=0)
-            pending[-_UPDATES_AHEAD:] = self.devices.download(pending[-_UPDATES_AHEAD:])
-            metrics.log_stop_time("train_wall")
-            skipped = [update for update, report in pending if not self._log_update(update, report)]
-        self.summary.working += time.perf_counter() - began
-        self._note_skipped(skipped, [update for update, _ in pending])
-
-    def _log_update(self, update: int, report: Report) -> bool:
-        tally, norm = report.tally.double().numpy(), report.norm[0]
-        losses, sizes = (tally[:, self.forward.columns.index(c)] for c in ("loss", "sample_size"))
-        if self.hosts.index == 0:
-            lanes = slice(self.replicas if self.options.rawloss_per_replica else None)
-            rawloss.print_update(
-                self.options, update, losses[lanes].tolist(), sizes[lanes].tolist(), "xla:0"
-            )
-        totals = self.forward.totals(tally)
-        self.summary.totals.update(totals)
-        self._log_flops(totals["teraflops"])
-        if math.isfinite(norm) and totals["sample_size"]:
-            outputs = self.forward.logging_outputs(totals, report.logs())
-            if not self.objective.logs and report.added:
-                outputs = [{**output, **report.added[-1].entries} for output in outputs]
-            self._reduce_and_log_stats(outputs, totals["sample_size"], norm)
-        return math.isfinite(norm)
-
-    def _log_flops(self, teraflops: float) -> None:
-        metrics.log_speed("tflops", teraflops, priority=110, round=4)
-        if peak := peak_flops(self.devices.generation):
-            percent_seconds = 100 * teraflops * 1e12 / (peak * self.devices.count)
-            metrics.log_speed("mfu", percent_seconds, priority=111, round=1)
-
-    def _note_skipped(self, skipped: list[int], updates: list[int]) -> None:
-        if skipped:
-            self.summary.skipped += len(skipped)
-            logger.warning(
-                "skipped update %s: the gradient was not finite (%d so far)",
-                ", ".join(map(str, skipped)),
-                self.summary.skipped,
-            )
-        for update in updates:
-            self._skipped_in_a_row = (self._skipped_in_a_row + 1) * (update in skipped)
-            if 0 < self.options.max_skipped_updates <= self._skipped_in_a_row:
-                raise DivergedError(
-                    f"the gradient was not finite in {self._skipped_in_a_row} updates in a row, up "
-                    f"to update {update}. No checkpoint holds them. Lower --lr, check the data, or "
-                    "raise --max-skipped-updates."
-                )
+        if self.started:
+            self.reporter.flush()
 
     def before_reading_meters(self, name: str) -> None:
         self.flush()

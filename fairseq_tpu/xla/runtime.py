@@ -44,19 +44,21 @@ def configure(virtual_devices: int | None) -> None:
     load_tracer()
 
 
-def _announce(devices: Devices, chips: int, on_tpu: bool) -> None:
+def describe(devices: Devices) -> str:
     hosts = f", on {devices.hosts} hosts"
+    if jax.default_backend() == "tpu":
+        return f"{devices.count} TPU devices{hosts} ({devices.generation})"
+    virtual = f"XLA:CPU with {devices.count} virtual device{'s' * (devices.count > 1)}"
+    return virtual + hosts * (devices.hosts > 1)
+
+
+def _announce(devices: Devices, chips: int, on_tpu: bool) -> None:
+    facts = {"facts": {"devices": (found := describe(devices))}}
     if on_tpu:
-        found = f"{devices.count} TPU devices{hosts} ({devices.generation})"
-        logger.info("running on %s", found, extra={"facts": {"devices": found}})
+        logger.info("running on %s", found, extra=facts)
         return
-    found = f"XLA:CPU with {devices.count} virtual device{'s' * (devices.count > 1)}"
-    logger.warning(
-        "%s: running on %s. This checks a job; it is not fast.",
-        f"PJRT_DEVICE=CPU passes over {chips} TPU chips" if chips else "no TPU found",
-        found + hosts * (devices.hosts > 1),
-        extra={"facts": {"devices": found}},
-    )
+    why = f"PJRT_DEVICE=CPU passes over {chips} TPU chips" if chips else "no TPU found"
+    logger.warning("%s: running on %s. This checks a job; it is not fast.", why, found, extra=facts)
 
 
 def start(options: PluginConfig, virtual_devices: int = 0) -> tuple[Devices, Hosts]:

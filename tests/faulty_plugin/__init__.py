@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import multiprocessing
 import os
 import signal
 import socket
@@ -55,7 +56,7 @@ if "SIGTERM_AT" in os.environ:
 if fault := os.environ.get("WORKER"):
 
     def strike(examples):
-        if torch.utils.data.get_worker_info() and 77 in examples:
+        if multiprocessing.current_process().name == "data worker" and 77 in examples:
             if fault == "raises":
                 raise LookupError("example 77 is unreadable")
             print(f"the worker gets {fault}", flush=True)
@@ -75,7 +76,7 @@ if "COUNT_REPORTS" in os.environ:
     def count(trainer, samples):
         print(
             "reports on the devices:",
-            sum(not torch.is_tensor(own.tally) for _, own in trainer._pending),
+            sum(not torch.is_tensor(own.tally) for _, own in trainer.reporter.pending),
         )
 
     before(XlaTrainer, "train_step", count)

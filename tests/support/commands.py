@@ -138,7 +138,6 @@ def _child(command, arguments, environment, folder, log):
     os.dup2(descriptor, 2)
     sys.argv = [command, *arguments]
     _keep_digits()
-    importlib.import_module("support.quick_config").install()
     main = importlib.import_module(f"fairseq_cli.{command}").cli_main
     _as_a_whole_process(main) if "--num-hosts" in arguments else main()
 

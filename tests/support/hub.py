@@ -17,10 +17,7 @@ from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq_tpu.cli.main import main
 from fairseq_tpu.saving import dictionaries
 from fairseq_tpu.saving.contents import plain_config
-from support import quick_config
 from support.commands import words
-
-quick_config.install()  # Each conversion composes a config, in the test's own process.
 
 SPECIALS = ["<s>", "<pad>", "</s>", "<unk>"]
 SENTENCES = ["the red dog sees a cat.", "Zwei  Männer, 12 Katzen 🐈", "it's small"]

@@ -2,8 +2,10 @@
 
 import copy
 import sys
+from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 from fairseq import options, tasks
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
@@ -29,11 +31,74 @@ def set_up(*parts, plugin=PLUGIN):
     return cfg, tasks.setup_task(cfg.task)
 
 
-def _gradients(model, loss):
-    model.zero_grad()
-    loss.backward()
-    weights = model.named_parameters()
-    return {name: 0 * x.detach() if x.grad is None else x.grad for name, x in weights}
+def _state_of(model):
+    """Each module's class and attributes, and the contents of its tables of weights and hooks."""
+    return [
+        (type(module), name, id(x), [*map(id, x.values())] if isinstance(x, dict) else None)
+        for module in model.modules()
+        for name, x in vars(module).items()
+    ]
+
+
+class Comparison:
+    """One batch, through the stock model and through its rewritten copy."""
+
+    def __init__(self, task, model, criterion, source, batch, shape, updates=3):
+        dropout.switch_off(model)
+        self.task, self.model, self.criterion, self.source = task, model, criterion, source
+        self.batch, self.updates = batch, updates
+        self.sample = source.collate(batch, shape, (1, 2))
+        self.objective, before = objective_for(criterion, model), _state_of(model)
+        settings = Settings(
+            longest=max(shape.lengths),
+            packed=batch.rows is not None,
+            masked_lm=self.objective.masked_lm,
+        )
+        self.static = make_static(model, settings)
+        assert _state_of(model) == before, "a pass has changed the original"
+
+    def _gradients(self):
+        found = {name: x.grad for name, x in self.model.named_parameters() if x.grad is not None}
+        self.model.zero_grad()
+        return found
+
+    def stock(self):
+        """The loss, what is logged, and the gradients."""
+        optimizer = SimpleNamespace(backward=torch.Tensor.backward)
+        with self.source.for_stock_model(copy.deepcopy(self.sample)) as sample:
+            job = sample, self.model, self.criterion, optimizer, self.updates
+            loss, _, logged = self.task.train_step(*job)
+        return loss.item(), {name: float(x) for name, x in logged.items()}, self._gradients()
+
+    def inputs(self, shape, filler=False):
+        batch, nothing = self.batch, self.batch.examples[:0]
+        if filler:
+            batch = Batch(nothing, None if batch.rows is None else nothing)
+        (arrays,) = with_counts(self.source, None if filler else self.sample, batch, shape)
+        knobs = {k: torch.tensor([float(f(self.updates))]) for k, f in self.static.knobs.items()}
+        knobs["gates"] = torch.ones(len(self.static.gates))
+        return unpack_counts(map_arrays(torch.from_numpy, arrays)) | knobs
+
+    def ours(self, shape, filler=False):
+        static, objective = self.static, self.objective
+        static.updates = self.updates
+        with static.given([], [], self.inputs(shape, filler)):
+            scores = scoring.score(static, objective, static.inputs, Conditions())
+        scores["loss"].backward()
+        sums = {name: scores[name].item() for name in objective.statistics}
+        return scores["loss"].item(), objective.logging_outputs(sums, 1)[0], self._gradients()
+
+
+def assert_stocks_speech(comparison, *shapes):
+    """Everything that is logged, and every gradient. One that stock lacks must be missing too."""
+    _, logged, gradients = comparison.stock()
+    typical = torch.stack([gradient.norm() for gradient in gradients.values()]).median()
+    for shape in shapes:
+        _, our_log, ours = comparison.ours(shape)
+        assert our_log == pytest.approx(logged, rel=1e-4)
+        assert ours.keys() == gradients.keys()
+        for name, gradient in gradients.items():
+            assert (ours[name] - gradient).norm() <= 1e-4 * max(gradient.norm(), typical), name
 
 
 def assert_same_as_stock(*parts):
@@ -41,39 +106,28 @@ def assert_same_as_stock(*parts):
     cfg, task = set_up(*parts)
     torch.manual_seed(0)
     model, criterion = task.build_model(cfg.model), task.build_criterion(cfg.criterion)
-    dropout.switch_off(model)
     for weight in model.parameters():  # From BERT's initial weights, a wrong mask hardly shows.
         weight.data = weight.data.nan_to_num().clamp(-3, 3) + 0.1 * torch.randn_like(weight)
-    objective, ours = objective_for(criterion, model), job.options_of(cfg)
+    ours = job.options_of(cfg)
     task.load_dataset("train", epoch=1, combine=True)
     survey = Surveyor(cfg, ours, task, model, 1).survey("train", training=True)
     examples = survey.examples[np.linspace(0, len(survey.examples) - 1, 8).astype(int)]
     lengths = survey.lengths[examples].max(axis=0) * (4 if ours.pack else 1) + 3
     batch = Batch(examples, np.arange(8) // 4 if ours.pack else None)
     shape = Shape(10, tuple(lengths.tolist()))
-    sample = survey.source.collate(batch, shape, (1,))
-    settings = Settings(torch.float32, max(shape.lengths), ours.pack, objective.masked_lm)
-    static = make_static(model, settings)
-
-    def score(sample, batch):
-        (arrays,) = with_counts(survey.source, sample, batch, shape)
-        static.inputs = unpack_counts(map_arrays(torch.from_numpy, arrays))
-        static.inputs["gates"] = torch.ones(len(static.gates))
-        return scoring.score(static, objective, static.inputs, Conditions())
+    comparison = Comparison(task, model, criterion, survey.source, batch, shape)
 
     state = copy.deepcopy(model.state_dict())
-    loss, _, logged = criterion(model, copy.deepcopy(sample))
-    expected = _gradients(model, loss)
+    loss, logged, gradients = comparison.stock()
     torch.nn.Module.load_state_dict(model, state)  # A spectral norm moves with each call.
-    scores = score(sample, batch)
-    np.testing.assert_allclose(scores["loss"].item(), loss.item(), rtol=1e-5)
-    assert_same_tensors(_gradients(model, scores["loss"]), expected)
-    found = objective.logging_outputs({x: scores[x].item() for x in objective.statistics}, 1)[0]
+    our_loss, our_log, our_gradients = comparison.ours(shape)
+    np.testing.assert_allclose(our_loss, loss, rtol=1e-5)
+    zeros = {name: torch.zeros_like(x) for name, x in model.named_parameters()}
+    assert_same_tensors(zeros | our_gradients, zeros | gradients)
     for name, value in logged.items():
-        np.testing.assert_allclose(found.get(name, 0), float(value), rtol=1e-5, err_msg=name)
-    filler = score(None, Batch(examples[:0], examples[:0] if ours.pack else None))
-    assert not any(filler[name].item() for name in objective.statistics)
-    assert not any(grad.any() for grad in _gradients(model, filler["loss"]).values())
+        np.testing.assert_allclose(our_log.get(name, 0), value, rtol=1e-5, err_msg=name)
+    our_loss, our_log, our_gradients = comparison.ours(shape, filler=True)
+    assert not (our_loss or any(our_log.values()) or any(x.any() for x in our_gradients.values()))
 
 
 def complaint(*parts):

@@ -1,53 +1,22 @@
 """Hold a speech family against stock fairseq: on one batch in this process, and across a stop."""
 
-from types import SimpleNamespace
-
 import numpy as np
-import pytest
-import torch
 
 from fairseq_tpu.batching.shapes import Shape
 from fairseq_tpu.batching.steps import Batch
-from fairseq_tpu.family import make_static, objective_for, source_for
-from fairseq_tpu.feeding.groups import unpack_counts, with_counts
-from fairseq_tpu.modules import dropout
-from fairseq_tpu.modules.static_model import Settings
+from fairseq_tpu.family import source_for
 from support.commands import reference, train, xla
 from support.comparisons import assert_same_tensors, assert_same_updates, load
+from support.on_the_host import Comparison, assert_stocks_speech
 
 
-def _gradients(model):
-    found = {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
-    model.zero_grad()
-    return found
-
-
-def assert_stocks_batch(task, model, criterion, split="valid", updates=3):
-    """Everything that is logged, and every gradient, in a shape with rows and frames to spare."""
-    dropout.switch_off(model)
+def assert_stocks_batch(task, model, criterion, split="valid"):
+    """In a shape with rows and frames to spare."""
     task.load_dataset(split)
     source = source_for(task, task.dataset(split), model, True)
-    batch = Batch(np.arange(4), None)
     shape = Shape(6, tuple((source.lengths(None)[:4].max(axis=0) * 3 // 2).tolist()))
-    sample = source.collate(batch, shape, (1, 2))
-    with source.for_stock_model(sample) as plain:
-        optimizer = SimpleNamespace(backward=torch.Tensor.backward)
-        logged = task.train_step(plain, model, criterion, optimizer, updates)[2]
-    expected = _gradients(model)
-
-    static = make_static(model, Settings(longest=max(shape.lengths)))
-    static.updates, objective = updates, objective_for(criterion, model)
-    (arrays,) = with_counts(source, sample, batch, shape)
-    knobs = {name: torch.tensor([float(knob(updates))]) for name, knob in static.knobs.items()}
-    knobs["gates"] = torch.ones(len(static.gates))
-    inputs = unpack_counts({name: torch.from_numpy(x) for name, x in arrays.items()}) | knobs
-    with static.given([], [], inputs):
-        scores = inputs | objective(static, inputs)
-    scores["loss"].backward()
-    sums = {name: scores[name].item() for name in objective.statistics}
-    (ours,) = objective.logging_outputs(sums, 1)
-    assert ours == pytest.approx({name: float(x) for name, x in logged.items()}, rel=1e-4)
-    assert_same_tensors(_gradients(model), expected)
+    comparison = Comparison(task, model, criterion, source, Batch(np.arange(4), None), shape)
+    assert_stocks_speech(comparison, shape)
 
 
 def flat_state(folder):

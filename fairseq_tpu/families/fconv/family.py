@@ -11,12 +11,11 @@ from torch import Tensor
 
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.family import Family, Stage
-from fairseq_tpu.modules.attention import BLOCKED
-from fairseq_tpu.modules.masks import below
+from fairseq_tpu.modules.attention import AttentionMask, attend
 from fairseq_tpu.modules.static_model import StaticModel, override
 
 
-def _attend(
+def _forward(
     static: StaticModel,
     self: Any,
     query: Tensor,
@@ -30,20 +29,20 @@ def _attend(
     if self.project_input:
         query, key, value = self.in_proj_q(query), self.in_proj_k(key), self.in_proj_v(value)
     queries, keys, values = (
-        x.reshape(len(x), -1, self.head_dim).transpose(0, 1) for x in (query, key, value)
+        x.reshape(len(x), -1, 1, self.head_dim).permute(1, 2, 0, 3) for x in (query, key, value)
     )
-    scores = (queries @ keys.transpose(1, 2)).float() * self.scaling
     if mask_future_timesteps:
         places = torch.arange(length, device=query.device)
         seen = places[:: self.head_index + 1 if self.downsample else 1] < places[:, None]
     else:  # The decoder looks at all of the source, with as much padding as a GPU's batch has.
-        seen = below(static.inputs["widths"][0], len(key))
-    scores = scores + (~seen).float() * BLOCKED
-    if use_scalar_bias:
-        scores, values = F.pad(scores, (1, 0)), F.pad(values, (0, 0, 1, 0))
-    weights = self.dropout_module(scores.softmax(dim=-1))
-    mixed = weights.to(values.dtype) @ values
-    return self.out_proj(mixed.transpose(0, 1).reshape(length, rows, -1)), weights
+        seen = static.sequences("source").stock_columns(len(key))[None]
+    hidden = ~seen[None]
+    if use_scalar_bias:  # One more place, whose score and value are 0.
+        keys, values = (F.pad(x, (0, 0, 1, 0)) for x in (keys, values))
+        hidden = F.pad(hidden, (1, 0))
+    mask, dropout = AttentionMask(hidden=hidden), self.dropout_module
+    mixed, weights = attend(static, queries * self.scaling, keys, values, mask, dropout)
+    return self.out_proj(mixed[:, 0].transpose(0, 1).reshape(length, rows, -1)), weights[:, 0]
 
 
 def make_story_attention_static(static: StaticModel) -> None:
@@ -51,7 +50,7 @@ def make_story_attention_static(static: StaticModel) -> None:
         if model.pretrained:
             raise UnsupportedError("--pretrained True passes values between its models by a hook")
         for head in (module for module in model.modules() if type(module) is SingleHeadAttention):
-            override(head, "forward", functools.partial(_attend, static))
+            override(head, "forward", functools.partial(_forward, static))
     for encoder in static.each(CompositeEncoder):  # Its dictionary holds the original modules.
         encoder.encoders = dict(encoder.named_children())
 

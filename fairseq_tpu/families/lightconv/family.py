@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.family import Family, Stage
-from fairseq_tpu.modules.attention import sides_of
+from fairseq_tpu.modules.multihead import sides_of
 from fairseq_tpu.modules.static_model import Allows, StaticModel, override
 from fairseq_tpu.modules.transformer import Projection
 
@@ -31,8 +31,7 @@ def _mix(static: StaticModel, side: str, conv: Any, x: Tensor, taps: Tensor) -> 
     taps = taps.float().softmax(dim=-1) if conv.weight_softmax else taps
     taps = conv.weight_dropout_module(taps.expand(rows, conv.num_heads, length, -1))
     band = _band(taps.to(dtype), conv.padding_l)
-    if static.packed:
-        segments = static.inputs[f"{side}_segments"]
+    if (segments := static.sequences(side).segments) is not None:
         band = band * (segments[:, None, :, None] == segments[:, None, None, :])
     static.count_products(rows * length * length * channels)
     by_head = x.to(dtype).unflatten(2, (conv.num_heads, -1)).permute(1, 2, 0, 3)

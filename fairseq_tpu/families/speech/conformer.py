@@ -3,7 +3,6 @@ that the stock batch has.
 """
 
 import functools
-import math
 from typing import Any
 
 import torch
@@ -14,8 +13,9 @@ from torch import Tensor
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.layers import make_batch_major
-from fairseq_tpu.modules.attention import BLOCKED
+from fairseq_tpu.modules.attention import AttentionMask, attend
 from fairseq_tpu.modules.batch_norm import normalize_over
+from fairseq_tpu.modules.blockwise import wide_product
 from fairseq_tpu.modules.static_model import Allows, StaticModel, override
 
 
@@ -49,7 +49,7 @@ def _rotated(attention: Any, x: Tensor) -> Tensor:
     return (x * angles.cos() + rotate_half(x) * angles.sin()).flatten(2)
 
 
-def _attend(
+def _espnet_attention(
     static: StaticModel, self: Any, x: Tensor, padding: Tensor, offsets: Tensor | None
 ) -> Tensor:
     """ESPnet's three kinds of attention."""
@@ -57,23 +57,16 @@ def _attend(
     def by_head(x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.h, self.d_k)).transpose(-3, -2)
 
-    def products(queries: Tensor, keys: Tensor) -> Tensor:
-        with torch.autocast("xla", enabled=False):  # In bf16, large scores are too far apart.
-            scores = queries.float() @ keys.float().transpose(-2, -1)
-        static.count_products(scores.numel() * self.d_k)
-        return scores
-
-    turned = _rotated(self, x) if hasattr(self, "rotary_emb") else x
-    queries, keys = by_head(self.linear_q(turned)), by_head(self.linear_k(turned))
-    if offsets is None:
-        scores = products(queries, keys)
-    else:
-        distances = products(queries + self.pos_bias_v[:, None], by_head(self.linear_pos(offsets)))
-        scores = products(queries + self.pos_bias_u[:, None], keys) + self.rel_shift(distances)
-    scores = scores / math.sqrt(self.d_k) + (padding.float() * BLOCKED)[:, None, None]
-    values = by_head(self.linear_v(x))
-    static.count_products(scores.numel() * self.d_k)
-    mixed = self.dropout(scores.softmax(dim=-1).to(values.dtype)) @ values
+    rotated = _rotated(self, x) if hasattr(self, "rotary_emb") else x
+    queries, keys = by_head(self.linear_q(rotated)), by_head(self.linear_k(rotated))
+    added, scaling = None, self.d_k**-0.5
+    if offsets is not None:
+        asking, distances = queries + self.pos_bias_v[:, None], by_head(self.linear_pos(offsets))
+        static.count_products(asking.numel() * len(offsets))
+        added = self.rel_shift(wide_product("bhqd,hkd->bhqk", asking * scaling, distances))
+        queries = queries + self.pos_bias_u[:, None]
+    mask, values = AttentionMask(added, padding[:, None]), by_head(self.linear_v(x))
+    mixed, _ = attend(static, queries * scaling, keys, values, mask, self.dropout)
     return self.linear_out(mixed.transpose(1, 2).flatten(2))
 
 
@@ -99,7 +92,9 @@ def _layer(
             normed, normed, normed, key_padding_mask=self_attn_padding_mask, need_weights=False
         )
     else:
-        attended = _attend(static, self.self_attn, normed, self_attn_padding_mask, offsets)
+        attended = _espnet_attention(
+            static, self.self_attn, normed, self_attn_padding_mask, offsets
+        )
     x = x + self.self_attn_dropout(attended)
     # A dropped layer runs all the same, and must leave its running statistics alone.
     runs = static.inputs["gates"][self.gate] if self.training and hasattr(self, "gate") else None
@@ -109,5 +104,5 @@ def _layer(
 
 
 def rewrite(static: StaticModel, layer: Any) -> None:
-    make_batch_major(static, layer)
+    make_batch_major(layer)
     override(layer, "forward", functools.partial(_layer, static))

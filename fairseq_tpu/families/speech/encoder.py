@@ -50,7 +50,8 @@ def _prepare(static: StaticModel, backbone: Backbone) -> None:
     if model is not static.root:
         heads = [static.root, static.root.w2v_encoder]
         static.phase_starts.append(static.root.w2v_encoder.freeze_finetune_updates)
-    static.cropped.update(model.feature_extractor.modules())
+    for module in model.feature_extractor.modules():
+        module.sees_windows = True  # `fairseq-tpu parity` compares only the first.
     # A user's subclass may run a forward of its own around ours.
     owners = (model, *heads, *_encoders(static))
     known = (x for x in owners if inspect.getfile(type(x)).startswith(fairseq.__path__[0]))
@@ -65,7 +66,7 @@ def _refine(static: StaticModel, backbone: Backbone) -> None:
         if isinstance(layer, ConformerEncoderLayer):
             conformer.rewrite(static, layer)
         else:
-            make_batch_major(static, layer)
+            make_batch_major(layer)
 
 
 def _gate(static: StaticModel, backbone: Backbone) -> None:
@@ -76,7 +77,7 @@ def _gate(static: StaticModel, backbone: Backbone) -> None:
         layer.gate = gate
 
 
-def passes_for(kind: type[Backbone], *preparing: Pass) -> dict[float, Sequence[Pass]]:
+def passes_for(kind: type[Backbone], *preparing: Pass) -> dict[Stage, Sequence[Pass]]:
     """They leave any other model alone. `preparing` comes before them."""
 
     def where_described(rewrite: Any) -> Pass:

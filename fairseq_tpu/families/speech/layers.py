@@ -8,15 +8,16 @@ from typing import Any
 from fairseq.modules import MultiheadAttention
 from torch import Tensor
 
-from fairseq_tpu.modules.static_model import StaticModel, override
+from fairseq_tpu.modules.static_model import override
 
 
-def make_batch_major(static: StaticModel, layer: Any) -> None:
+def make_batch_major(layer: Any) -> None:
     """Self-attention is the one part of a Transformer layer that minds the order of the axes."""
     attention, modules = layer.self_attn, set(layer.modules())
     if convolution := getattr(layer, "conv_module", None):
         modules -= set(convolution.modules())  # It has the rows first in fairseq too.
-    static.batch_major |= modules - set(attention.children())
+    for module in modules - set(attention.children()):
+        module.is_batch_major = True  # For `fairseq-tpu parity`, which compares their outputs.
     if type(attention) is not MultiheadAttention:
         return
     time_major = attention.forward

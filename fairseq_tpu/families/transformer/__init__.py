@@ -1,1 +1,1 @@
-"""The Transformer, for translation and language models. The other families build on it."""
+"""The Transformer, for translation and language models. Other families build on it."""

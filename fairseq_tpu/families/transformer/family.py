@@ -1,37 +1,14 @@
-"""torch's and fairseq's common modules, and the passes that any model goes through."""
+"""fairseq's Transformer, for translation and as a language model."""
 
-from fairseq import modules
 from fairseq.models import transformer as models
 from fairseq.models import transformer_lm
 from fairseq.modules import transformer_layer
-from torch import nn
 
-from fairseq_tpu.criterions.cross_entropy import CrossEntropy, LabelSmoothedCrossEntropy
 from fairseq_tpu.family import Family, Stage
-from fairseq_tpu.modules import (
-    attention,
-    batch_norm,
-    convolution,
-    layer_drop,
-    positions,
-    precision,
-    recomputation,
-    shared_draws,
-    transformer,
-    unusual,
-)
+from fairseq_tpu.modules import transformer
 from fairseq_tpu.modules.static_model import Allows
 
 _READ = (
-    *(nn.Dropout, nn.Embedding, nn.LayerNorm, nn.Linear),
-    *(nn.ModuleDict, nn.ModuleList, nn.Sequential),
-    *(nn.ELU, nn.GELU, nn.Identity, nn.LeakyReLU, nn.Mish, nn.ReLU, nn.Sigmoid, nn.SiLU, nn.Tanh),
-    modules.FairseqDropout,
-    modules.Fp32LayerNorm,
-    modules.LayerDropModuleList,
-    modules.LearnedPositionalEmbedding,
-    modules.MultiheadAttention,
-    modules.SinusoidalPositionalEmbedding,
     transformer_layer.TransformerDecoderLayer,
     transformer_layer.TransformerDecoderLayerBase,
     transformer_layer.TransformerEncoderLayer,
@@ -44,32 +21,12 @@ _READ = (
     models.TransformerModelBase,
     transformer_lm.TransformerLanguageModel,
 )
+_PASSES = (
+    transformer.drop_fast_path_weights,
+    transformer.mask_without_reading,
+    transformer.defer_output_projection,
+)
 
 FAMILY = Family(
-    "transformer",
-    objectives={
-        "cross_entropy": CrossEntropy,
-        "label_smoothed_cross_entropy": LabelSmoothedCrossEntropy,
-    },
-    passes={
-        Stage.PREPARE: [recomputation.unwrap_layers, unusual.doubt_unusual_modules],
-        Stage.CHECK: [unusual.refuse_unsupported],
-        Stage.REWRITE: [
-            transformer.drop_fast_path_weights,
-            transformer.mask_without_reading,
-            transformer.defer_output_projection,
-            attention.make_attention_static,
-            positions.make_positions_static,
-            precision.keep_sums_in_fp32,
-            batch_norm.keep_padding_out_of_batch_norm,
-            shared_draws.share_draws,
-            convolution.move_weight_norm_to_device,
-        ],
-        Stage.RECOMPUTE: [recomputation.recompute_layers],
-        Stage.GATE: [layer_drop.gate_layers],
-    },
-    modules={
-        **dict.fromkeys(_READ, Allows.ALL),
-        **dict.fromkeys((nn.Conv1d, nn.GLU), Allows.ALL & ~Allows.PACKING),
-    },
+    "transformer", passes={Stage.REWRITE: _PASSES}, modules=dict.fromkeys(_READ, Allows.ALL)
 )

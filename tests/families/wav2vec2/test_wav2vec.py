@@ -10,6 +10,7 @@ from fairseq.models.wav2vec import Wav2Vec2Config, Wav2Vec2Model
 from fairseq.tasks.audio_pretraining import AudioPretrainingConfig
 from hypothesis import given
 from hypothesis import strategies as st
+from support.on_the_host import Comparison, assert_stocks_speech
 
 from fairseq_tpu.batching.shapes import Shape
 from fairseq_tpu.batching.steps import Batch
@@ -19,8 +20,6 @@ from fairseq_tpu.families.speech.ctc_loss import ctc_loss
 from fairseq_tpu.families.speech.tasks import TpuAudioPretrainingTask
 from fairseq_tpu.families.wav2vec2.contrastive import Wav2vec
 from fairseq_tpu.family import make_static, source_for
-from fairseq_tpu.feeding.groups import unpack_counts, with_counts
-from fairseq_tpu.modules import dropout
 from fairseq_tpu.modules.layer_drop import draw_gates
 from fairseq_tpu.modules.static_model import Settings
 from fairseq_tpu.options import PluginConfig
@@ -46,49 +45,23 @@ CONFORMER = {"layer_type": "conformer", "depthwise_conv_kernel_size": 7, "max_po
 LOGGED = ["prob_perplexity", "code_perplexity", "temp", "features_pen"]
 
 
-class Job:
+class Job(Comparison):
     def __init__(self, folder, padding, **changes):
         random = np.random.default_rng(0)
         for number, size in enumerate(SIZES):
             soundfile.write(folder / f"{number}.wav", random.normal(0, 0.2, size), 16000)
         lines = "".join(f"{number}.wav\t{size}\n" for number, size in enumerate(SIZES))
         (folder / "train.tsv").write_text(f"{folder}\n{lines}")
-        self.task = TpuAudioPretrainingTask(
+        task = TpuAudioPretrainingTask(
             AudioPretrainingConfig(data=str(folder), enable_padding=padding)
         )
-        self.task.plugin_options = PluginConfig(parity=True)
-        self.task.load_dataset("train")
+        task.plugin_options = PluginConfig(parity=True)
+        task.load_dataset("train")
         torch.manual_seed(0)
-        self.model = Wav2Vec2Model(Wav2Vec2Config(**{**MODEL, **changes}))
-        dropout.switch_off(self.model)
-        weights = [0.1, 10] if self.model.quantizer else [10]
-        self.criterion = Wav2vecCriterion(self.task, True, weights, LOGGED)
-        self.source = source_for(self.task, self.task.dataset("train"), self.model, True)
-        self.sample = self.source.collate(BATCH, None, (1, 2))
-        self.static = make_static(self.model, Settings(longest=12000))
-
-    def inputs(self, shape):
-        (arrays,) = with_counts(self.source, self.sample, BATCH, shape)
-        knobs = {name: torch.tensor([knob(500)]) for name, knob in self.static.knobs.items()}
-        return unpack_counts({**knobs, **{name: torch.from_numpy(x) for name, x in arrays.items()}})
-
-    def gradients(self):
-        found = {name: p.grad for name, p in self.model.named_parameters() if p.grad is not None}
-        self.model.zero_grad()
-        return found
-
-    def ours(self, shape):
-        objective, inputs = Wav2vec(self.criterion, self.model), self.inputs(shape)
-        with self.static.given([], [], inputs):
-            scores = {**inputs, **objective(self.static, inputs)}
-        scores["loss"].backward()
-        return {name: scores[name].item() for name in objective.statistics}, self.gradients()
-
-    def stock(self):
-        optimizer = type("Plain", (), {"backward": staticmethod(torch.Tensor.backward)})
-        with self.source.for_stock_model(self.sample) as sample:
-            logged = self.task.train_step(sample, self.model, self.criterion, optimizer, 500)[2]
-        return logged, self.gradients()
+        model = Wav2Vec2Model(Wav2Vec2Config(**{**MODEL, **changes}))
+        criterion = Wav2vecCriterion(task, True, [0.1, 10] if model.quantizer else [10], LOGGED)
+        source = source_for(task, task.dataset("train"), model, True)
+        super().__init__(task, model, criterion, source, BATCH, Shape(6, (12000,)), updates=500)
 
 
 @pytest.mark.parametrize("padding", [False, True], ids=["cropped", "padded"])
@@ -114,14 +87,7 @@ class Job:
 )
 def test_every_term_and_gradient_is_stocks(tmp_path, padding, changes):
     job = Job(tmp_path, padding, **changes)
-    logged, gradients = job.stock()
-    typical = torch.stack([gradient.norm() for gradient in gradients.values()]).median()
-    for shape in (Shape(4, (3000,)), Shape(6, (12000,))):
-        statistics, ours = job.ours(shape)
-        assert statistics == pytest.approx(logged, rel=1e-4)
-        assert ours.keys() == gradients.keys()
-        for name, gradient in gradients.items():
-            assert (ours[name] - gradient).norm() <= 1e-4 * max(gradient.norm(), typical), name
+    assert_stocks_speech(job, Shape(4, (3000,)), Shape(6, (12000,)))
 
 
 @pytest.mark.parametrize("padding", [False, True])

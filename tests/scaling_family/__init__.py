@@ -1,4 +1,4 @@
-"""A user dir that extends the plugin through the lists of release 6ee4ac3."""
+"""A family whose objective goes on from the fused loss, and which vouches for its modules."""
 
 import os
 
@@ -31,18 +31,14 @@ class ReadingModel(TransformerModel):
 register_model_architecture("reading", "reading")(base_architecture)
 
 if "WITH_PLUGIN" in os.environ:
-    from fairseq_tpu.criterions.registry import OBJECTIVES
-    from fairseq_tpu.modules.known import KNOWN
+    from fairseq_tpu import Allows, Family, Stage, activate, override, register_family
+    from fairseq_tpu.criterions.cross_entropy import CrossEntropy
 
-    import fairseq_tpu
-    from fairseq_tpu.modules import passes
-    from fairseq_tpu.modules.static_model import override
+    activate()
 
-    fairseq_tpu.activate()
-
-    class TripledObjective(OBJECTIVES["cross_entropy"]):
+    class TripledObjective(CrossEntropy):
         def __call__(self, model, batch):
-            assert not model.unknown
+            assert model.allows(Allows.ALL)
             scores = super().__call__(model, batch)
             scores["loss"] *= 3
             return scores
@@ -51,6 +47,11 @@ if "WITH_PLUGIN" in os.environ:
         for module in static.each(Reading):
             override(module, "forward", torch.nn.LayerNorm.forward)
 
-    OBJECTIVES["tripled"] = TripledObjective
-    KNOWN |= {Reading, ReadingModel}
-    passes.PASSES += (skip_the_test,)
+    register_family(
+        Family(
+            "tripled",
+            objectives={"tripled": TripledObjective},
+            passes={Stage.REFINE: [skip_the_test]},
+            modules=dict.fromkeys((Reading, ReadingModel), Allows.ALL),
+        )
+    )
