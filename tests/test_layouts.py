@@ -9,13 +9,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.lengths import sentences
 
+from fairseq_tpu.batching.deal import Dealing, deal_out
 from fairseq_tpu.batching.layout import Kind
-from fairseq_tpu.batching.shapes import Census, Limits
+from fairseq_tpu.batching.shapes import Census, Limits, Shape
 from fairseq_tpu.batching.steps import StockSteps
+from fairseq_tpu.errors import UnsupportedError
+from fairseq_tpu.feeding.groups import GroupMaker
 from fairseq_tpu.feeding.planner import MOST_SHAPES, Planner
 from fairseq_tpu.feeding.survey import Survey
+from fairseq_tpu.tasks.source import Stacked
 
-SOURCE = SimpleNamespace(alike=False, packable=True, width_multiple=lambda: 1)
+SOURCE = SimpleNamespace(alike=False, packable=True, keeps_lengths=True, width_multiple=lambda: 1)
 
 
 def epoch_of(lengths, limits, replicas, seed=0, by_length=True):
@@ -142,3 +146,37 @@ def test_a_resumed_run_keeps_its_shapes_while_they_are_for_its_devices():
         for devices in (8, 4)
     ]
     assert [str(shapes[0]) == "7x300" for shapes in found] == [True, False]
+
+
+def test_a_long_run_on_few_clips_gets_shapes_that_follow_its_cropped_batches():
+    lengths = np.geomspace(100000, 250000, 100).astype(np.int64)[:, None]
+    limits = Limits(1400000, crops=True)
+    steps = epoch_of(lengths, limits, 8)
+
+    def shapes_and_share(updates):
+        planner = planner_for(lengths, limits, steps, may_branch=True, updates=updates)
+        layout = planner.layout(Kind.FILLED)
+        return len(layout.shapes), planner.usage(layout).real_share
+
+    (few, low), (many, high) = shapes_and_share(10), shapes_and_share(400000)
+    assert few < many == MOST_SHAPES[Kind.FILLED] and low < 0.9 < high <= 1
+
+
+def test_an_example_beyond_the_reach_of_packed_attention_is_refused():
+    lengths, limits = np.full((40, 1), 100), Limits(1024)
+    steps = deal_out(np.arange(40), lengths, Dealing((Shape(1, (1024,)),), 1, packed=True), (1,))
+    layout = planner_for(lengths, limits, steps, devices=1).layout(Kind.PACKED)
+    assert layout.longest_example == 128
+
+    def load(longest):
+        positions = {"source_positions": np.array([[[1, longest]]])}
+        stacked = Stacked(
+            positions, {"nsentences": np.ones(1), "real_slots": np.ones(1)}, np.ones(1)
+        )
+        source = SimpleNamespace(whole_samples=False, dataset=[], pad_in_bulk=lambda *_: stacked)
+        survey = Survey("train", source, lengths, np.arange(40), None)
+        return GroupMaker(1, range(1), False).group(survey, steps, 0, layout, ())
+
+    assert load(128).turns
+    with pytest.raises(UnsupportedError, match="is 129 long"):
+        load(129)

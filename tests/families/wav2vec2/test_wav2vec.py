@@ -129,6 +129,7 @@ def test_every_term_and_gradient_is_stocks(tmp_path, padding, changes):
 def test_features_do_not_depend_on_the_bucket(tmp_path, padding, mode):
     job = Job(tmp_path, padding, extractor_mode=mode)
     model, net_input = job.static.root, job.sample["net_input"]
+    assert job.source.crops == (net_input["source"].size(1) == min(SIZES)) != padding
     stock = job.model.extract_features(net_input["source"], net_input.get("padding_mask"))
     real = torch.ones(stock["x"].shape[:2], dtype=bool) if not padding else ~stock["padding_mask"]
     assert net_input["padding_counts"].tolist() == (~real).sum(dim=1).tolist()
