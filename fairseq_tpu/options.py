@@ -118,7 +118,7 @@ class PluginConfig:
         if self.coordinator and not (address and port.isdecimal()):
             raise UsageError(f"--coordinator {self.coordinator} is not ADDRESS:PORT")
         given = [bool(self.coordinator), bool(self.num_hosts), self.host_index is not None]
-        if any(given[has_chips:]) and not all(given):
+        if any(given[1:] if has_chips else given) and not all(given):
             raise UsageError("give --coordinator, --num-hosts and --host-index together")
         if self.host_index is not None and self.host_index >= self.num_hosts:
             raise UsageError(

@@ -203,7 +203,7 @@ def walk(
             parts += [*value, *value.values()] if hasattr(value, "values") else value
         elif isinstance(value, _BUFFERS):
             yield Holder(Holds.NUMBERS, value, value, label)
-        parts += [type(value)] * _is_written_in_python(type(value))
+        parts += [type(value)] if _is_written_in_python(type(value)) else []
         waiting += [(label, part) for part in parts if type(part) not in PLAIN]
         if isinstance(value, type) and not _is_written_in_python(value):
             continue

@@ -95,7 +95,8 @@ class Conditions:
 
     def number_of(self, site: Site) -> int:
         """Of a check, from 1."""
-        self._checked += [site] * (site not in self._checked)
+        if site not in self._checked:
+            self._checked.append(site)
         return self._checked.index(site) + 1
 
     def require_all(self, failures: np.ndarray, sums_of_numbers: np.ndarray) -> None:

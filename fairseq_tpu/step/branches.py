@@ -47,7 +47,8 @@ class Branches:
                 yield turns
                 turns = []
             turns.append(turn)
-        yield from [turns] * bool(turns)
+        if turns:
+            yield turns
 
     def runs(self, group: Group, devices: int) -> Iterator[Run]:
         for turns in self._together(group):

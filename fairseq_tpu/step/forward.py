@@ -56,7 +56,7 @@ class Forward:
         policy: Policy,
         conditions: Conditions,
     ) -> None:
-        self.conditions, checks = conditions, CHECKS * static.has_own_code
+        self.conditions, checks = conditions, CHECKS if static.has_own_code else ()
         self.static, self.objective, self.weights = static, objective, weights
         self.devices, self.replicas, self.policy = weights.devices, replicas, policy
         self.lanes = round_up(replicas, self.devices.count)
@@ -123,7 +123,7 @@ class Forward:
             static.original.train(training)
             static.original.set_num_updates(self.num_updates)
         with static.given(originals, tensors, replica.batch) as standing_in:
-            before = Snapshot([*static.roots(), self.objective.task] * self.has_own_code)
+            before = Snapshot([*static.roots(), self.objective.task] if self.has_own_code else [])
             try:
                 noting = reads.noting() if guarded else contextlib.nullcontext()
                 with torch.set_grad_enabled(training), noting:

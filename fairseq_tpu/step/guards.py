@@ -87,7 +87,7 @@ class Guards:
         self._getters.append((table.get, name))
         self._labels.append(label)
         value = table.get(name)
-        self._in_use += [(label, value)] * is_used
+        self._in_use += [(label, value)] if is_used else []
         if isinstance(value, int | float | np.generic):
             self._note_numbers(label, value)
 

@@ -314,7 +314,7 @@ class Probe:
                 self._run_hooks()
             dropout.switch_off(self._model, layer_drop_only=True)
             static.updates = self._updates or 0
-            return [self._round(score) for _ in range(1 + has_own_code)]
+            return [self._round(score) for _ in range(2 if has_own_code else 1)]
 
     def _round(self, score: Score) -> Result:
         static, originals, trained = self._static, self._originals, len(self._static.trained())

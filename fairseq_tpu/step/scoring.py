@@ -22,7 +22,7 @@ CHECKS = ("failed_checks", "numbers_of_checks")
 def classes_of(static: StaticModel, objective: Objective) -> set[type]:
     """Those whose code runs, if any of it is a user's."""
     modules = [module for root in static.roots() for module in root.modules()]
-    owners = [*modules, objective.task] * static.has_own_code
+    owners = [*modules, objective.task] if static.has_own_code else []
     return {kind for owner in owners if owner is not None for kind in type(owner).__mro__}
 
 

@@ -176,7 +176,7 @@ class Snapshot:
         """After a trace, whose tensors have no values. Returns what else it has changed."""
         changed = [self._undo(_holds_tensor), *(label for label, *_ in self._changed_wholes())]
         changed += [self._opaque[place][0] for place in self._advanced()]
-        changed += ["a random generator"] * (_generators() != self._generators)
+        changed += ["a random generator"] if _generators() != self._generators else []
         return next(filter(None, changed), None)
 
     def __enter__(self) -> "Snapshot":

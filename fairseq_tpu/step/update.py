@@ -173,7 +173,7 @@ class Updater:
             restore()
             # fairseq's replicas all draw from one seed. Regrouped examples have no replica.
             regrouped = place and group.kind is not None and group.kind.regroups
-            seed = self._seed_of(number, step, *[place] * bool(regrouped))
+            seed = self._seed_of(number, step, place) if regrouped else self._seed_of(number, step)
             turn = forward.turn_of(run.replicas)
             state = self.weights.state(turn)
             arguments: Named = {"batches": run.batches, "branch": run.branch, "knobs": knobs}

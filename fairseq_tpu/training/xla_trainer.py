@@ -280,7 +280,7 @@ class XlaTrainer(BaseTrainer):
     def _rehearse_hooks(self, compiling: bool) -> None:
         """Those of the next two updates, since many do nothing in the first."""
         with Snapshot([*self.forward.static.roots(), self.task]):
-            for ahead in range(2 * self.forward.has_own_code):
+            for ahead in (0, 1) if self.forward.has_own_code else ():
                 with self._host_code.running(self._hooks_seed(), True, compiling):
                     self._step(
                         self.get_num_updates() + ahead, self._host_code.paused()(lambda: None)

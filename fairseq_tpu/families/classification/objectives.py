@@ -52,7 +52,8 @@ class SentencePrediction(Objective):
             if getattr(getattr(model, "args", None), f"{part}_reg_scale_factor", 0)
         }
         self.sums_rows = not self._penalties
-        self.statistics += (*self._penalties, *["ncorrect"] * (not criterion.regression_target))
+        self.statistics += tuple(self._penalties)
+        self.statistics += () if criterion.regression_target else ("ncorrect",)
 
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         head = self.criterion.classification_head_name

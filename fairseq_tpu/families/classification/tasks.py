@@ -84,7 +84,7 @@ class TpuSentencePredictionTask(SentencePredictionTask):
                 dataset = super().load_dataset(split, combine, **kwargs)
         except AssertionError:
             values = Path(f"{labels}.label") if regression else None
-            _check_counts(texts + [labels] * (not regression), combine, values)
+            _check_counts(texts if regression else [*texts, labels], combine, values)
             raise
         if not regression:
             self._check_labels(labels, combine)

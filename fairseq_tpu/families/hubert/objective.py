@@ -51,7 +51,7 @@ class UnitPrediction(Objective):
             for side in self._weights
             for kind in range(len(model.num_classes))
         )
-        self.statistics += ("loss_features_pen",) * bool(self._penalty)
+        self.statistics += ("loss_features_pen",) if self._penalty else ()
 
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         root = model.root

@@ -145,7 +145,8 @@ class Clips(FileAudioDataset):
         lines, empty = [], []
         for number, line in enumerate(all_lines(path, lone_returns=True), 1):
             lines.append((convert or self.text_compressor.compress)(line))
-            empty += [number] * (not line)
+            if not line:
+                empty.append(number)
         # An empty line is the label of a clip in which nothing is said, if a clip is left for it.
         while len(lines) > self.listed and empty[-1:] == [len(lines)]:
             del lines[-1], empty[-1]

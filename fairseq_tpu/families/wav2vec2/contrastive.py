@@ -54,7 +54,7 @@ class Wav2vec(Objective):
                 "--tpu cannot log `logits` or `target`; drop them from --log-keys"
             )
         quantized = getattr(model, "quantizer", None) is not None
-        penalties = ("diversity", "features_pen")[not quantized :]
+        penalties = ("diversity", "features_pen") if quantized else ("features_pen",)
         weights = list(criterion.loss_weights or [0])
         has_others = type(model).get_extra_losses is not Wav2Vec2Model.get_extra_losses
         if len(weights) not in (1, len(penalties)) and not has_others:
