@@ -1,7 +1,4 @@
-"""Write made-up speech with transcripts: `demo_audio.py FOLDER`. Each letter is a two-tone beep.
-
-`demo_audio.py --units DATA` adds HuBERT's labels to the manifests that were prepared from it.
-"""
+"""Write made-up speech with transcripts: `demo_audio.py FOLDER`. A letter is a two-tone beep."""
 
 import sys
 from pathlib import Path
@@ -51,6 +48,7 @@ def units_of(sound: np.ndarray) -> np.ndarray:
 
 
 def write_units(data: Path) -> None:
+    """HuBERT's labels for the manifests that were prepared from this speech, for the tests."""
     (data / "dict.km.txt").write_text("".join(f"{n} 1\n" for n in range(len(LETTERS) + 1)))
     for split in ("train", "valid"):
         root, *clips = (data / f"{split}.tsv").read_text().splitlines()
@@ -60,7 +58,4 @@ def write_units(data: Path) -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "--units":
-        write_units(Path(sys.argv[2]))
-    else:
-        write(Path(sys.argv[1]), 600)
+    write(Path(sys.argv[1]), 600)

@@ -4,8 +4,8 @@
 #   recipes/hubert.sh DATA [more fairseq flags]
 #   recipes/hubert.sh --demo      a small model on made-up speech; needs no TPU
 #
-# DATA has the manifests of `fairseq-tpu prepare audio`, and units: train.km, valid.km, dict.km.txt.
-# Those from MFCCs come at 100 a second; for those from a model's layer, add --label-rate 50.
+# DATA is from `fairseq-tpu prepare units`. Units from MFCCs come at 100 a second; for those from a
+# model's layer, add --label-rate 50.
 source "$(dirname "$0")/common.sh"
 check_usage "$@"
 
@@ -27,8 +27,8 @@ fi
 
 begin_demo hubert
 prepare_demo_speech
-"$python" "$recipes/demo_audio.py" --units "$work/data"
-train "$work/data" "${recipe[@]}" "${tiny_encoder[@]}" --label-rate 50 \
+fairseq-tpu prepare units "$work/data" --clusters 12 --out "$work/units"
+train "$work/units" "${recipe[@]}" "${tiny_encoder[@]}" --label-rate 100 \
   --conv-feature-layers '[(64, 160, 80), (64, 4, 4)]' --conv-pos 16 --conv-pos-groups 4 \
   --final-dim 32 --mask-length 2 --mask-prob 0.4 --dropout 0 --attention-dropout 0 \
   --max-tokens 200000 --num-batch-buckets 2 --validate-interval 2 \

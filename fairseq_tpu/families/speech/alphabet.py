@@ -2,10 +2,20 @@
 
 import unicodedata
 from collections.abc import Callable, Collection
+from pathlib import Path
 
+from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.spelling import JOINERS, spell
+from fairseq_tpu.text_files import read_lines
 
+LETTERS = "dict.ltr.txt"
 _DOTLESS, _DOTTED = "\N{LATIN SMALL LETTER DOTLESS I}", "\N{LATIN CAPITAL LETTER I WITH DOT ABOVE}"
+
+
+def read_letters(vocab_from: Path) -> set[str]:
+    if not (vocab_from / LETTERS).exists():
+        raise UsageError(f"--vocab-from {vocab_from} has no {LETTERS}")
+    return {line.rpartition(" ")[0] for line in read_lines(vocab_from / LETTERS)}
 
 
 def _is_turkic(texts: list[str]) -> bool:

@@ -2,7 +2,13 @@
 
 import soundfile
 
-SUFFIXES = (".flac", ".wav", ".ogg", ".opus", ".mp3")
+FAIRSEQ_SUFFIXES = (".flac", ".wav", ".ogg", ".opus", ".mp3")
+"""Those that fairseq's datasets read as they are."""
+SUFFIXES = (
+    *FAIRSEQ_SUFFIXES,
+    *(".m4a", ".m4b", ".mp4", ".mov", ".3gp", ".aac", ".webm", ".mka", ".mkv", ".oga", ".wma"),
+    *(".aif", ".aiff", ".au", ".caf", ".amr", ".sph", ".w64"),
+)
 
 
 def decoded_length(file: soundfile.SoundFile) -> int:

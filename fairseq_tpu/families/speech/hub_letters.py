@@ -9,6 +9,7 @@ from fairseq.data import Dictionary
 from fairseq.data.data_utils import post_process
 
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.families.speech.decoding import with_spaces
 from fairseq_tpu.hub.bridge import Incoming
 from fairseq_tpu.hub.vocabulary_in import write_dictionary
 
@@ -71,12 +72,6 @@ def import_letters(job: Incoming) -> tuple[list[int | None], str]:
     return order + others, style
 
 
-def _with_spaces(symbol: str, style: str) -> str:
-    """transformers only joins tokens, so a subword has to hold its own spaces."""
-    left, right = ("x@@", "x") if "@@" in style or style == "subword_nmt" else ("x", "x")
-    return post_process(f"{left} {symbol} {right}", style)[1:-1]
-
-
 def export_letters(letters: Dictionary, style: str, folder: Path) -> Any:
     """Their tokenizer, whose padding is the blank."""
     symbols = dict(list(enumerate(letters.symbols))[letters.nspecial :])
@@ -86,7 +81,8 @@ def export_letters(letters: Dictionary, style: str, folder: Path) -> Any:
         kind = transformers.Wav2Vec2PhonemeCTCTokenizer
         options = {"do_phonemize": False, "word_delimiter_token": _WORD_ENDS.get(style)}
     elif style != "letter" or any("|" in token for token in tokens if token != "|"):
-        tokens = [_with_spaces(token, style) for token in tokens]
+        # transformers only joins tokens, so a subword has to hold its own spaces.
+        tokens = [with_spaces(token, style) for token in tokens]
         options = {"word_delimiter_token": " "}
     ids = {token: place for place, token in enumerate(["<pad>", "<s>", "</s>", "<unk>", *tokens])}
     (folder / "vocab.json").write_text(json.dumps(ids))

@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import re
+import sys
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -12,8 +13,9 @@ from pathlib import Path
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.audio_files import SUFFIXES
+from fairseq_tpu.families.speech.spelling import spell
 from fairseq_tpu.json_lines import is_json, records
-from fairseq_tpu.text_files import read_lines, split_fields
+from fairseq_tpu.text_files import find, read_lines, split_fields
 
 _CLIP_COLUMNS = (
     *("path", "file", "filename", "file_name", "wav_filename", "audio_filepath", "audio.path"),
@@ -37,8 +39,10 @@ def _index(spellings: Iterable[tuple[str, str]]) -> dict[str, set[str]]:
 
 
 class _Folder:
-    def __init__(self, root: Path, names: list[str], beside: Path) -> None:
+    def __init__(self, root: Path, names: list[str], beside: Path, partial: bool) -> None:
         self._root, self._names, self._beside = root, set(names), beside
+        self._above = root.parents if partial else ()
+        """Where else paths may start, if these are only some of the transcripts' clips."""
         self._by_path = _index((name, name) for name in names)
         self._by_base_name = _index((os.path.basename(name), name) for name in names)
 
@@ -60,7 +64,7 @@ class _Folder:
             return self._by_path.get(key) or self._by_base_name.get(key, set())
         places = (
             _key(settle(start / key))
-            for start in (self._beside, self._root.parent, Path())
+            for start in (self._beside, self._root.parent, Path(), *self._above)
             for settle in (os.path.abspath, os.path.realpath)
         )
         return next((self._by_place[x] for x in places if x in self._by_place), set())
@@ -115,7 +119,7 @@ def _table_rows(path: Path, lines: Iterable[str], folder: _Folder) -> Iterator[_
         name, said = _row(line, header, folder)
         heading = first and not any(suffix in name.lower() for suffix in SUFFIXES)
         if not begun and not folder.clips(name) and (heading or line[0] == "#" or _Header.of(line)):
-            print(f"{path}: taking line {number} for a header")
+            print(f"{path}: taking line {number} for a header", file=sys.stderr)
             header = _Header.of(line)
         else:
             begun = True
@@ -142,9 +146,14 @@ def _json_rows(path: Path, lines: Iterable[str]) -> Iterator[_Row]:
         yield number, name, [text]
 
 
-def read_transcripts(path: Path, root: Path, names: list[str]) -> dict[str, str]:
-    """The text of each of `names`, the clips in `root`, that has a line."""
-    folder = _Folder(root, names, path.parent)
+def read_transcripts(
+    path: Path, root: Path, names: list[str], partial: bool = False
+) -> dict[str, str]:
+    """The text of each of `names`, the clips in `root`, that has a line.
+
+    With `partial`, the file may also have lines for other clips.
+    """
+    folder = _Folder(root, names, path.parent, partial)
     ahead, lines = itertools.tee(read_lines(path, lone_returns=True))
     as_json = is_json(path, next(filter(None, ahead), ""))
     del ahead
@@ -152,6 +161,8 @@ def read_transcripts(path: Path, root: Path, names: list[str]) -> dict[str, str]
     texts: dict[str, str] = {}
     for number, name, said in rows:
         clips, where = sorted(folder.clips(name)), f"{path}, line {number}"
+        if partial and not clips:
+            continue
         if not clips or not said:
             raise UsageError(
                 f"{where}: {name[:200]!r} is no clip of the folder, or has no text. Write a clip's "
@@ -169,4 +180,17 @@ def read_transcripts(path: Path, root: Path, names: list[str]) -> dict[str, str]
         if clips[0] in texts:
             raise UsageError(f"{where}: {name!r} has a transcript already; keep one")
         texts[clips[0]] = said[0]
+    return texts
+
+
+def read_spoken_words(
+    path: Path, root: Path, names: list[str], parentheses: str | None, partial: bool = False
+) -> dict[str, str]:
+    """`read_transcripts`, with each text as the words that are said."""
+    texts = {}
+    for name, text in read_transcripts(find(path), root, names, partial).items():
+        try:
+            texts[name] = spell(text, parentheses)
+        except UsageError as error:
+            raise UsageError(f"{path}, at {name}: {error}") from None
     return texts
