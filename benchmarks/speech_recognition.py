@@ -20,7 +20,6 @@ from scipy.signal import resample_poly
 
 CLIPS = 40
 RATE = 44100
-SPOKEN = ("--parentheses", "spoken")
 TINY = """
 import sys, transformers as t
 t.AutoProcessor.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])
@@ -52,9 +51,22 @@ def imported(name, folder):
     return folder / "model.pt"
 
 
-def first_clips(data):
+def spelt_out(data):
+    """The clips whose text has only letters, since the model cannot write a digit or a sign."""
     rows = [line.split("\t") for line in (data / "transcripts.tsv").read_text().splitlines()]
-    return {data / "audio" / row[0]: row[-1] for row in rows[:CLIPS]}
+    plain = (row for row in rows if re.fullmatch(r"[A-Za-z .,'?!-]+", row[-1]))
+    return {data.resolve() / "audio" / row[0]: row[-1] for row in plain}
+
+
+def first_clips(data):
+    """Most of those under two seconds are single words."""
+    clips = [x for x in spelt_out(data).items() if soundfile.info(x[0]).duration > 2]
+    return dict(clips[:CLIPS])
+
+
+def transcripts(clips, path):
+    path.write_text("".join(f"{clip}\t{text}\n" for clip, text in clips.items()))
+    return path
 
 
 def join(clips, path, seconds=None):
@@ -75,14 +87,12 @@ def places(args):
 
 def long_recording(args, work):
     model, clips = imported(args.model, work / "model"), first_clips(args.folder)
-    references = ("--references", args.folder / "transcripts.tsv", *SPOKEN)
-    print(f"{CLIPS} clips on the host: {score(model, *clips, *references, '--generate-on-host')}")
-    seconds = join(clips, work / "joined.wav")
-    (work / "said.tsv").write_text(f"joined.wav\t{' '.join(clips.values())}\n")
+    seconds = join(clips, joined := work / "joined.wav")
+    said = transcripts(clips | {joined: " ".join(clips.values())}, work / "said.tsv")
+    found = score(model, *clips, "--references", said, "--generate-on-host")
+    print(f"{CLIPS} clips on the host: {found}")
     for place, flags in places(args).items():
-        found = score(
-            model, work / "joined.wav", "--references", work / "said.tsv", *SPOKEN, *flags
-        )
+        found = score(model, joined, "--references", said, *flags)
         print(f"joined into {seconds:.0f} s, on {place}: {found}")
 
 
@@ -105,7 +115,7 @@ def ngrams(args, work):
     letters = ("--vocab-from", model.parent)
     run(
         *("prepare", "audio", args.folder / "audio", "--out", data, "--test-percent", 20),
-        *("--transcripts", args.folder / "transcripts.tsv", *letters, "--allow-unknown", *SPOKEN),
+        *("--transcripts", transcripts(spelt_out(args.folder), work / "all.tsv"), *letters),
     )
     run("prepare", "ngrams", data / "train.wrd", *letters, "--out", work / "lm")
     job = (model, data / "test.tsv", "--generate-on-host")

@@ -28,7 +28,8 @@ fi
 begin_demo hubert
 prepare_demo_speech
 fairseq-tpu prepare units "$work/data" --clusters 12 --out "$work/units"
-train "$work/units" "${recipe[@]}" "${tiny_encoder[@]}" --label-rate 100 \
+cp "$work"/units/*km* "$work/data" # Beside the letters, so that one folder serves fine-tuning too.
+train "$work/data" "${recipe[@]}" "${tiny_encoder[@]}" --label-rate 100 \
   --conv-feature-layers '[(64, 160, 80), (64, 4, 4)]' --conv-pos 16 --conv-pos-groups 4 \
   --final-dim 32 --mask-length 2 --mask-prob 0.4 --dropout 0 --attention-dropout 0 \
   --max-tokens 200000 --num-batch-buckets 2 --validate-interval 2 \

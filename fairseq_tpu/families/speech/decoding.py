@@ -107,11 +107,10 @@ class NgramDecoder:
         beams = self._decoder.decode_beams(scores[:, self._columns], self._beam, prune_history=True)
         return [Word(text, offset + start, offset + stop) for text, (start, stop) in beams[0][2]]
 
-    def _between_words(self, scores: np.ndarray, near: int) -> int:
+    def _between_words(self, scores: np.ndarray, seam: int) -> int:
         """A window may end within a word, where a search must not."""
-        gaps = ((a.stop, b.start) for a, b in itertools.pairwise(self._greedy([scores])))
-        places = (min(max(near, first), last) for first, last in gaps)
-        return min(places, key=lambda place: abs(place - near), default=near)
+        words = self._greedy([scores])
+        return next((word.start for word in words if 0 < word.start < seam < word.stop), seam)
 
     def __call__(self, windows: Iterable[np.ndarray]) -> Iterator[Word]:
         held, offset = None, 0

@@ -2,7 +2,9 @@
 
 import json
 import runpy
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import fairseq
 import numpy as np
@@ -47,7 +49,9 @@ def assert_units_of(features, out):
 
 def test_units_of_mfccs(data, tmp_path, capsys, monkeypatch):
     scripts = Path(fairseq.__file__).parent / "examples/hubert/simple_kmeans"
-    monkeypatch.syspath_prepend(scripts)
+    # The script's way of storing features needs a package that its reader does not.
+    storing = SimpleNamespace(get_path_iterator=None, dump_feature=None)
+    monkeypatch.setitem(sys.modules, "feature_utils", storing)
     monkeypatch.setattr("logging.basicConfig", lambda **options: None)
     reader = runpy.run_path(scripts / "dump_mfcc_feature.py")["MfccFeatureReader"](16000)
     reader.read_audio = lambda path, ref_len: soundfile.read(path)[0]
@@ -57,7 +61,7 @@ def test_units_of_mfccs(data, tmp_path, capsys, monkeypatch):
         )
     assert_units_of(lambda path: reader.get_feats(path).numpy(), out)
     assert (out / "train.km").read_text() == (tmp_path / "again/train.km").read_text()
-    stock = HubertDataset(str(out / "train.tsv"), 16000, [str(out / "train.km")], 100, [1], [2])
+    stock = HubertDataset(str(out / "train.tsv"), 16000, [str(out / "train.km")], [100], [1], [2])
     assert len(stock[0]["label_list"][0].split()) == pytest.approx(stock.sizes[0] / 160, abs=3)
 
 

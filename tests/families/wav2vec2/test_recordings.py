@@ -46,7 +46,8 @@ def write_aac(path, rate):
 def test_the_mean_of_the_channels_at_the_models_rate(tmp_path, name, rate, gains, subtype, error):
     soundfile.write(tmp_path / name, tone(rate)[:, None] * gains, rate, subtype)
     heard = read(tmp_path / name)
-    assert abs(len(heard) - RATE) <= 1
+    # FFmpeg ends Vorbis one short block early.
+    assert abs(len(heard) - RATE) <= (50 if name.endswith(".ogg") else 1)
     assert np.abs(heard[500:15000] - 0.3 * tone(RATE)[500:15000]).max() < error
 
 
@@ -136,7 +137,7 @@ def test_a_folder_of_whatever_people_have(tmp_path, capsys):
     clips = listed(out, "train", "valid")
     assert len(clips) == 5
     for size, samples in clips:
-        assert size == len(samples) == pytest.approx(RATE, rel=0.07)
+        assert RATE <= size == len(samples) < RATE + 2048, "AAC adds up to two frames"
         assert np.abs(np.fft.rfft(samples[:8000])).argmax() == 220
         assert samples[2000:14000].std() == pytest.approx(0.3 / 2**0.5, rel=0.1)
     names = [x.split("\t")[0] for x in (out / "train.tsv").read_text().splitlines()[1:]]

@@ -40,6 +40,7 @@ def model(clips, tmp_path_factory):
         if "self_attn.out_proj" in name:
             weight.zero_()
     state["model"]["w2v_encoder.proj.bias"][1:4] = -9
+    state["model"]["w2v_encoder.proj.bias"][4] += 0.3  # More, and so shorter, words.
     torch.save(state, folder / "model.pt")
     return folder / "model.pt"
 
@@ -185,17 +186,16 @@ def language_model(folder, capsys, text):
 
 
 def test_context_decides_a_doubtful_letter_and_new_words_survive(tmp_path, capsys):
-    letters, ngrams = (
-        dictionary("|ACDGNOT"),
-        language_model(tmp_path, capsys, "A cat.\nNo cot!\n" * 9),
-    )
-    scores = scores_of(letters, [".", "A", "|", "C", "O/A", "O/A", "T", ".", "|", ".", "N", "O", "|", "C", "A/O", "T", "|", "D", "O", "G", "."])
+    letters = dictionary("|ACDGNOT")
+    ngrams = language_model(tmp_path, capsys, "A cat, no cot!\n" * 9)
+    frames = ". D O G | A | C O/A O/A T . | . N O | C A/O T ."
+    scores = scores_of(letters, frames.split())
     greedy = list(GreedyDecoder(letters, "letter")([scores]))
-    assert [word.text for word in greedy] == ["A", "COT", "NO", "CAT", "DOG"]
-    assert greedy[1][1:] == (3, 7)
+    assert [word.text for word in greedy] == ["DOG", "A", "COT", "NO", "CAT"]
+    assert greedy[2][1:] == (7, 11)
     search = NgramDecoder(letters, "letter", ngrams)
     expected = [
-        x._replace(text=y) for x, y in zip(greedy, ["A", "CAT", "NO", "COT", "DOG"], strict=True)
+        x._replace(text=y) for x, y in zip(greedy, ["DOG", "A", "CAT", "NO", "COT"], strict=True)
     ]
     assert list(search([scores])) == expected
     for cut in range(1, len(scores)):
