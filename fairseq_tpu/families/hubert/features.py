@@ -16,7 +16,7 @@ from fairseq_tpu.families.speech.backbone import backbone_of, without_head
 from fairseq_tpu.families.speech.clips import Clips
 from fairseq_tpu.families.speech.encoder import contextualize, extract
 from fairseq_tpu.families.speech.inference import Inference
-from fairseq_tpu.families.speech.references import clip_blocks
+from fairseq_tpu.families.speech.manifests import clip_blocks
 from fairseq_tpu.hub.loading import Loaded, name_of
 from fairseq_tpu.modules.static_model import StaticModel
 

@@ -44,7 +44,9 @@ class Inference:
         self, model: Any, task_cfg: Any, seconds: float, devices: Devices | None, bf16: bool
     ) -> None:
         self._model, self._devices = model, devices
-        self._backbone: Any = backbone_of(without_head(model))
+        backbone = backbone_of(without_head(model))
+        assert backbone, "each command refuses other models in its own words"
+        self._backbone = backbone
         self._normalize = task_cfg.normalize
         self.sample_rate: int = task_cfg.sample_rate
         blocks = self._backbone.model.feature_extractor.conv_layers

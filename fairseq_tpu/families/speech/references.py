@@ -11,12 +11,12 @@ from typing import Any
 import editdistance
 import numpy as np
 from fairseq.data.data_utils import post_process
-from fairseq.data.text_compressor import TextCompressionLevel, TextCompressor
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.alphabet import in_alphabet
 from fairseq_tpu.families.speech.clips import Clips
-from fairseq_tpu.families.speech.recordings import UnreadableError, find_recordings, read_blocks
+from fairseq_tpu.families.speech.manifests import clip_blocks, read_manifest
+from fairseq_tpu.families.speech.recordings import find_recordings, read_blocks
 from fairseq_tpu.families.speech.transcripts import read_spoken_words
 from fairseq_tpu.hub.loading import Loaded, post_process_of
 
@@ -51,18 +51,6 @@ class ErrorRates:
             f"CER {self.wrong_characters / self.characters:.2%} ({self.wrong_characters} of "
             f"{self.characters} characters), in {self.recordings} recordings"
         )
-
-
-def read_manifest(path: Path, sample_rate: int) -> Clips:
-    """Every clip that it lists, whole and unscaled."""
-    return Clips(path, TextCompressor(TextCompressionLevel.none), sample_rate=sample_rate)
-
-
-def clip_blocks(clips: Clips, index: int) -> list[np.ndarray]:
-    try:
-        return [clips[index]["source"].numpy()]
-    except UsageError as error:
-        raise UnreadableError(str(error)) from None
 
 
 def _labels(clips: Clips, loaded: Loaded) -> Sequence[str | None]:
