@@ -1,11 +1,15 @@
-"""Beam search on the devices against stock `--cpu`, on the same cores, once all has compiled.
+"""Beam search on the devices against stock `--cpu` and CTranslate2, once all has compiled.
 
-It takes the arguments of fairseq-generate. It also says which hypotheses differ, and by how much.
+It takes the arguments of fairseq-generate. All three get the cores that this process may use, and
+take turns; each one's best round counts. It also says which hypotheses differ, and by how much.
 """
 
+import os
 import sys
+import tempfile
 import time
 
+import ctranslate2
 import torch
 from fairseq import checkpoint_utils, options, tasks
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
@@ -15,13 +19,18 @@ from fairseq_tpu.generation.generator import OnDevices, positions_of
 from fairseq_tpu.generation.resident import Resident, rewritten
 from fairseq_tpu.generation.work import Work
 from fairseq_tpu.options import PluginConfig
+from fairseq_tpu.patches import replaced
 from fairseq_tpu.xla import diagnostics, runtime
+
+ROUNDS = 2
+CORES = len(os.sched_getaffinity(0))
 
 
 def timed(run):
+    """The seconds, those in which this thread was busy, and the result."""
     began, busy = time.perf_counter(), time.thread_time()
     found = run()
-    return found, time.perf_counter() - began, time.thread_time() - busy
+    return time.perf_counter() - began, time.thread_time() - busy, found
 
 
 def compare(ours, stock):
@@ -35,10 +44,33 @@ def compare(ours, stock):
     print(f"{differing} of {len(ours)} hypotheses differ; all scores are within {gap:.1e}")
 
 
+def with_ctranslate2(cfg, task, batches):
+    """A function that translates stock's batches, in fp32, and gives each best one's words."""
+    with tempfile.TemporaryDirectory() as folder:
+        converter = ctranslate2.converters.FairseqConverter(cfg.common_eval.path, cfg.task.data)
+        converter.convert(folder, force=True)
+        translator = ctranslate2.Translator(folder, compute_type="float32", intra_threads=CORES)
+    words, search = task.source_dictionary, cfg.generation
+    skipped = (words.pad(), words.eos())
+
+    def translate(sample):
+        sources = sample["net_input"]["src_tokens"]
+        return translator.translate_batch(
+            [[words[word] for word in row if word not in skipped] for row in sources.tolist()],
+            beam_size=search.beam,
+            length_penalty=search.lenpen,
+            max_decoding_length=int(search.max_len_a * sources.size(1) + search.max_len_b),
+            min_decoding_length=search.min_len,
+        )
+
+    return lambda: [x.hypotheses[0] for sample in batches for x in translate(sample)]
+
+
 def main():
     cfg = convert_namespace_to_omegaconf(
         options.parse_args_and_arch(options.get_generation_parser())
     )
+    torch.set_num_threads(CORES)
     data, task = cfg.dataset, tasks.setup_task(cfg.task)
     limits = Limits(data.max_tokens or (None if data.batch_size else 12000), data.batch_size)
     (model,), saved = checkpoint_utils.load_model_ensemble([cfg.common_eval.path], task=task)
@@ -48,18 +80,12 @@ def main():
         task.dataset(data.gen_subset), limits.max_tokens, limits.max_rows
     )
     batches = list(epochs.next_epoch_itr(shuffle=False))
-    generator, stock_steps = task.build_generator([model], cfg.generation), []
+    generator = task.build_generator([model], cfg.generation)
 
     def infer_all():
-        return [x for own in batches for x in task.inference_step(generator, [model], own)]
+        return [x for sample in batches for x in task.inference_step(generator, [model], sample)]
 
-    with generator.model.single_model.decoder.layers[0].register_forward_hook(
-        lambda *unused: stock_steps.append(1)
-    ):
-        task.inference_step(generator, [model], batches[0])
-        stock_steps.clear()
-        stock, stock_seconds, stock_busy = timed(infer_all)
-
+    infer_with_peer = with_ctranslate2(cfg, task, batches)
     devices = runtime.start_for_inference(
         PluginConfig(), cfg.distributed_training.distributed_world_size
     )
@@ -68,23 +94,34 @@ def main():
     )
     on_devices = OnDevices(generator, work)
     calls = on_devices.calls([infer_all])
-    generator.generate = on_devices.generate
     on_devices.search.compile(on_devices.rows_of(calls))
     graphs = diagnostics.compiles()[0]
-    ours, seconds, busy = timed(lambda: on_devices.prepare(calls) or infer_all())
+
+    def infer_on_devices():
+        on_devices.prepare(calls)
+        with replaced(generator, "generate", on_devices.generate):
+            return infer_all()
+
+    sides = infer_on_devices, infer_all, infer_with_peer
+    rounds = [[timed(side) for side in sides] for _ in range(ROUNDS)]
     if diagnostics.compiles()[0] != graphs:
         sys.exit("a graph was compiled while the clock ran")
+    best = (min(runs, key=lambda run: run[0]) for runs in zip(*rounds, strict=True))
+    seconds, busy, (ours, stock, peer) = zip(*best, strict=True)
 
     compare(ours, stock)
-    print(f"{graphs} graphs on {devices.count} devices; {work.steps} steps, {work.reads} reads")
-    rates = len(ours) / seconds, len(stock) / stock_seconds
+    words = task.target_dictionary
+    expected = ([words[word] for word in x[0]["tokens"][:-1].tolist()] for x in stock)
+    differing = sum(mine != its for mine, its in zip(peer, expected, strict=True))
+    print(f"{differing} of CTranslate2's differ from stock's")
     print(
-        "sentences per second: {:.0f}, and stock {:.0f}: {:.2f} times".format(
-            *rates, rates[0] / rates[1]
-        )
+        f"{graphs} graphs on {devices.count} devices and {CORES} cores; {work.steps // ROUNDS} "
+        f"steps, {work.reads // ROUNDS} reads; {work.live_rows / work.computed_rows:.1%} live rows"
     )
-    host = 1000 * busy / work.steps, 1000 * stock_busy / len(stock_steps)
-    print("host ms per step: {:.1f}, and stock {:.1f}: 1/{:.0f}".format(*host, host[1] / host[0]))
+    print(f"sentences per second: {len(ours) / seconds[0]:.0f}")
+    for name, its in zip(("stock", "CTranslate2"), seconds[1:], strict=True):
+        print(f"{its / seconds[0]:.2f} times {name}'s {len(ours) / its:.0f}")
+    print(f"the host's thread is busy for {busy[0] / seconds[0]:.0%} of our time")
 
 
 if __name__ == "__main__":

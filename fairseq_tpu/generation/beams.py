@@ -10,64 +10,72 @@ from torch import Tensor
 
 from fairseq_tpu.batching.padding import pad_to
 from fairseq_tpu.batching.shapes import TILE
-from fairseq_tpu.generation.choosing import Blocks, draw, places, take
+from fairseq_tpu.generation.choosing import Blocks, draw, fill, places, take
 from fairseq_tpu.generation.repeats import without_repeats
 from fairseq_tpu.generation.rules import NOTHING, Hypothesis, Rules, Sentence, hypothesis
 
 
 class Beams(NamedTuple):
-    """All but `step` are [sentence, hypothesis, ...]."""
+    """All but `age` are [sentence, hypothesis, ...]."""
 
-    step: Tensor
+    age: Tensor
+    """How many steps each sentence has taken."""
     scores: Tensor
     words: Tensor
     """What the decoder reads at each step."""
     sums: Tensor
     """The score after each step."""
     lineage: Tensor
-    """For each step, which hypothesis wrote this one's keys and values. Those never move."""
+    """For each place of the caches, which hypothesis wrote this one's keys and values there."""
     finished: Tensor
     """Slots with the `words` and `sums` of those that have ended, in the order of their ending."""
 
-    def now(self) -> Tensor:
-        return places(self.words.size(-1), self.words) == self.step
+    def now(self, later: int = 0) -> Tensor:
+        return places(self.words.size(-1), self.words) == self.age[:, None, None] + later
 
     def last_words(self) -> Tensor:
         return torch.where(self.now(), self.words, 0).sum(dim=-1).int()
 
-    def with_this_step(self) -> "Beams":
-        own = places(self.words.size(1), self.words)[:, None]
-        return self._replace(lineage=torch.where(self.now(), own, self.lineage))
+    def writing_at(self, place: Tensor) -> "Beams":
+        """With each hypothesis as the writer of that place of the caches."""
+        _, beam, steps = self.lineage.shape
+        writers = places(beam, place)[:, None]
+        lineage = torch.where(places(steps, place) == place, writers, self.lineage)
+        return self._replace(lineage=lineage)
+
+    def are_full(self) -> Tensor:
+        return self.finished[:, -1, 0, 0] >= 0
 
 
-def first_beams(rules: Rules, sentences: Sequence[Sentence], steps: int, devices: int) -> Beams:
-    """On the host, for all devices."""
-    shape = (len(sentences), rules.beam, steps)
-    words = torch.full(shape, NOTHING, dtype=torch.int32)
-    scores, lineage = torch.zeros(shape[:2]), words.clone()
-    words[..., 0] = torch.tensor([sentence.first_word for sentence in sentences])[:, None]
+def first_beams(rules: Rules, first_words: Tensor, steps: int) -> Beams:
+    shape = (len(first_words), rules.beam, steps)
+    nothing = first_words.new_full(shape, NOTHING)
+    words = torch.where(places(steps, nothing) == 0, first_words[:, None, None], nothing)
+    sums = torch.zeros_like(nothing, dtype=torch.float32)
+    scores = sums[..., 0]
     if not rules.sampling:
-        scores[:, 1:] = -math.inf
-    finished = torch.full((*shape[:2], 2, steps), float(NOTHING))
-    step = torch.zeros(devices, dtype=torch.int32)
-    return Beams(step, scores, words, torch.zeros(shape), lineage, finished)
+        scores = fill(scores, places(rules.beam, scores) > 0, -math.inf)
+    finished = sums.new_full((*shape[:2], 2, steps), NOTHING)
+    return Beams(torch.zeros_like(first_words), scores, words, sums, nothing, finished)
 
 
 def conditions(rules: Rules, sentences: Sequence[Sentence], steps: int) -> dict[str, np.ndarray]:
-    """What each sentence must, or must not, write at each step, and its luck."""
+    """What each sentence must, or must not, write at each step, and its random numbers."""
     columns = np.arange(steps)
     last = np.array([rules.steps_for(sentence.width) - 1 for sentence in sentences])[:, None]
     prefixes = np.stack([pad_to(own.prefix[:steps], (steps,), NOTHING) for own in sentences])
     forced = np.where(prefixes == rules.pad, NOTHING, prefixes)
     arrays = {
+        "first_word": np.array([sentence.first_word for sentence in sentences], np.int32),
+        "last_step": last[:, 0].astype(np.int32),
         "forced": np.where(columns >= last, rules.end, forced).astype(np.int32),
         "copied": (forced == rules.end) & (columns > 0) & (columns < last),
         # fairseq waives --min-len while any sentence of the batch is within its prefix.
         "unending": (columns < rules.min_len) & (prefixes == NOTHING),
     }
-    if rules.sampling:  # Drawn here, so that a sentence that starts again draws the same.
-        luck = (np.random.default_rng(sentence.seed) for sentence in sentences)
-        arrays["draws"] = np.stack([x.random((steps, rules.beam, 2), np.float32) for x in luck])
+    if rules.sampling:  # Drawn here, so that they do not depend on a sentence's row or shape.
+        rngs = (np.random.default_rng(sentence.seed) for sentence in sentences)
+        arrays["draws"] = np.stack([x.random((steps, rules.beam, 2), np.float32) for x in rngs])
     return arrays
 
 
@@ -79,15 +87,14 @@ def _allowed(
     barred = (words == rules.pad) | (unending & (words == rules.end))
     barred = barred | ((forced != NOTHING) & (words != forced))
     if rules.unk_penalty:
-        scores = scores - torch.where(words == rules.unk, rules.unk_penalty, 0.0).float()
-    return torch.where(barred | (scores != scores), -math.inf, scores)
+        scores = torch.where(words == rules.unk, scores - rules.unk_penalty, scores)
+    return fill(scores, barred | (scores != scores), -math.inf)
 
 
 def _unrepeated(rules: Rules, beams: Beams, scores: Tensor) -> Tensor:
     if not rules.ngram:
         return scores
-    flat = without_repeats(scores.flatten(0, 1), beams.words.flatten(0, 1), beams.step, rules.ngram)
-    return flat.view_as(scores)
+    return without_repeats(scores, beams.words, beams.age[:, None, None], rules.ngram)
 
 
 def _candidates(
@@ -103,7 +110,7 @@ def _candidates(
     numbers, tops = places(blocks.tops.size(-1), logits), blocks.tops + offsets[..., None]
     within = forced[..., None] - numbers * TILE
     is_open = (forced[..., None] == NOTHING) | ((within >= 0) & (within < TILE))
-    tops = torch.where(is_open & (tops == tops), tops, -math.inf)
+    tops = fill(tops, ~is_open | (tops != tops), -math.inf)
     everyone = places(rules.beam, logits).expand_as(offsets)
     for block in sorted({word // TILE for word in (rules.pad, rules.unk, rules.end)}):
         scores, words = blocks.at(everyone, torch.full_like(everyone, block))
@@ -130,42 +137,37 @@ def _finish(beams: Beams, ends: Tensor, scores: Tensor, parents: Tensor) -> Tens
 
 def advance(rules: Rules, beams: Beams, logits: Tensor, given: dict[str, Tensor]) -> Beams:
     """`logits` are those of each hypothesis's next word."""
-    beam, step = rules.beam, beams.step
-    forced, unending = (given[name].index_select(1, step) for name in ("forced", "unending"))
+    beam, age = rules.beam, beams.age[:, None]
+    forced, unending = (take(given[name], age) for name in ("forced", "unending"))
     if rules.sampling:
         scores = _unrepeated(rules, beams, logits.log_softmax(dim=-1))
         scores = _allowed(rules, scores, places(scores.size(-1), scores), forced, unending)
-        draws = given["draws"].index_select(1, step).reshape(-1, 2)
+        draws = take(given["draws"], age).reshape(-1, 2)
         drawn = draw(scores.flatten(0, 1), draws, rules.top_k, rules.top_p)
         totals, words = (x.view_as(beams.scores) for x in drawn)
         totals, parents = totals + beams.scores, places(beam, scores).expand_as(words)
     else:
         totals, parents, words = _candidates(rules, beams, logits, forced, unending)
         # fairseq copies the one hypothesis of a prefix that ends into every slot.
-        copies = given["copied"].index_select(1, step) & (places(2 * beam, step) < beam)
+        copies = take(given["copied"], age) & (places(2 * beam, age) < beam)
         totals, parents, words = (
             torch.where(copies, x[:, :1], x) for x in (totals, parents, words)
         )
-    ends = (words == rules.end) & (totals > -math.inf)
+    ends = (words == rules.end) & (totals > totals.new_full((), -math.inf))
     finished = _finish(beams, ends[:, :beam], totals, parents)
     if rules.sampling:
-        totals = torch.where(ends, -math.inf, totals)
+        totals = fill(totals, ends, -math.inf)
     else:
         _, going_on = _filling(0, ~ends, beam)
         totals, parents, words = (take(x, going_on) for x in (totals, parents, words))
-    following = places(beams.words.size(-1), words) == beams.step + 1
     return Beams(
-        beams.step + 1,
+        beams.age + 1,
         totals,
-        torch.where(following, words[..., None], take(beams.words, parents)),
+        torch.where(beams.now(later=1), words[..., None], take(beams.words, parents)),
         torch.where(beams.now(), totals[..., None], take(beams.sums, parents)),
         take(beams.lineage, parents),
         finished,
     )
-
-
-def are_full(finished: np.ndarray) -> np.ndarray:
-    return finished[:, -1, 0, 0] >= 0
 
 
 def hypotheses(rules: Rules, finished: np.ndarray) -> list[Hypothesis]:

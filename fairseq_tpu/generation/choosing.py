@@ -12,10 +12,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fairseq_tpu.batching.shapes import TILE
+from fairseq_tpu.xla.loop import repeat
+
+_RANGE, _HALVINGS = 32, 24
+"""Top-p looks so far below the best log-probability, and finds its bound to within 2e-6."""
 
 
 def places(size: int, like: Tensor) -> Tensor:
     return torch.arange(size, dtype=torch.int32, device=like.device)
+
+
+def fill(values: Tensor, chosen: Tensor, number: float) -> Tensor:
+    """`masked_fill` would take the number as f64, which a TPU emulates."""
+    return torch.where(chosen, values.new_full((), number), values)
 
 
 def take(values: Tensor, chosen: Tensor) -> Tensor:
@@ -25,8 +34,8 @@ def take(values: Tensor, chosen: Tensor) -> Tensor:
     return values.flatten(0, 1).index_select(0, flat).unflatten(0, chosen.shape)
 
 
-def _in_blocks(values: Tensor, fill: float) -> Tensor:
-    return F.pad(values, (0, -values.size(-1) % TILE), value=fill).unflatten(-1, (-1, TILE))
+def _in_blocks(values: Tensor, padding: float) -> Tensor:
+    return F.pad(values, (0, -values.size(-1) % TILE), value=padding).unflatten(-1, (-1, TILE))
 
 
 def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -35,9 +44,9 @@ def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return take(values, chosen), chosen
 
 
-def _quarters(blocks: Tensor, join: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+def _tops(blocks: Tensor) -> Tensor:
     """XLA:CPU stores whatever it reduces, so this leaves it a quarter to store."""
-    return functools.reduce(join, blocks.chunk(4, dim=-1))
+    return functools.reduce(torch.maximum, blocks.chunk(4, dim=-1)).amax(dim=-1)
 
 
 def _quotient(numbers: Tensor, divisor: int, most: int) -> Tensor:
@@ -49,18 +58,17 @@ class Blocks:
     """Scores of [sentence, hypothesis, word]. The last block is apart, so only it is padded."""
 
     def __init__(self, scores: Tensor) -> None:
-        self._words = scores.size(-1)
+        self._scores, self._words = scores, scores.size(-1)
         scores = F.pad(scores, (0, max(0, TILE + 1 - self._words)), value=-math.inf)
         whole = (scores.size(-1) - 1) // TILE * TILE
         self._parts = [_in_blocks(x, -math.inf) for x in (scores[..., :whole], scores[..., whole:])]
-        self.tops = torch.cat([_quarters(x, torch.maximum).amax(dim=-1) for x in self._parts], -1)
+        self.tops = torch.cat([_tops(x) for x in self._parts], -1)
         """[sentence, hypothesis, block]."""
 
     def log_total(self) -> Tensor:
         """What turns each hypothesis's logits into log-probabilities."""
         top = self.tops.amax(dim=-1)
-        chances = (_quarters((x - top[..., None, None]).exp(), torch.add) for x in self._parts)
-        return torch.add(*(x.sum(dim=-1).sum(dim=-1) for x in chances)).log() + top
+        return (self._scores - top[..., None]).exp().sum(dim=-1).log() + top
 
     def at(self, parents: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
         """For [sentence, choice] of hypotheses and blocks: their scores, and their words."""
@@ -89,22 +97,31 @@ class Blocks:
 
 def _landing(chances: Tensor, draws: Tensor) -> Tensor:
     """[row, 1]: where a uniform number falls among the chances, and never on one of zero."""
-    reached = torch.where(chances > 0, chances.cumsum(dim=-1), -1.0)
+    reached = fill(chances.cumsum(dim=-1), ~chances.bool(), -1)
     goal = draws[:, None] * reached.amax(dim=-1, keepdim=True)
     size = chances.size(-1)
     return torch.where(reached >= goal, places(size, chances), size - 1).amin(dim=-1, keepdim=True)
 
 
-def _least_allowed(scores: Tensor, top_k: int, top_p: float) -> Tensor | float:
+def _bound_of_nucleus(scores: Tensor, top_p: float) -> Tensor:
+    """The highest score such that the words which reach it have `top_p` together, by bisection."""
+
+    def halve(state: tuple[Tensor, Tensor], scores: Tensor) -> tuple[Tensor, Tensor]:
+        bound, width = state
+        middle = bound + width
+        total = fill(scores.exp(), scores < middle, 0).sum(dim=-1, keepdim=True)
+        return torch.where(total >= total.new_full((), top_p), middle, bound), width / 2
+
+    first = scores.amax(dim=-1, keepdim=True) - _RANGE, scores.new_full((1,), _RANGE / 2)
+    least = scores.new_full((), _RANGE / 2**_HALVINGS)
+    return repeat(lambda state: state[1] >= least, halve, first, scores)[0]
+
+
+def _least_allowed(scores: Tensor, top_k: int, top_p: float) -> Tensor:
     if top_p > 0:
-        ranked = scores.sort(dim=-1, descending=True).values
-        chances = _in_blocks(ranked.exp(), 0.0)
-        totals = chances.sum(dim=-1)
-        before = (totals.cumsum(dim=-1) - totals)[..., None] + (chances.cumsum(dim=-1) - chances)
-        needed = before.flatten(1)[:, : scores.size(1)] < top_p
-        return torch.where(needed, ranked, math.inf).amin(dim=-1, keepdim=True)
+        return _bound_of_nucleus(scores, top_p)
     if top_k <= 0:
-        return -math.inf
+        return scores.new_full((), -math.inf)
     blocks = Blocks(scores[:, None])
     return blocks.best(top_k, blocks.tops, lambda own, *unused: own)[0][:, -1:]
 
@@ -114,7 +131,7 @@ def draw(scores: Tensor, draws: Tensor, top_k: int, top_p: float) -> tuple[Tenso
     allowed = scores >= _least_allowed(scores, top_k, top_p)
     # A forced word may be too unlikely for fp32.
     relative = (scores - scores.amax(dim=-1, keepdim=True)).exp()
-    chances = _in_blocks(torch.where(allowed, relative, 0.0), 0.0)
+    chances = _in_blocks(fill(relative, ~allowed, 0), 0.0)
     block = _landing(chances.sum(dim=-1), draws[:, 0])
     words = block * TILE + _landing(take(chances, block)[:, 0], draws[:, 1])
     words = words.clamp(max=scores.size(-1) - 1)

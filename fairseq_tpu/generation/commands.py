@@ -185,8 +185,9 @@ class _Generation:
             logger.info("%s", diagnostics.metrics_report())
         if not self._job.buffer:
             logger.info(
-                "so far: %d sentences in %d steps and %d reads; %d graphs compiled in %.1f s",
+                "so far: %d sentences in %d steps and %d reads; %d graphs compiled in %.1f s%s",
                 *(self._sentences, work.steps, work.reads, *diagnostics.compiles()),
+                f"; {work.live_rows / work.computed_rows:.1%} live rows" if work.steps else "",
             )
 
 

@@ -2,6 +2,7 @@
 
 Hypotheses change places at every step. Moving their caches would copy most of the device's memory,
 so the caches stay, and each hypothesis attends to its sentence's whole cache under a mask.
+A cache is a ring in which all rows write at the same place, whatever their age.
 """
 
 import contextlib
@@ -13,7 +14,8 @@ import torch
 from torch import Tensor
 
 from fairseq_tpu.generation.beams import Beams
-from fairseq_tpu.generation.choosing import places
+from fairseq_tpu.generation.choosing import fill, places
+from fairseq_tpu.generation.rows import Cache, Memory
 from fairseq_tpu.modules.attention import BLOCKED
 from fairseq_tpu.modules.blockwise import wide_product
 from fairseq_tpu.modules.precision import project
@@ -28,40 +30,52 @@ def _by_head(attention: Any, x: Tensor) -> Tensor:
     return x.unflatten(-1, (attention.num_heads, attention.head_dim)).transpose(1, 2)
 
 
-def _keys_and_values(static: StaticModel, attention: Any, x: Tensor) -> list[Tensor]:
+def _keys_and_values(static: StaticModel, attention: Any, x: Tensor) -> Cache:
     """Softmax cannot see the keys' bias."""
-    parts = project(static, attention.k_proj, x), attention.v_proj(x)
-    return [_by_head(attention, part) for part in parts]
+    keys = _by_head(attention, project(static, attention.k_proj, x))
+    return Cache(keys.transpose(2, 3), _by_head(attention, attention.v_proj(x)))
 
 
-def encode(static: StaticModel, inputs: dict[str, Tensor]) -> list[Tensor]:
-    """Where the source is padding, and then each layer's keys and values for it."""
+def encode(static: StaticModel, inputs: dict[str, Tensor]) -> Memory:
     if not hasattr(model := static.root, "encoder"):
-        return []
+        return None
     encoded = model.encoder(inputs["src_tokens"], src_lengths=inputs["src_lengths"])
     x, (padding,) = encoded["encoder_out"][0].transpose(0, 1), encoded["encoder_padding_mask"]
-    attentions = (layer.encoder_attn for layer in model.decoder.layers)
-    return [padding, *(part for own in attentions for part in _keys_and_values(static, own, x))]
+    layers = model.decoder.layers
+    return padding, [_keys_and_values(static, layer.encoder_attn, x) for layer in layers]
 
 
-def cache_shapes(model: Any, rows: int, beam: int, steps: int) -> list[tuple[int, ...]]:
-    attentions = (layer.self_attn for layer in model.decoder.layers)
-    return [(rows, x.num_heads, steps * beam, x.head_dim) for x in attentions for _ in range(2)]
+def empty_caches(static: StaticModel, rows: Tensor, room: int) -> list[Cache]:
+    """For each layer, with an entry for each of `rows`."""
+
+    def zeros(*shape: int) -> Tensor:
+        return rows.new_zeros((len(rows), *shape), dtype=static.settings.dtype)
+
+    return [
+        Cache(zeros(x.num_heads, x.head_dim, room), zeros(x.num_heads, room, x.head_dim))
+        for x in (layer.self_attn for layer in static.root.decoder.layers)
+    ]
 
 
-def _attend(attention: Any, x: Tensor, keys: Tensor, values: Tensor, hidden: Tensor) -> Any:
+def _attend(attention: Any, x: Tensor, cache: Cache, hidden: Tensor) -> Any:
     """`x` is [sentence, hypothesis, channel]. The result is what a layer expects of attention."""
-    queries = _by_head(attention, attention.q_proj(x))
-    scores = wide_product("bhqd,bhkd->bhqk", queries, keys) * attention.scaling
-    weights = torch.where(hidden[:, None], BLOCKED, scores).softmax(dim=-1)
+    queries, (keys, values) = _by_head(attention, attention.q_proj(x)), cache
+    scores = wide_product("bhqd,bhdk->bhqk", queries, keys) * attention.scaling
+    weights = fill(scores, hidden[:, None], BLOCKED).softmax(dim=-1)
     mixed = torch.einsum("bhqk,bhkd->bhqd", weights.to(values.dtype), values)
     return attention.out_proj(mixed.transpose(1, 2).flatten(2).flatten(0, 1)[None]), None
 
 
 class _Step:
     def __init__(
-        self, static: StaticModel, beams: Beams, memory: list[Tensor], caches: list[Tensor]
+        self,
+        static: StaticModel,
+        beams: Beams,
+        clock: Tensor,
+        memory: Memory,
+        caches: list[Cache],
     ) -> None:
+        self._start = clock * beams.scores.size(1)
         self._static, self._beams, self._memory, self.caches = static, beams, memory, list(caches)
         writers = places(beams.lineage.size(1), beams.lineage)
         self._hidden = (beams.lineage[..., None] != writers).flatten(2)
@@ -70,20 +84,26 @@ class _Step:
         return query[0].unflatten(0, self._beams.scores.shape)
 
     def own_attention(self, layer: int, attention: Any, query: Tensor, **unused: Any) -> Any:
-        x, start = self._by_sentence(query), self._beams.step * self._beams.scores.size(1)
-        for place, new in enumerate(_keys_and_values(self._static, attention, x), 2 * layer):
-            self.caches[place] = write_at(self.caches[place], new, start, axis=2)
-        keys, values = self.caches[2 * layer : 2 * layer + 2]
-        return _attend(attention, x, keys, values, self._hidden)
+        x, cache = self._by_sentence(query), self.caches[layer]
+        keys, values = _keys_and_values(self._static, attention, x)
+        # No mask hides a NaN among the values, so one would spoil the row's next sentence.
+        values = fill(values, (values - values).bool(), 0)
+        self.caches[layer] = Cache(
+            write_at(cache.keys, keys, self._start, axis=3),
+            write_at(cache.values, values, self._start, axis=2),
+        )
+        return _attend(attention, x, self.caches[layer], self._hidden)
 
     def source_attention(self, layer: int, attention: Any, query: Tensor, **unused: Any) -> Any:
-        keys, values = self._memory[2 * layer + 1 : 2 * layer + 3]
-        return _attend(attention, self._by_sentence(query), keys, values, self._memory[0][:, None])
+        assert self._memory is not None
+        padding, layers = self._memory
+        return _attend(attention, self._by_sentence(query), layers[layer], padding[:, None])
 
     def position(self, table: Any, *unused: Any, **also_unused: Any) -> Tensor:
         # A shape may have a few steps more than the table, which no sentence takes.
-        row = (self._beams.step + (table.padding_idx + 1)).clamp(max=len(table.weight) - 1)
-        return table.weight.index_select(0, row)[None]
+        rows = (self._beams.age + (table.padding_idx + 1)).clamp(max=len(table.weight) - 1)
+        positions = table.weight.index_select(0, rows)[:, None]
+        return positions.expand(-1, self._beams.scores.size(1), -1).flatten(0, 1)[:, None]
 
     @contextlib.contextmanager
     def within(self, decoder: Any) -> Iterator[None]:
@@ -113,14 +133,15 @@ def logits_of(static: StaticModel, output: Any, temperature: float = 1.0) -> Ten
 def decode(
     static: StaticModel,
     beams: Beams,
-    memory: list[Tensor],
-    caches: list[Tensor],
+    clock: Tensor,
+    memory: Memory,
+    caches: list[Cache],
     temperature: float,
-) -> tuple[Tensor, list[Tensor]]:
-    """The logits of each hypothesis's next word, and the caches with this step."""
-    decoder, step = static.root.decoder, _Step(static, beams, memory, caches)
+) -> tuple[Tensor, list[Cache]]:
+    """The logits of each hypothesis's next word, and the caches with this step at `clock`."""
+    decoder, step = static.root.decoder, _Step(static, beams, clock, memory, caches)
     # A layer only asks whether there is an encoder's output.
-    encoded = {"encoder_out": memory[:1], "encoder_padding_mask": []}
+    encoded = {"encoder_out": [memory[0]] if memory else [], "encoder_padding_mask": []}
     with step.within(decoder):
         output, _ = decoder(beams.last_words().reshape(-1, 1), encoded, incremental_state={})
     scores = logits_of(static, output, temperature)

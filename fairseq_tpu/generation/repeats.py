@@ -10,22 +10,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fairseq_tpu.generation.choosing import places
+from fairseq_tpu.batching.shapes import TILE
+from fairseq_tpu.generation.choosing import fill, places
 
 logger = logging.getLogger(__name__)
 
 
 def without_repeats(scores: Tensor, words: Tensor, step: Tensor | int, ngram: int) -> Tensor:
-    """`scores` is [row, word]. `words` is [row, step], and starts with the decoder's first."""
-    rows, steps = words.shape
+    """`scores` is [..., word]. `words` is [..., step], and starts with the decoder's first."""
+    size, steps = scores.size(-1), words.size(-1)
     columns = places(steps, words)
-    repeats = ((columns > 0) & (columns <= step)).expand(rows, steps)
+    repeats = (columns > 0) & (columns <= step)
     for back in range(1, ngram):
         recent = torch.where(columns + (back - 1) == step, words, 0).sum(dim=-1, keepdim=True)
-        repeats = repeats & (F.pad(words, (back, 0), value=-1)[:, :steps] == recent)
-    where = (places(rows, words)[:, None].expand(rows, steps).long(), words.clamp(min=0).long())
-    bans = torch.where(repeats, -math.inf, scores.new_zeros(()))
-    return scores.index_put(where, bans, accumulate=True)
+        repeats = repeats & (F.pad(words, (back, 0), value=-1)[..., :steps] == recent)
+    # A TPU scatters one number at a time. So a matmul joins each word's block and place in it.
+    lanes = words & (TILE - 1)
+    starts = places(-(-size // TILE), words)[:, None] * TILE
+    in_block = repeats[..., None, :] & ((words - lanes)[..., None, :] == starts)
+    in_lane = lanes[..., None] == places(TILE, words)
+    hits = (in_block.float() @ in_lane.float()).flatten(-2)[..., :size]
+    return fill(scores, hits.bool(), -math.inf)
 
 
 @functools.cache

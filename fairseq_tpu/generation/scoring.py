@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fairseq_tpu.batching.padding import pad_to
 from fairseq_tpu.batching.search_shapes import SearchShape, SearchShapes, on_grid
 from fairseq_tpu.criterions.cross_entropy import net_input
-from fairseq_tpu.generation.choosing import places
+from fairseq_tpu.generation.choosing import fill, places
 from fairseq_tpu.generation.decoder import logits_of
 from fairseq_tpu.generation.resident import upload_by_rows
 from fairseq_tpu.generation.rules import Hypothesis, hypothesis
@@ -86,5 +85,5 @@ class Scoring:
             with model.on_one_device(state, own) as root:
                 of_all = logits_of(model.static, root(**net_input(own))[0]).log_softmax(dim=-1)
             wanted = own["target"][..., None] == places(of_all.size(-1), of_all)
-            scores.append(torch.where(wanted, of_all, 0.0).sum(dim=-1))
+            scores.append(fill(of_all, ~wanted, 0).sum(dim=-1))
         return {"scores": leave(of_ensemble(scores))}

@@ -1,145 +1,174 @@
-"""Decode sentences on all devices. Each shape has two graphs: its start, and one step."""
+"""Decode sentences on all devices. The host feeds their queues, and tells their loops when to stop.
 
+A step costs by the length of its caches, and few sentences come near the length that they may
+reach. So most rows have short caches, and a sentence that fills one moves to a row with a long one.
+"""
+
+import functools
+import itertools
 import logging
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from fairseq_tpu.batching.search_shapes import STEPS_PER_READ, SearchShape, SearchShapes
-from fairseq_tpu.generation import beams as beaming
-from fairseq_tpu.generation import decoder
-from fairseq_tpu.generation.beams import Beams
-from fairseq_tpu.generation.resident import upload_by_rows
-from fairseq_tpu.generation.rules import Hypothesis, Rules, Sentence
-from fairseq_tpu.generation.work import Work, of_ensemble, padded_sources
-from fairseq_tpu.step.device_state import ModelState
-from fairseq_tpu.xla.program import Named
-from fairseq_tpu.xla.tracing import enter, leave, tracing_device
+from fairseq_tpu.batching.search_shapes import SearchShape, SearchShapes, on_grid
+from fairseq_tpu.generation.batch import RunningBatch
+from fairseq_tpu.generation.beams import hypotheses
+from fairseq_tpu.generation.graphs import DECODE, ENCODE, HAND_OVER, SET_UP, Graphs
+from fairseq_tpu.generation.rules import NOTHING, Hypothesis, Rules, Sentence
+from fairseq_tpu.generation.work import Work
 
 logger = logging.getLogger(__name__)
 
-START, STEP = "encoding", "decoding"
-"""The names of the graphs."""
+_FEWEST_STEPS = 8
+"""Of a run of the loop. A sentence moves when its cache has no room for so many more."""
+_FEW_BATCHES = 8
+"""A shape ends on rows that are half empty, so fewer batches than these share a longer one."""
+_LAST_FEW = 4
+"""The last sentences of a shape move on, once they fill only one in so many rows."""
+
+Graph = tuple[str, SearchShape] | tuple[str, SearchShape, SearchShape]
+"""Its name and its shapes."""
+
+
+class Route(NamedTuple):
+    """Sentences, the shape in which they start, and those to which they may move in turn."""
+
+    numbers: np.ndarray
+    shapes: list[SearchShape]
+
+    def graphs(self) -> set[Graph]:
+        graphs: set[Graph] = {(name, shape) for name in (SET_UP, DECODE) for shape in self.shapes}
+        moves = {(HAND_OVER, *pair) for pair in itertools.pairwise(self.shapes)}
+        return graphs | moves | {(ENCODE, self.shapes[0])}
+
+
+def _for_the_last(long: SearchShape) -> list[SearchShape]:
+    """The very last sentences may take hundreds of steps, so they get a shape of their own."""
+    rows = long.rows // _LAST_FEW
+    return [replace(long, rows=rows)] if rows > 1 else []
 
 
 class Search:
     def __init__(self, work: Work, rules: Rules) -> None:
-        self.work, self.rules, self._devices = work, rules, work.devices
+        self.work, self.rules = work, rules
         self._shapes = SearchShapes(work.limits, work.devices.count, rules.beam)
-        self._start = work.policy.program(START, self._trace_start, work.devices)
-        self._step = work.policy.program(STEP, self._trace_step, work.devices)
-        # The models are ones that we know, and no Python value of theirs changes.
-        self._start.rechecks = self._step.rechecks = False
-        self._compiled: set[SearchShape] = set()
+        self._graphs = functools.cache(functools.partial(Graphs, work, rules))
+        self._compiled: set[Graph] = set()
 
-    def _assign(
-        self, sentences: Sequence[Sentence], expected: int | None
-    ) -> tuple[dict[SearchShape, np.ndarray], SearchShape | None]:
-        lengths, widths = np.array([(len(own.source), own.width) for own in sentences]).T
-        rules = self.rules
-        return self._shapes.assign(lengths, widths, rules.steps_for, rules.min_len, expected)
+    def _padded_lengths(self, lengths: np.ndarray) -> np.ndarray:
+        """The next power of two, or the one after it for those that share a longer shape."""
+        padded, devices = np.array(list(map(on_grid, lengths))), self.work.devices.count
+        for length in np.unique(padded)[::-1].tolist():
+            count, longer = (int((padded == n).sum()) for n in (length, 2 * length))
+            rows = devices * self._shapes.rows_for(length, count)
+            # Many sentences are not worth padding for the sake of a few.
+            if count <= min(_FEW_BATCHES * rows, 4 * longer):
+                padded[padded == length] = 2 * length
+        return padded
 
-    def shapes_for(
-        self, sentences: Sequence[Sentence], expected: int | None = None
-    ) -> list[SearchShape]:
-        first, last = self._assign(sentences, expected)
-        return sorted({*first, *filter(None, [last])})
+    def _routes(self, sentences: Sequence[Sentence], expected: int | None) -> list[Route]:
+        """The longest go first, so that the last rows empty together."""
+        lengths, widths = np.array([(len(x.source), x.width) for x in sentences]).T
+        rules, routes = self.rules, []
+        first, long = self._shapes.assign(
+            self._padded_lengths(lengths), widths, rules.steps_for, rules.min_len, expected
+        )
+        for shape, numbers in sorted(first.items(), reverse=True):
+            is_short = shape.steps < rules.steps_for(widths[numbers].max())
+            in_order = numbers[np.argsort(-lengths[numbers], kind="stable")]
+            later = [long, *_for_the_last(long)] if long and is_short else []
+            routes.append(Route(in_order, [shape, *later]))
+        return routes
 
-    def rehearse(self, sentences: Sequence[Sentence], shape: SearchShape) -> Any:
-        """One step, on the shortest of the sentences."""
-        shortest = min(sentences, key=lambda sentence: len(sentence.source))
-        return next(self._steps([shortest] * (shape.rows * self._devices.count), shape))
+    def graphs_for(self, sentences: Sequence[Sentence], expected: int | None = None) -> set[Graph]:
+        """All that they may need, whatever the model goes on to write."""
+        return {graph for route in self._routes(sentences, expected) for graph in route.graphs()}
+
+    def shapes_for(self, sentences: Sequence[Sentence]) -> list[SearchShape]:
+        return sorted({graph[1] for graph in self.graphs_for(sentences)})
+
+    def rehearse(
+        self, sentences: Sequence[Sentence], shape: SearchShape, expected: int | None = None
+    ) -> None:
+        """Run the graphs that start in a shape, on empty rows. This reads nothing."""
+        graphs, batch = self.graphs_for(sentences, expected), self._batch(sentences, shape)
+        if (ENCODE, shape) in graphs:
+            batch.enqueue(batch.ages)
+        batch.start(most_steps=0, fewest_live=1)
+        for _, short, *longer in sorted(graphs):
+            if short == shape and longer:
+                batch.hand_over(batch.ages >= 0, self._batch(sentences, *longer))
 
     def compile(self, sentences: Sequence[Sentence], expected: int | None = None) -> None:
-        """Every shape that they may need, whatever the model goes on to write."""
-        for shape in self.shapes_for(sentences, expected):
-            if shape not in self._compiled:
-                logger.info("compiling generation for %s", shape)
-                finished = self.rehearse(sentences, shape).finished
-                if self._devices.hosts > 1:  # There, reading takes a graph too.
-                    self.work.read(finished)
-                self._compiled.add(shape)
+        missing = self.graphs_for(sentences, expected) - self._compiled
+        for shape in sorted({graph[1] for graph in missing}):
+            logger.info("compiling generation for %s", shape)
+            self.rehearse(sentences, shape, expected)
+        self._compiled |= missing
+
+    def _batch(self, sentences: Sequence[Sentence], shape: SearchShape) -> RunningBatch:
+        return RunningBatch(self._graphs(shape), sentences)
 
     def __call__(
         self, sentences: Sequence[Sentence], expected: int | None = None
     ) -> list[list[Hypothesis]]:
         """For `expected`, see `SearchShapes.assign`."""
         self.compile(sentences, expected)
-        first, last = self._assign(sentences, expected)
-        found: dict[int, list[Hypothesis]] = {}
-        for shape, examples in first.items():
-            found |= self._decode(sentences, shape, examples)
-        if last is not None:
-            left = [n for examples in first.values() for n in examples.tolist() if n not in found]
-            found |= self._decode(sentences, last, np.array(left, int))
-        return [found[example] for example in range(len(sentences))]
+        routes, decoding = self._routes(sentences, expected), _Decoding(self.work, self.rules)
+        later = [self._batch(sentences, x) for x in max((x.shapes[1:] for x in routes), key=len)]
+        for numbers, (shape, *moves) in routes:
+            decoding.decode(self._batch(sentences, shape), numbers, later[0] if moves else None)
+        for batch, following in itertools.pairwise([*later, None]):
+            decoding.decode(batch, np.zeros(0, int), following)
+        found = decoding.results()
+        return [found[number] for number in range(len(sentences))]
 
-    def _decode(
-        self, sentences: Sequence[Sentence], shape: SearchShape, examples: np.ndarray
-    ) -> dict[int, list[Hypothesis]]:
-        """Those that come to an end in this shape."""
-        rules, found = self.rules, {}
-        for turn in self.work.turns(shape, examples):
-            own = [sentences[example] for example in turn]
-            most = np.array([rules.steps_for(sentence.width) for sentence in own])
-            for steps, beams in enumerate(self._steps(own, shape), 1):
-                self.work.steps += 1
-                if steps % STEPS_PER_READ == 0:
-                    finished = self.work.read(beams.finished)
-                    if (done := beaming.are_full(finished) | (most <= steps)).all():
-                        break
-            rows = {int(turn[row]): row for row in np.flatnonzero(done)}
-            for example, row in rows.items():
-                found[example] = beaming.hypotheses(rules, finished[row])
-        return found
 
-    def _steps(self, sentences: Sequence[Sentence], shape: SearchShape) -> Iterator[Any]:
-        devices, rules, self._shape = self._devices, self.rules, shape
-        states = self.work.states()
-        sources, lengths = [own.source for own in sentences], [own.length for own in sentences]
-        inputs = upload_by_rows(devices, padded_sources(sources, lengths, shape.source, rules.pad))
-        started = self._start({"states": states, "inputs": inputs}, variant=shape)
-        given = upload_by_rows(devices, beaming.conditions(rules, sentences, shape.steps))
-        read = {"states": states, "memories": started["memories"], "given": given}
-        beams = beaming.first_beams(rules, sentences, shape.steps, devices.count)
-        uploaded: Any = devices.upload(beams, [0] * len(beams))
-        changing = {"beams": Beams(*uploaded), "caches": started["caches"]}
-        for _ in range(shape.steps):
-            changing = self._step(read, changing, variant=shape)
-            yield changing["beams"]
+class _Decoding:
+    def __init__(self, work: Work, rules: Rules) -> None:
+        self._work, self._rules = work, rules
+        self._ended: dict[int, np.ndarray] = {}
+        self._found: dict[int, list[Hypothesis]] = {}
 
-    def _trace_start(self, states: list[ModelState], inputs: dict[str, Tensor]) -> Named:
-        shape, own, device = self._shape, enter(inputs, 0), tracing_device()
-        memories, caches = [], []
-        for model, state in zip(self.work.models, states, strict=True):
-            with model.on_one_device(state, own) as root:
-                memories.append(decoder.encode(model.static, own))
-            sizes = decoder.cache_shapes(root, shape.rows, self.rules.beam, shape.steps)
-            dtype = model.static.settings.dtype
-            caches.append([torch.zeros(size, dtype=dtype, device=device) for size in sizes])
-        return leave({"memories": memories, "caches": caches})
+    def results(self) -> dict[int, list[Hypothesis]]:
+        self._found |= {n: hypotheses(self._rules, slots) for n, slots in self._ended.items()}
+        self._ended = {}
+        return self._found
 
-    def _trace_step(
-        self,
-        beams: Beams,
-        caches: list[list[Tensor]],
-        states: list[ModelState],
-        memories: list[list[Tensor]],
-        given: dict[str, Tensor],
-    ) -> Named:
-        """Each list has an entry for each model."""
-        beams, caches, memories, given = enter((beams, caches, memories, given), 0)
-        beams, scores = beams.with_this_step(), []
-        for place, model in enumerate(self.work.models):
-            with model.on_one_device(states[place], {}):
-                logits, caches[place] = decoder.decode(
-                    model.static, beams, memories[place], caches[place], self.rules.temperature
-                )
-            scores.append(logits)
-        if len(scores) > 1:
-            scores = [of_ensemble([logits.log_softmax(dim=-1) for logits in scores])]
-        beams = beaming.advance(self.rules, beams, scores[0], given)
-        return leave({"beams": beams, "caches": caches})
+    def run(self, batch: RunningBatch, most_steps: int, fewest_live: int) -> None:
+        self._work.between_turns()
+        batch.start(most_steps, fewest_live)
+        self.results()  # Those of the run before, while the devices work.
+        self._ended = batch.wait()
+
+    def decode(
+        self, batch: RunningBatch, numbers: np.ndarray, following: RunningBatch | None
+    ) -> None:
+        """Until those sentences, and any that it holds, have ended or have moved to `following`."""
+        shape, left = batch.shape, len(numbers)
+        turns = self._work.turns(shape, numbers)
+        dealt = np.arange(batch.ages.size).reshape(shape.rows, -1).T
+        few = min(shape.rows // _LAST_FEW, following.shape.rows) if following else 0
+        is_short = following is not None and shape.steps < following.shape.steps
+        while left > 0 or not batch.is_empty():
+            while left > 0 and batch.can_enqueue():
+                batch.enqueue(np.where(dealt < left, next(turns).reshape(dealt.shape), NOTHING))
+                left -= dealt.size
+            room = shape.steps - (max(0, batch.ages.max()) if is_short else 0)
+            self.run(batch, room, shape.rows if left > 0 else few + 1)
+            if following:
+                live = batch.ages >= 0
+                are_last = (left <= 0) & (batch.waiting == 0) & (live.sum(axis=1) <= few)
+                are_old = is_short & (batch.ages > shape.steps - _FEWEST_STEPS)
+                self._move(batch, are_old | (live & are_last[:, None]), following)
+
+    def _move(self, batch: RunningBatch, leaving: np.ndarray, following: RunningBatch) -> None:
+        """`following` takes steps only if it is full, and so they are spent on live rows."""
+        while leaving.any():
+            if (leaving.any(axis=1) & (following.ages < 0).any(axis=1)).any():
+                leaving = batch.hand_over(leaving, following)
+            else:
+                self.run(following, _FEWEST_STEPS, 1)

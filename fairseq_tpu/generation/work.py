@@ -37,6 +37,9 @@ class Work:
     between_turns: Callable[[], None] = lambda: None
     steps: int = 0
     reads: int = 0
+    computed_rows: int = 0
+    live_rows: int = 0
+    """Both are summed over steps and devices. A live row holds a sentence."""
 
     def __post_init__(self) -> None:
         self._download, self._heard = SplitDownloads(self.devices), time.monotonic()

@@ -111,7 +111,7 @@ class Bleu:
         if (devices := self.on_devices) is None:
             return 0
         sentences = (devices.rows_of(self.calls(subset)) for subset in self.subsets)
-        return 2 * len({shape for own in sentences for shape in devices.search.shapes_for(own)})
+        return len({graph for subset in sentences for graph in devices.search.graphs_for(subset)})
 
     def compile(self) -> None:
         if (devices := self.on_devices) is not None:

@@ -1,12 +1,75 @@
-"""A loop that stays a loop in the graph."""
+"""Loops that stay loops in the graph."""
 
 import importlib
 from collections.abc import Callable
+from typing import Any, TypeVar
 
+import jax
 import torch
 from torch import Tensor
 
 from fairseq_tpu.xla.library import load_tracer
+
+State = TypeVar("State")
+
+
+class _Function:
+    """What computes `outputs` from the placeholders of a loop's state, and what else it reads."""
+
+    def __init__(self, outputs: list[Tensor]) -> None:
+        xla = load_tracer()
+        context = xla._XLAC.lowering.LoweringContext("looped")
+        context.build(outputs)
+        inputs = [x for _, x in sorted(context.device_parameter_id_tensor_mapping().items())]
+        self.inputs = dict(zip(xla._XLAC._get_tensors_handle(inputs), inputs, strict=True))
+        self._count = len(outputs)
+        self._computation = xla.core.xla_builder.computation_from_module_proto(
+            "looped", context.hlo()
+        )
+
+    def __call__(self, operands: dict[int, Any]) -> list[Any]:
+        operations = load_tracer().core.xla_builder.Op
+        results = operations.call(self._computation, [operands[key] for key in self.inputs])
+        return [results.get_tuple_element(place) for place in range(self._count)]
+
+
+def repeat(
+    goes_on: Callable[[State], Tensor], step: Callable[..., State], state: State, *constants: Any
+) -> State:
+    """`while goes_on(state): state = step(state, *constants)`, on nested tensors, with no gradient.
+
+    Both functions may hold loops, and read other tensors of the trace. Those are computed anew in
+    each round, from the graph's arguments on, so pass any that takes work among the `constants`.
+    """
+    first, structure = jax.tree.flatten((state, constants))
+    if not first[0].is_xla:
+        while goes_on(state):
+            state = step(state, *constants)
+        return state
+
+    native, builder = load_tracer()._XLAC, load_tracer().core.xla_builder
+    placeholders = [builder.create_placeholder_tensor(x.shape, x.dtype) for x in first]
+    carried = native._get_tensors_handle(placeholders)
+    before, fixed = structure.unflatten(placeholders)
+    condition = _Function([goes_on(before).reshape(())])
+    body = _Function(structure.flatten_up_to((step(before, *fixed), fixed)))
+    read = {key: x for key, x in (condition.inputs | body.inputs).items() if key not in carried}
+    keys = [*carried, *read]
+
+    def test(*held: Any) -> Any:
+        return condition(dict(zip(keys, held, strict=True)))[0]
+
+    def once(*held: Any) -> Any:
+        return builder.Op.tuple([*body(dict(zip(keys, held, strict=True))), *held[len(first) :]])
+
+    def loop(*held: Any) -> Any:
+        after = builder.Op.mkwhile(held, test, once)
+        return builder.Op.tuple([after.get_tuple_element(place) for place in range(len(first))])
+
+    tensors = [*first, *read.values()]
+    computation = builder.create_computation("repeat", loop, builder.tensor_shape(tensors))
+    last = native._xla_user_computation("xla::repeat", tensors, computation)
+    return structure.unflatten(last)[0]
 
 
 def accumulate(
