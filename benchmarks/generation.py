@@ -4,6 +4,7 @@ It takes the arguments of fairseq-generate. All three get the cores that this pr
 take turns; each one's best round counts. It also says which hypotheses differ, and by how much.
 """
 
+import argparse
 import os
 import sys
 import tempfile
@@ -46,7 +47,11 @@ def compare(ours, stock):
 
 def with_ctranslate2(cfg, task, batches):
     """A function that translates stock's batches, in fp32, and gives each best one's words."""
-    with tempfile.TemporaryDirectory() as folder:
+    # It loads only what it is told is safe, and a checkpoint holds its flags in a Namespace.
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        torch.serialization.safe_globals([argparse.Namespace]),
+    ):
         converter = ctranslate2.converters.FairseqConverter(cfg.common_eval.path, cfg.task.data)
         converter.convert(folder, force=True)
         translator = ctranslate2.Translator(folder, compute_type="float32", intra_threads=CORES)

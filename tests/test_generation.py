@@ -7,7 +7,12 @@ import shutil
 import numpy as np
 import pytest
 from support.commands import PLUGIN, run, train, words, xla
-from support.generation import assert_generates_as_stock, assert_same_output, counts_of
+from support.generation import (
+    assert_generates_as_stock,
+    assert_same_output,
+    counts_of,
+    modules_of_searches,
+)
 from support.jobs import BART, FCONV, LM, SMOOTHED, TRANSLATION
 
 from fairseq_tpu.chips import parse_topology
@@ -29,12 +34,12 @@ def model(pairs, tmp_path_factory):
     return trained(tmp_path_factory.mktemp("translator"), *job, updates=150)
 
 
-def test_defaults_on_eight_devices_in_two_graphs_for_each_shape(pairs, model):
+def test_defaults_on_eight_devices_in_three_graphs_for_each_shape(pairs, model):
     job = (pairs, "--gen-subset valid --nbest 5 --path", model)
     ours = assert_generates_as_stock(*job, devices=8)
     counts = counts_of(ours)
     assert counts["sentences"] == 40 and counts["reads"] * 8 <= counts["steps"]
-    assert counts["graphs"] == 2 * ours.output.count("compiling generation for")
+    assert counts["graphs"] == 3 * ours.output.count("compiling generation for")
     assert ours.output.count("Metric: CompileTime") == 1
 
 
@@ -51,12 +56,37 @@ def test_options_and_ensembles(pairs, model, options):
     assert_generates_as_stock(pairs, FEW, options, "--path", f"{model}:{both}")
 
 
-def test_sentences_that_outgrow_the_short_cache_start_again(pairs, model):
-    """With this bonus for <unk>, none ends before it must."""
-    job = (pairs, "--gen-subset valid --beam 1 --max-len-b 100 --unkpen -30 --path", model)
-    ours = assert_generates_as_stock(*job, devices=1)
-    assert re.search(r"compiling generation for \d+x16/32", ours.output)
-    assert len(re.search(r"^P-\d+\t(.*)", ours.output, re.M)[1].split()) == 101
+def test_sentences_that_outgrow_the_short_cache_move_with_it(pairs, model):
+    """With this bonus for <unk>, none ends before it must, which depends on its stock batch."""
+    job = (pairs, "--gen-subset valid --beam 2 --nbest 2 --batch-size 8 --unkpen -30 --path", model)
+    ours = assert_generates_as_stock(*job, "--max-len-a 1 --max-len-b 80")
+    assert re.search(r"compiling generation for \d+x32/48", ours.output)
+    assert min(len(x.split()) for x in re.findall(r"^P-\d+\t(.*)", ours.output, re.M)) > 80
+
+
+def test_rows_stay_full_across_batches(pairs, model):
+    job = (pairs, "--gen-subset train --beam 2 --batch-size 64 --path", model)
+    counts = counts_of(assert_generates_as_stock(*job, devices=1))
+    assert counts["live"] >= 90 and counts["reads"] * 4 <= counts["steps"]
+
+
+def test_no_graph_holds_f64_scatters_or_sorts_the_vocabulary(tmp_path, elsewhere):
+    for side in ("en", "es"):
+        (tmp_path / f"dict.{side}.txt").write_text("".join(f"{n} 1\n" for n in range(5000)))
+    searches = [
+        "--beam 2 --no-repeat-ngram-size 3 --unkpen 0.5 --temperature 0.7",
+        "--sampling --sampling-topp 0.8 --no-repeat-ngram-size 2 --max-len-b 9 --bf16",
+        "--sampling --sampling-topk 3 --max-len-b 9",
+    ]
+    sorted_lengths = []
+    for graphs in elsewhere(modules_of_searches, tmp_path, searches):
+        for name, text in graphs:
+            assert not re.search(r"[<x]f64>|stablehlo\.scatter", text), name
+            assert ("stablehlo.while" in text) == (name == "decoding")
+            sorts = re.findall(r"stablehlo\.sort.*?\}\) : \(tensor<\d+x(\d+)", text, re.S)
+            assert len(sorts) == text.count("stablehlo.sort")
+            sorted_lengths += map(int, sorts)
+    assert max(sorted_lengths) == 2 * 2 * 128  # A block of words for each candidate.
 
 
 def test_no_ngram_repeats_on_the_devices_or_the_host(pairs, model):
@@ -236,9 +266,7 @@ def test_plan_counts_the_memory_of_generation(pairs, tmp_path, monkeypatch):
     monkeypatch.setattr(processes, "compile_graph", compiled)
     job = words(pairs, TRANSLATION, BLEU, PLUGIN, "--batch-size 4 --num-batch-buckets 1")
     planned = report.plan(job, parse_topology("v5e-8"), tmp_path)
-    assert [graph["name"].split()[0] for graph in planned["graphs"][-2:]] == [
-        "encoding",
-        "decoding",
-    ]
+    names = [graph["name"].rpartition(" ")[0] for graph in planned["graphs"][-3:]]
+    assert names == ["decoding setup", "encoding", "decoding"]
     assert planned["graphs"][-1]["other_bytes"] > planned["optimizer_bytes"]
     assert not planned["fits"] and "--eval-bleu-args" in planned["advice"][1]

@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from fairseq_tpu.batching.search_shapes import STEPS_PER_READ, SearchShapes
 from fairseq_tpu.batching.shapes import Limits
 from fairseq_tpu.generation import beams as beaming
-from fairseq_tpu.generation.choosing import Blocks, draw
+from fairseq_tpu.generation import rows as looping
+from fairseq_tpu.generation.choosing import Blocks, bound_of_nucleus, draw
 from fairseq_tpu.generation.rules import Rules
 
 WORDS, PAD, END = 700, 1, 2
@@ -53,18 +54,26 @@ def stock_generator(model, sampling=None, **options):
     return generator
 
 
-def our_search(generator, model, sample, prefix=None):
+def our_search(generator, model, sample, prefix=None, rows=2):
+    """With fewer rows than sentences, so that those in the rows differ in age."""
     rules = Rules.of(generator)
-    sentences, steps = rules.sentences(sample, prefix, None), rules.steps_for(6) + 2
-    beams = beaming.first_beams(rules, sentences, steps, devices=1)
-    given = beaming.conditions(rules, sentences, steps)
-    for step in range(steps):
-        logits = model(beams.words.flatten(0, 1)[:, : step + 1].long())[0] / rules.temperature
-        scores = logits.view(len(sentences), rules.beam, -1)
-        beams = beaming.advance(
-            rules, beams, scores, {k: torch.tensor(x) for k, x in given.items()}
-        )
-    return [beaming.hypotheses(rules, own) for own in beams.finished.numpy()]
+    sentences, steps = rules.sentences(sample, prefix, None), rules.steps_for(6)
+    given = {k: torch.tensor(x) for k, x in beaming.conditions(rules, sentences, steps).items()}
+    queue = looping.Encoded(torch.arange(len(sentences), dtype=torch.int32), given, [])
+
+    def decode(state):
+        written = zip(state.beams.words.long(), state.beams.age, strict=True)
+        logits = [model(words[:, : age + 1])[0][:, 0] for words, age in written]
+        return torch.stack(logits) / rules.temperature, []
+
+    state = looping.empty_rows(rules, looping.empty_like(queue, rows), steps, [])
+    found, head = {}, 0
+    while len(found) < len(sentences):
+        orders = torch.tensor([[head], [len(sentences)], [5], [1]], dtype=torch.int32)
+        state, report = looping.run(rules, decode, state, queue, looping.Orders(*orders))
+        ended, head = report.numbers[: report.ended].tolist(), int(report.head)
+        found |= dict(zip(ended, report.finished.numpy(), strict=False))
+    return [beaming.hypotheses(rules, found[number]) for number in range(len(sentences))]
 
 
 OPTIONS = st.fixed_dictionaries(
@@ -101,7 +110,7 @@ def test_samples_have_stocks_distribution_and_scores(sampling):
     torch.manual_seed(0)
     generator = stock_generator(model := Table(1), sampling, beam_size=4, max_len_b=2)
     many = {"net_input": {k: x[[0] * 1000] for k, x in SAMPLE["net_input"].items()}}
-    sides = our_search(generator, model, many), generator.generate([model], many)
+    sides = our_search(generator, model, many, rows=500), generator.generate([model], many)
     ours, stock = ([(*x["tokens"].tolist(),) for own in side for x in own] for side in sides)
     assert len(ours) == len(stock) == 4000
     counts = Counter(ours), Counter(stock)
@@ -113,7 +122,7 @@ def test_samples_have_stocks_distribution_and_scores(sampling):
         torch.testing.assert_close(scores[0][words], scores[1][words])
 
 
-def test_a_sentence_that_starts_again_draws_the_same():
+def test_a_sentence_draws_the_same_in_a_longer_cache():
     rules = Rules.of(stock_generator(Table(0), (-1, -1), beam_size=2))
     first, second = rules.sentences(SAMPLE, None, None)[:2]
     short = beaming.conditions(rules, [first, second], 8)["draws"]
@@ -130,6 +139,15 @@ def test_the_best_by_blocks_are_the_best(words, beam, count):
     top, parents, chosen = (x[:, : beam * words] for x in found)
     assert top.equal(scores.flatten(1).topk(min(count, beam * words)).values)
     assert top.equal(scores[torch.arange(2)[:, None], parents, chosen])
+
+
+@given(st.integers(0, 999), st.floats(0.05, 0.99), st.sampled_from([0.5, 3, 10]))
+def test_the_nucleus_is_stocks(seed, top_p, spread):
+    logits = spread * torch.randn(1, WORDS, generator=torch.Generator().manual_seed(seed))
+    scores = logits.log_softmax(dim=-1)
+    bound = bound_of_nucleus(scores, top_p)
+    chances, words = search.Sampling(Dictionary(), -1, top_p)._sample_topp(scores[None])
+    assert {*words[chances > 0].tolist()} == {*(scores >= bound)[0].nonzero()[:, 0].tolist()}
 
 
 @pytest.mark.parametrize("luck", [0.0, 1 - 2**-24])

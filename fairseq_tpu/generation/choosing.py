@@ -103,7 +103,7 @@ def _landing(chances: Tensor, draws: Tensor) -> Tensor:
     return torch.where(reached >= goal, places(size, chances), size - 1).amin(dim=-1, keepdim=True)
 
 
-def _bound_of_nucleus(scores: Tensor, top_p: float) -> Tensor:
+def bound_of_nucleus(scores: Tensor, top_p: float) -> Tensor:
     """The highest score such that the words which reach it have `top_p` together, by bisection."""
 
     def halve(state: tuple[Tensor, Tensor], scores: Tensor) -> tuple[Tensor, Tensor]:
@@ -119,7 +119,7 @@ def _bound_of_nucleus(scores: Tensor, top_p: float) -> Tensor:
 
 def _least_allowed(scores: Tensor, top_k: int, top_p: float) -> Tensor:
     if top_p > 0:
-        return _bound_of_nucleus(scores, top_p)
+        return bound_of_nucleus(scores, top_p)
     if top_k <= 0:
         return scores.new_full((), -math.inf)
     blocks = Blocks(scores[:, None])

@@ -4,7 +4,8 @@ import re
 
 import numpy as np
 
-from support.commands import PLUGIN, run, xla
+from support.commands import PLUGIN, run, words, xla
+from support.jobs import TRANSFORMER
 
 _SCORED = re.compile(r"^([HDP]-\d+)\t(.*)$", re.M)
 
@@ -40,7 +41,43 @@ def assert_generates_as_stock(*job, devices=2, command="generate", stock=""):
 
 
 def counts_of(result):
-    found = re.findall(
-        r"(\d+) sentences in (\d+) steps and (\d+) reads; (\d+) graphs", result.output
-    )
-    return dict(zip(("sentences", "steps", "reads", "graphs"), map(int, found[-1]), strict=True))
+    pattern = r"(\d+) sentences in (\d+) steps and (\d+) reads; (\d+) graphs.*; ([\d.]+)% live"
+    found = map(float, re.findall(pattern, result.output)[-1])
+    return dict(zip(("sentences", "steps", "reads", "graphs", "live"), found, strict=True))
+
+
+def modules_of_searches(folder, searches):
+    """For each list of flags, the names and texts of the graphs that a TPU would get.
+
+    `folder` has the dictionaries. Call this in another process, since it starts JAX.
+    """
+    import jax
+    import torch
+    from fairseq import options, tasks
+    from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+
+    from fairseq_tpu.batching.shapes import Limits
+    from fairseq_tpu.generation.resident import Resident, rewritten
+    from fairseq_tpu.generation.rules import Rules
+    from fairseq_tpu.generation.search import Search
+    from fairseq_tpu.generation.work import Work
+    from fairseq_tpu.xla.exports import ExportingDevices
+
+    def parsed(parser, *flags):
+        args = options.parse_args_and_arch(parser, words(folder, "-s en -t es", *flags))
+        return convert_namespace_to_omegaconf(args)
+
+    cfg, devices = parsed(options.get_training_parser(), TRANSFORMER), ExportingDevices(1, "tpu")
+    task, found = tasks.setup_task(cfg.task), []
+    model = task.build_model(cfg.model)
+    batch = {"net_input": {"src_tokens": torch.full((4, 6), 7)}}
+    for flags in searches:
+        cfg = parsed(options.get_generation_parser(), flags)
+        rules = Rules.of(task.build_generator([model], cfg.generation))
+        resident = Resident.upload(rewritten(model, cfg.common.bf16, 256), devices)
+        devices.exported.clear()
+        search = Search(Work([resident], devices, Limits(max_rows=4)), rules)
+        search.compile(rules.sentences(batch, None, None))
+        texts = (jax.export.deserialize(bytearray(x.content)) for x in devices.exported)
+        found.append([(x.fun_name, x.mlir_module()) for x in texts])
+    return found
