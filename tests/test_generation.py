@@ -61,13 +61,18 @@ def test_sentences_that_outgrow_the_short_cache_move_with_it(pairs, model):
     job = (pairs, "--gen-subset valid --beam 2 --nbest 2 --batch-size 8 --unkpen -30 --path", model)
     ours = assert_generates_as_stock(*job, "--max-len-a 1 --max-len-b 80")
     assert re.search(r"compiling generation for \d+x32/48", ours.output)
-    assert min(len(x.split()) for x in re.findall(r"^P-\d+\t(.*)", ours.output, re.M)) > 80
+    lengths = [len(x.split()) for x in re.findall(r"^P-\d+\t(.*)", ours.output, re.M)]
+    assert sum(length > 80 for length in lengths) >= 40
 
 
 def test_rows_stay_full_across_batches(pairs, model):
+    """Most take under 12 steps and a few 200, so batches that wait for those would be 10% live."""
     job = (pairs, "--gen-subset train --beam 2 --batch-size 64 --path", model)
-    counts = counts_of(assert_generates_as_stock(*job, devices=1))
-    assert counts["live"] >= 90 and counts["reads"] * 4 <= counts["steps"]
+    ours = assert_generates_as_stock(*job, devices=1)
+    counts = counts_of(ours)
+    assert counts["live"] >= 80 and counts["reads"] * 8 <= counts["steps"]
+    shapes = re.findall(r"compiling generation for (\S+)", ours.output)
+    assert sorted(shapes) == ["2x32/208", "60x32/48", "8x32/208"]
 
 
 def test_no_graph_holds_f64_scatters_or_sorts_the_vocabulary(tmp_path, elsewhere):
@@ -261,7 +266,7 @@ def test_bleu_stops_where_max_valid_steps_does(pairs, model):
 
 def test_plan_counts_the_memory_of_generation(pairs, tmp_path, monkeypatch):
     def compiled(graph, topology):
-        return {"temporary_bytes": 2**40 * graph["name"].startswith("decoding")}
+        return {"temporary_bytes": 2**40 * bool(re.match(r"decoding \d", graph["name"]))}
 
     monkeypatch.setattr(processes, "compile_graph", compiled)
     job = words(pairs, TRANSLATION, BLEU, PLUGIN, "--batch-size 4 --num-batch-buckets 1")

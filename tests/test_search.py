@@ -146,7 +146,7 @@ def test_the_nucleus_is_stocks(seed, top_p, spread):
     logits = spread * torch.randn(1, WORDS, generator=torch.Generator().manual_seed(seed))
     scores = logits.log_softmax(dim=-1)
     bound = bound_of_nucleus(scores, top_p)
-    chances, words = search.Sampling(Dictionary(), -1, top_p)._sample_topp(scores[None])
+    chances, words = search.Sampling(Dictionary(), -1, top_p)._sample_topp(scores[None].clone())
     assert {*words[chances > 0].tolist()} == {*(scores >= bound)[0].nonzero()[:, 0].tolist()}
 
 
