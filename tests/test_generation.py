@@ -58,16 +58,16 @@ def test_options_and_ensembles(pairs, model, options):
 
 def test_sentences_that_outgrow_the_short_cache_move_with_it(pairs, model):
     """With this bonus for <unk>, none ends before it must, which depends on its stock batch."""
-    job = (pairs, "--gen-subset valid --beam 2 --nbest 2 --batch-size 8 --unkpen -30 --path", model)
+    job = (pairs, "--gen-subset valid --beam 1 --batch-size 8 --unkpen -30 --path", model)
     ours = assert_generates_as_stock(*job, "--max-len-a 1 --max-len-b 80")
     assert re.search(r"compiling generation for \d+x32/48", ours.output)
     lengths = [len(x.split()) for x in re.findall(r"^P-\d+\t(.*)", ours.output, re.M)]
-    assert sum(length > 80 for length in lengths) >= 40
+    assert min(lengths) > 80 and len(set(lengths)) > 1
 
 
 def test_rows_stay_full_across_batches(pairs, model):
     """Most take under 12 steps and a few 200, so batches that wait for those would be 10% live."""
-    job = (pairs, "--gen-subset train --beam 2 --batch-size 64 --path", model)
+    job = (pairs, "--gen-subset train --beam 2 --nbest 2 --batch-size 64 --path", model)
     ours = assert_generates_as_stock(*job, devices=1)
     counts = counts_of(ours)
     assert counts["live"] >= 80 and counts["reads"] * 8 <= counts["steps"]

@@ -157,12 +157,13 @@ class _Decoding:
             while left > 0 and batch.can_enqueue():
                 batch.enqueue(np.where(dealt < left, next(turns).reshape(dealt.shape), NOTHING))
                 left -= dealt.size
-            room = shape.steps - (max(0, batch.ages.max()) if is_short else 0)
+            # A sentence that goes on also holds the word that it will read next.
+            room = shape.steps - (max(0, batch.ages.max()) + 1 if is_short else 0)
             self.run(batch, room, shape.rows if left > 0 else few + 1)
             if following:
                 live = batch.ages >= 0
                 are_last = (left <= 0) & (batch.waiting == 0) & (live.sum(axis=1) <= few)
-                are_old = is_short & (batch.ages > shape.steps - _FEWEST_STEPS)
+                are_old = is_short & (batch.ages >= shape.steps - _FEWEST_STEPS)
                 self._move(batch, are_old | (live & are_last[:, None]), following)
 
     def _move(self, batch: RunningBatch, leaving: np.ndarray, following: RunningBatch) -> None:
