@@ -121,7 +121,7 @@ class Search:
         later = [self._batch(sentences, x) for x in max((x.shapes[1:] for x in routes), key=len)]
         for numbers, (shape, *moves) in routes:
             decoding.decode(self._batch(sentences, shape), numbers, later[0] if moves else None)
-        for batch, following in itertools.pairwise([*later, None]):
+        for batch, following in itertools.zip_longest(later, later[1:]):
             decoding.decode(batch, np.zeros(0, int), following)
         found = decoding.results()
         return [found[number] for number in range(len(sentences))]

@@ -42,7 +42,7 @@ def repeat(
     each round, from the graph's arguments on, so pass any that takes work among the `constants`.
     """
     first, structure = jax.tree.flatten((state, constants))
-    if not first[0].is_xla:
+    if first[0].device.type != "xla":
         while goes_on(state):
             state = step(state, *constants)
         return state

@@ -26,7 +26,7 @@ def _operation() -> Any:
 
 def write_at(whole: Tensor, part: Tensor, start: Tensor, axis: int) -> Tensor:
     """XLA does this in place. For `index_copy`, which is a scatter, it copies `whole` twice."""
-    if not whole.is_xla:
+    if whole.device.type != "xla":
         return whole.slice_scatter(part, axis, int(start), int(start) + part.size(axis))
     return _operation()(whole, part.to(whole.dtype), start.reshape(()), axis=axis)
 
