@@ -44,14 +44,21 @@ def output_and_gradients(module, x, upstream, **masks):
 
 @pytest.mark.parametrize(
     ("outlier", "extra_key"),
-    [("key_bias", False), ("shared_feature", False), ("shared_feature", True)],
+    [
+        ("key_bias", False),
+        ("key_bias_beside_an_adapter", False),
+        ("shared_feature", False),
+        ("shared_feature", True),
+    ],
 )
 def test_bf16_is_close_to_stock_on_scores_in_the_thousands(outlier, extra_key):
     torch.manual_seed(0)
     stock = MultiheadAttention(64, 2, self_attention=True, add_bias_kv=extra_key)
     x, upstream = torch.randn(2, 32, 4, 64)
     with torch.no_grad():
-        if outlier == "key_bias":
+        if outlier.endswith("adapter"):
+            stock.q_proj.register_forward_hook(lambda module, inputs, output: output)
+        if outlier.startswith("key_bias"):
             stock.k_proj.bias.normal_(0, 1000)
         else:  # bf16 holds these queries and keys exactly, but not their products.
             x[..., 0] = 1

@@ -13,7 +13,7 @@ from fairseq.sequence_generator import SequenceGenerator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fairseq_tpu.batching.search_shapes import STEPS_PER_READ, SearchShapes
+from fairseq_tpu.batching.search_shapes import STEP_MULTIPLE, SearchShapes
 from fairseq_tpu.batching.shapes import Limits
 from fairseq_tpu.generation import beams as beaming
 from fairseq_tpu.generation import rows as looping
@@ -174,7 +174,7 @@ def test_every_sentence_has_a_shape_in_which_it_can_end(windows, limits, devices
         first, last = shapes.assign(lengths, widths, steps_for, 1, expected)
         assert sorted(np.concatenate(list(first.values()))) == list(range(len(lengths)))
         for shape, own in first.items():
-            assert shape.source >= lengths[own].max() and shape.steps % STEPS_PER_READ == 0
+            assert shape.source >= lengths[own].max() and shape.steps % STEP_MULTIPLE == 0
             assert 1 <= shape.rows <= limits.rows_for(shape.source)
             if shape.steps < steps_for(widths[own].max()):
                 assert last.steps >= steps_for(widths[own].max()) and last.source >= shape.source

@@ -1,7 +1,7 @@
 """The shapes in which sentences are decoded.
 
 A step costs by the length of its cache, and few sentences come near the length that they may reach.
-So most are first decoded with a short cache. One that outgrows it starts again with a long one.
+So most are first decoded with a short cache. One that outgrows it moves to a long one.
 """
 
 from collections.abc import Callable
@@ -11,8 +11,8 @@ import numpy as np
 
 from fairseq_tpu.batching.shapes import Limits, round_up
 
-STEPS_PER_READ = 8
-"""The host looks at the devices' results after this many steps."""
+STEP_MULTIPLE = 8
+"""A cache's length is a multiple of this, so that few shapes serve all sentences."""
 _SHORTEST = 16
 _MOST_HYPOTHESES = 1024
 """On one device. More would only make more of them wait for the longest."""
@@ -77,14 +77,14 @@ class SearchShapes:
         """
 
         def enough(members: np.ndarray) -> int:
-            return round_up(steps_for(on_grid(members.max())), STEPS_PER_READ)
+            return round_up(steps_for(on_grid(members.max())), STEP_MULTIPLE)
 
         sources, first, at_risk = np.array(list(map(on_grid, lengths))), {}, []
         for source in np.unique(sources).tolist():
             (members,) = np.nonzero(sources == source)
             count = expected or len(members)
             rows = self.rows_for(source, count)
-            short = round_up(fewest_steps + source * 5 // 4 + STEPS_PER_READ - 1, STEPS_PER_READ)
+            short = round_up(fewest_steps + source * 5 // 4 + STEP_MULTIPLE - 1, STEP_MULTIPLE)
             if rows > 1 and 2 * short <= enough(widths[members]):
                 at_risk.append(shape := self._shape(source, short, rows))
             else:

@@ -12,7 +12,7 @@ from fairseq_tpu.generation.rows import Orders
 from fairseq_tpu.generation.rules import NOTHING, Sentence
 from fairseq_tpu.generation.work import padded_sources
 from fairseq_tpu.xla.devices import Array
-from fairseq_tpu.xla.nests import map_arrays
+from fairseq_tpu.xla.nests import arrays_in, map_arrays
 
 
 class RunningBatch:
@@ -33,6 +33,11 @@ class RunningBatch:
     def waiting(self) -> np.ndarray:
         """How many sentences each device has in its queue."""
         return self._tails - self._heads
+
+    @property
+    def bytes_on_each_device(self) -> int:
+        arrays = arrays_in((self._rows, self._queue))
+        return sum(x.size * x.dtype.itemsize for x in arrays) // self._devices.count
 
     def is_empty(self) -> bool:
         return not self.waiting.any() and self.ages.max() == NOTHING

@@ -102,6 +102,11 @@ class Search:
             if short == shape and longer:
                 batch.hand_over(batch.ages >= 0, self._batch(sentences, *longer))
 
+    def waiting_bytes(self, sentences: Sequence[Sentence]) -> int:
+        """What the long shapes keep on each device while another shape is decoded."""
+        later = max((route.shapes[1:] for route in self._routes(sentences, None)), key=len)
+        return sum(self._batch(sentences, shape).bytes_on_each_device for shape in later)
+
     def compile(self, sentences: Sequence[Sentence], expected: int | None = None) -> None:
         missing = self.graphs_for(sentences, expected) - self._compiled
         for shape in sorted({graph[1] for graph in missing}):

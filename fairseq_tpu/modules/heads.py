@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from fairseq_tpu.modules.precision import multiply
 from fairseq_tpu.modules.static_model import StaticModel
 
+_QUERIES, _KEYS, _VALUES = range(3)
+
 
 class Heads(NamedTuple):
     queries: Tensor
@@ -56,16 +58,22 @@ def _products(
 
 
 def heads(static: StaticModel, attention: Any, query: Tensor, key: Tensor, value: Tensor) -> Heads:
-    q, k, v, scaling = attention.q_proj, attention.k_proj, attention.v_proj, attention.scaling
-    if not all(map(_is_plain, (q, k, v))):
-        parts = q(query) * scaling, k(key), v(value)
-        return Heads(*(by_head(attention, x) for x in parts), 0.0)
+    """A projection that is no plain linear layer, such as one with an adapter, is called."""
+    linears = attention.q_proj, attention.k_proj, attention.v_proj
+    inputs, scales = (query, key, value), (attention.scaling, 1, 1)
+    plain = [n for n, linear in enumerate(linears) if _is_plain(linear)]
+    weights = [linears[n].weight * scales[n] for n in plain]
+    products = _products(static, attention, weights, [inputs[n] for n in plain])
+    key_bias = linears[_KEYS].bias if _KEYS in plain else 0.0
 
-    def biased(x: Tensor, bias: Tensor) -> Tensor:
+    def projected(n: int) -> Tensor:
+        if n not in plain:
+            return by_head(attention, linears[n](inputs[n]) * scales[n])
+        x = products[plain.index(n)]
+        if n == _KEYS:
+            return _Unseen.apply(x, key_bias)
         # The bias comes after the transpose, so that its gradient needs none of its own.
-        return (x.float() + by_head(attention, bias[None, None])).to(x.dtype)
+        bias = by_head(attention, linears[n].bias[None, None] * scales[n])
+        return (x.float() + bias).to(x.dtype)
 
-    weights = [q.weight * scaling, k.weight, v.weight]
-    queries, keys, values = _products(static, attention, weights, [query, key, value])
-    keys = _Unseen.apply(keys, k.bias)
-    return Heads(biased(queries, q.bias * scaling), keys, biased(values, v.bias), k.bias)
+    return Heads(projected(_QUERIES), projected(_KEYS), projected(_VALUES), key_bias)

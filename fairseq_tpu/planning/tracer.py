@@ -132,6 +132,7 @@ class _Tracer(XlaTrainer):
             other = held + read * bool(weights.copies or weights is not self.forward.weights)
             for subset in self.bleu.subsets:
                 sentences = decoding.rows_of(self.bleu.calls(subset))
+                waiting = decoding.search.waiting_bytes(sentences)
                 for shape in sorted(set(decoding.search.shapes_for(sentences)) - seen):
                     seen.add(shape)
                     self.devices.exported.clear()
@@ -140,7 +141,7 @@ class _Tracer(XlaTrainer):
                         graph = self._kept(
                             exported, f"{exported.name} {shape}", f"generation{len(graphs)}"
                         )
-                        graphs.append(graph | {"other_bytes": other})
+                        graphs.append(graph | {"other_bytes": other + waiting})
         return graphs
 
     def _record(self, entries: dict[str, Any]) -> dict[str, Any]:

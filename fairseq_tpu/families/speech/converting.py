@@ -45,6 +45,8 @@ class Converter:
             with soundfile.SoundFile(self.root / name) as file:
                 is_long = self.longest is not None and file.frames > self.longest
                 fits = file.samplerate == self.sample_rate and not is_long
+                if fits and file.format == "FLAC":
+                    file.seek(max(0, file.frames - 1))  # This fails if the file is cut off.
                 return decoded_length(file) if fits else None
         except soundfile.LibsndfileError:  # Such as AAC in a file that is called .mp3.
             return None

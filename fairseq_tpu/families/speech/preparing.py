@@ -33,7 +33,8 @@ class Spelling:
 
 def _require_listable(*names: str) -> None:
     for name in names:
-        if name != name.strip() or any(character in name for character in "\t\r\n"):
+        # Python gives the bytes of a name that are no UTF-8 as surrogates.
+        if name != name.strip() or re.search("[\t\r\n\ud800-\udfff]", name):
             raise UsageError(f"a manifest cannot hold the name {name!r}; rename it")
 
 
@@ -169,8 +170,9 @@ def prepare_audio(
                 f"{len(too_long)} clips are over {MAX_SECONDS} seconds, such as {too_long[0]}. A "
                 "clip with a transcript is not cut; --max-seconds leaves such clips out."
             )
-        # By a hash of the name, so that the splits hardly change when clips are added.
-        clips.sort(key=lambda clip: zlib.crc32(clip.name.encode()))
+        # By a hash of the recording's name, so that its pieces stay together, and the splits
+        # hardly change when recordings are added.
+        clips.sort(key=lambda clip: zlib.crc32(clip.recording.encode()))
         percents = {"valid": valid_percent, "test": test_percent}
         for split, chosen in _splits(clips, percents, root).items():
             _write(folder / f"{split}.tsv", _manifest(chosen, root, copies))

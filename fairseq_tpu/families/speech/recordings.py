@@ -16,6 +16,8 @@ from fairseq_tpu.prepared_folder import DESCRIPTION
 
 _CONTAINERS = "wav,w64,flac,mp3,ogg,mov,aac,matroska,asf,aiff,au,caf,amr,nistsphere"
 """FFmpeg's names. It goes by a file's content, and would otherwise follow a playlist."""
+_LEAST_SHARE = 0.9
+"""Of the length that a header states or estimates."""
 
 
 class UnreadableError(UsageError):
@@ -45,7 +47,9 @@ def _frames(path: Path, container: Any) -> Iterator[Any]:
     if not container.streams.audio:
         raise UnreadableError(f"{path} has no sound")
     stream, decoded, damaged_at = container.streams.audio[0], 0.0, []
+    ends_early = False
     for packet in container.demux(stream):
+        ends_early = packet.is_corrupt if packet.size else ends_early
         try:
             frames = packet.decode()
         except av.InvalidDataError:  # Players skip these too: it may be a tag between two MP3s.
@@ -61,6 +65,8 @@ def _frames(path: Path, container: Any) -> Iterator[Any]:
         )
     if not decoded:
         raise UnreadableError(f"{path} has no sound")
+    if ends_early or decoded < _LEAST_SHARE * stated:
+        print(f"warning: {path} may be cut off: it ends at {decoded:.1f} s", file=sys.stderr)
     if damaged_at:
         print(
             f"warning: {path} has {len(damaged_at)} damaged packets, which are left out; the "

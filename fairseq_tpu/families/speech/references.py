@@ -53,13 +53,19 @@ class ErrorRates:
         )
 
 
+def _symbols(loaded: Loaded) -> list[str]:
+    return loaded.task.target_dictionary.symbols[loaded.task.target_dictionary.nspecial :]
+
+
 def _labels(clips: Clips, loaded: Loaded) -> Sequence[str | None]:
     """Those that validation would score against, or else the words that they were made from."""
     kinds: Any = loaded.task.cfg.labels
     kind = kinds if isinstance(kinds, str) or not kinds else kinds[0]
-    for suffix, style in ((kind, post_process_of(loaded.cfg)), ("wrd", "none")):
-        if (path := clips.manifest.with_suffix(f".{suffix}")).is_file():
-            return clips.labels(path, functools.partial(post_process, symbol=style))
+    if (path := clips.manifest.with_suffix(f".{kind}")).is_file():
+        style = post_process_of(loaded.cfg)
+        return clips.labels(path, functools.partial(post_process, symbol=style))
+    if (path := clips.manifest.with_suffix(".wrd")).is_file():
+        return in_alphabet(list(clips.labels(path, str)), _symbols(loaded))
     return [None] * len(clips)
 
 
@@ -77,7 +83,9 @@ def _recordings_of(path: Path, loaded: Loaded) -> Iterator[Recording]:
         yield Recording(str(file), functools.partial(read_blocks, file, rate))
 
 
-def _attach(recordings: list[Recording], transcripts: Path, parentheses: str | None) -> None:
+def _attach(
+    recordings: list[Recording], transcripts: Path, parentheses: str | None, symbols: list[str]
+) -> None:
     places = [Path(os.path.abspath(recording.path)) for recording in recordings]
     root = Path(os.path.commonpath([place.parent for place in places]))
     names = [str(place.relative_to(root)) for place in places]
@@ -87,6 +95,7 @@ def _attach(recordings: list[Recording], transcripts: Path, parentheses: str | N
             f"{transcripts} has no text for any of these recordings, such as {names[0]}; write a "
             "recording's path, a tab, and what is said"
         )
+    texts = dict(zip(texts, in_alphabet(list(texts.values()), symbols), strict=True))
     for recording, name in zip(recordings, names, strict=True):
         recording.reference = texts.get(name)
 
@@ -98,14 +107,11 @@ def list_recordings(
     recordings = [recording for path in paths for recording in _recordings_of(path, loaded)]
     if not recordings:
         raise UsageError(f"{paths[0]} lists no clips")
+    symbols = _symbols(loaded)
     if transcripts:
-        _attach(recordings, transcripts, parentheses)
-    scored = [recording for recording in recordings if recording.reference is not None]
-    symbols = loaded.task.target_dictionary.symbols[loaded.task.target_dictionary.nspecial :]
-    texts = in_alphabet([recording.reference or "" for recording in scored], symbols)
-    for recording, text in zip(scored, texts, strict=True):
-        recording.reference = text
-    if scored and (others := [x.path for x in recordings if x.reference is None]):
+        _attach(recordings, transcripts, parentheses, symbols)
+    texts = [recording.reference for recording in recordings if recording.reference is not None]
+    if texts and (others := [x.path for x in recordings if x.reference is None]):
         print(
             f"warning: {len(others)} recordings have no reference and are not scored, such as "
             f"{others[0]}",

@@ -151,6 +151,7 @@ class LabelledSource(ClipSource):
     ) -> None:
         super().__init__(dataset, clips, backbone, masked)
         self._letters = np.array(letters, np.int32)
+        self.crops = False  # The labels are padded to the longest, even where the audio is cropped.
 
     def lengths(self, max_positions: Any) -> np.ndarray:
         return np.stack([self._samples(), self._letters], axis=1)

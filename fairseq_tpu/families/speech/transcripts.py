@@ -57,6 +57,17 @@ class _Folder:
     def clips(self, name: str) -> set[str]:
         """Those that `name` may mean. A path into another folder means none of ours."""
         name = name.lstrip("\N{ZERO WIDTH NO-BREAK SPACE}").strip('"')
+        found = self._matching(name)
+        return set() if found and self._above and self._is_another(_key(name)) else found
+
+    def _is_another(self, key: str) -> bool:
+        """Whether, from the transcripts' folder or one above ours, it names another recording."""
+        for start, suffix in itertools.product((self._beside, *self._above), ("", *SUFFIXES)):
+            if (start / f"{key}{suffix}").is_file():
+                return _key(os.path.realpath(start / f"{key}{suffix}")) not in self._by_place
+        return False
+
+    def _matching(self, name: str) -> set[str]:
         if os.path.normpath(name) in self._names:
             return {os.path.normpath(name)}
         key = _key(name)

@@ -9,7 +9,7 @@ import torch
 from fairseq.criterions.hubert_criterion import HubertCriterion
 from fairseq.models.hubert import HubertConfig, HubertModel
 from fairseq.tasks.hubert_pretraining import HubertPretrainingConfig, HubertPretrainingTask
-from support.commands import OPTIMISED, PLUGIN, run, shell
+from support.commands import OPTIMISED, PLUGIN, run, shell, train, xla
 from support.comparisons import assert_whole_set_parity
 from support.examples import assert_stocks_examples
 from support.jobs import WAVEFORM
@@ -161,6 +161,10 @@ def test_the_demo_learns_and_its_model_is_fine_tuned(tmp_path):
     )
     ours, stock = assert_parity_across_a_stop(tmp_path, job, devices=8, stop=2, end=4)
     assert ours.values("valid", "uer")[-1] == pytest.approx(stock.values("valid", "uer")[-1])
+    # Cropped audio keeps its whole labels, for which the shapes need room.
+    cropped = (job[0], task.replace("--pad-audio", ""), *job[2:], "--batch-size 8 --no-save")
+    output = train(cropped, xla(1), "--max-update 3 --disable-validation")
+    assert len(output.values("train_inner", "loss")) == 3
     path = tmp_path / "ours/checkpoint_last.pt"
     loaded = run("validate", job[0], task, "--log-format json --path", path)
     assert loaded.values("valid", "loss")[-1] == pytest.approx(

@@ -83,6 +83,14 @@ def test_what_is_no_whole_recording(tmp_path):
             read(tmp_path / name)
 
 
+@pytest.mark.parametrize("name", ["cut.wav", "cut.mp3"])
+def test_a_recording_that_ends_early_is_named(tmp_path, capsys, name):
+    soundfile.write(path := tmp_path / name, tone(44100, 5), 44100)
+    assert len(read(path)) >= 5 * RATE and "cut off" not in capsys.readouterr().err
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 3])
+    assert len(read(path)) < 2 * RATE and f"{name} may be cut off" in capsys.readouterr().err
+
+
 @given(st.integers(0, 9000), st.integers(1, 3000), st.integers(640, 1500), st.integers(0, 9))
 def test_the_windows_frames_are_those_of_the_whole(length, block, size, seed):
     hop, reach = 10, 25
@@ -126,6 +134,7 @@ def test_a_folder_of_whatever_people_have(tmp_path, capsys):
     write_aac(audio / "memo.m4a", 44100)
     write_aac(audio / "misnamed.mp3", RATE)
     (audio / "broken.wav").write_text("no sound")
+    (audio / "cut.flac").write_bytes((audio / "ready.flac").read_bytes()[:3000])
     (tmp_path / "said").write_text("".join(f"{x.name}\t{x.stem}\n" for x in audio.iterdir()))
     # The second run must not take the first one's copies for recordings.
     for out in (audio / "one", audio / "two"):
@@ -133,7 +142,7 @@ def test_a_folder_of_whatever_people_have(tmp_path, capsys):
             capsys, "prepare audio", audio, "--transcripts", tmp_path / "said", "--out", out
         )
         assert "broken.wav cannot be read" in said and "copied 4 recordings" in said
-        assert "without a transcript" not in said
+        assert "cut.flac is damaged" in said and "without a transcript" not in said
     clips = listed(out, "train", "valid")
     assert len(clips) == 5
     for size, samples in clips:
@@ -143,6 +152,8 @@ def test_a_folder_of_whatever_people_have(tmp_path, capsys):
     names = [x.split("\t")[0] for x in (out / "train.tsv").read_text().splitlines()[1:]]
     words = [name.split("/")[-1].split(".")[0].upper() for name in names]
     assert (out / "train.wrd").read_text().split() == words
+    (audio / "a.wav").rename(audio / "caf\udce9.wav")
+    assert "rename it" in command(capsys, "prepare audio", audio, "--out", out / "x", fails=True)
 
 
 def test_a_long_recording_is_cut_unless_it_has_a_transcript(tmp_path, capsys):

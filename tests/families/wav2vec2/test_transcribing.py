@@ -23,6 +23,7 @@ from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.decoding import GreedyDecoder, LanguageModel, NgramDecoder
 from fairseq_tpu.families.speech.ngrams import arpa_lines
 from fairseq_tpu.families.speech.references import ErrorRates
+from fairseq_tpu.families.speech.transcripts import read_transcripts
 
 CTC = "--task audio_finetuning --labels ltr --criterion ctc --arch wav2vec_ctc"
 ON_HOST = "transcribe --generate-on-host"
@@ -117,6 +118,16 @@ def test_a_manifest_and_transcripts_as_written_give_one_score(model, clips, tmp_
     (tmp_path / "said").write_text("other.wav\tCAT\n")
     assert "has no text for any of these recordings" in command(capsys, job, fails=True)
     assert "no effect without --lm" in command(capsys, job, "--beam 5", fails=True)
+
+
+@pytest.mark.parametrize("suffix", [".wav", ""])
+def test_a_reference_for_a_namesake_in_another_folder_is_not_taken(tmp_path, suffix):
+    (tmp_path / "audio/speaker").mkdir(parents=True)
+    for name in ("audio/1.wav", "audio/speaker/1.wav"):
+        (tmp_path / name).touch()
+    (said := tmp_path / "said").write_text(f"1{suffix}\tOTHER\nspeaker/1{suffix}\tRIGHT\n")
+    found = read_transcripts(said, tmp_path / "audio/speaker", ["1.wav"], partial=True)
+    assert found == {"1.wav": "RIGHT"}
 
 
 def dictionary(symbols):
