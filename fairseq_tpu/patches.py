@@ -39,7 +39,7 @@ FOR_A_WHILE = {
     "fairseq.logging.metrics:get_smoothed_values": "statistics stay on the device till then",
     "fairseq_cli.train:validate_and_save": "a stop must know whether it cuts a validation short",
     "fairseq_cli.train:Trainer": "plan and parity run a job only up to its first update",
-    "fairseq.tasks:setup_task": "plan builds the model without weights, and generation begins",
+    "fairseq.tasks:setup_task": "plan builds the model without weights",
     "fairseq.checkpoint_utils:load_checkpoint_to_cpu": "a checkpoint is adapted as it loads",
     "fairseq.checkpoint_utils:load_model_ensemble_and_task": "eval-lm gets our batches",
     "fairseq.data.data_utils:load_indexed_dataset": "export sees how a task tags a known sentence",
@@ -147,6 +147,11 @@ PLUGIN = (
         "fairseq.tasks:TASK_REGISTRY",
         "family:with_our_tasks",
         "the stock names resolve to the families' subclasses",
+    ),
+    Patch(
+        "fairseq.tasks:setup_task",
+        "generation.commands:generating_on_devices",
+        "under --tpu, the task of fairseq-generate or fairseq-interactive gets our search",
     ),
     Patch(
         "fairseq.dataclass.utils:override_module_args",

@@ -1,6 +1,7 @@
 """The recipes, as users start them."""
 
 import json
+import math
 import re
 from pathlib import Path
 
@@ -46,9 +47,10 @@ def test_the_dlrm_demo_learns(tmp_path):
     ],
 )
 def test_the_other_demos_run(tmp_path, name, shows):
-    assert shows in demo(
-        name, tmp_path, "--max-update 3 --num-batch-buckets 1 --validate-interval 1", env={}
-    )
+    flags = "--max-update 3 --num-batch-buckets 1 --validate-interval 1"
+    output = demo(name, tmp_path, flags, env={})
+    losses = re.findall(r"\| (?:valid|train) \| .*?\| loss (\S+)", output)
+    assert shows in output and losses and all(0 < float(loss) < math.inf for loss in losses)
 
 
 @pytest.mark.parametrize(

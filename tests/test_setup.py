@@ -91,7 +91,7 @@ def test_only_one_package_reaches_torch_xla_or_jax():
         "cli/doctor.py": {"torch_xla", "jax"},  # Their versions.
         "compat/importing.py": {"torch_xla"},  # To keep fairseq from importing it.
         "compat/libraries.py": {"torch_xla"},  # To see whether it is loaded.
-        "modules/foreign.py": {"torch_xla", "jax"},  # To tell their code from a user's.
+        "user_code/foreign.py": {"torch_xla", "jax"},  # To tell their code from a user's.
     }
     for line in ("import torch_xla.core", "library.load_tracer()", "devices._native.f()"):
         assert ways_to_torch_xla(line)
@@ -120,6 +120,8 @@ def attributes():
                 yield from ((f"{name}:{key}.{k}", v) for k, v in vars(value).items())
 before = dict(attributes())
 fairseq_tpu.activate()
+from fairseq import options
+options.parse_args_and_arch(options.get_generation_parser(), "data --tpu --path model.pt".split())
 changed = {name for name, value in attributes() if before.get(name, value) is not value}
 print(len(changed) > 9, changed - {patch.target for patch in patches.PLUGIN})
 """

@@ -74,10 +74,10 @@ def _settle(args: argparse.Namespace, generating: bool) -> None:
     if generating:
         replace_unk.settle(args)
     if on_xla and generating:
-        _generate_on_devices(args)
+        _note_generation(args)
 
 
-def _generate_on_devices(args: argparse.Namespace) -> None:
+def _note_generation(args: argparse.Namespace) -> None:
     """Leaves the arguments of a job on the host, in fp32."""
     options = PluginConfig(**{field.name: getattr(args, PREFIX + field.name) for field in FIELDS})
     if args.distributed_rank:
@@ -97,7 +97,7 @@ def _generate_on_devices(args: argparse.Namespace) -> None:
         logger.warning("generation runs on the host, in fp32, because of --generate-on-host")
     else:
         args.cpu = True
-        commands.take_over(job)
+        commands.request(job)
 
 
 def with_plugin_flags(parse: Callable[..., Any]) -> Callable[..., Any]:

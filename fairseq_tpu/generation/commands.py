@@ -3,7 +3,6 @@
 Stock code sees a job on the host. We meet it where it sets up its task.
 """
 
-import contextlib
 import functools
 import logging
 from argparse import Namespace
@@ -12,7 +11,6 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
-from fairseq import tasks
 from fairseq.dataclass.configs import GenerationConfig
 
 from fairseq_tpu.batching.shapes import Limits
@@ -21,7 +19,6 @@ from fairseq_tpu.generation import generator as standing_in
 from fairseq_tpu.generation.resident import Resident, rewritten
 from fairseq_tpu.generation.work import Work
 from fairseq_tpu.options import PluginConfig
-from fairseq_tpu.patches import replaced
 from fairseq_tpu.xla import diagnostics, runtime
 from fairseq_tpu.xla.devices import Devices
 from fairseq_tpu.xla.program import Policy
@@ -33,7 +30,8 @@ _DEFAULT_MAX_TOKENS = 12000
 _BATCHES_PER_DEVICE, _MOST_SENTENCES, _MOST_NUMBERS = 32, 2**15, 2**27
 """How far we read ahead."""
 
-_for_this_process = contextlib.ExitStack()
+_requested: "Job | None" = None
+"""What the command line asked for, if that is generation on the devices."""
 
 
 @dataclass(frozen=True)
@@ -191,14 +189,18 @@ class _Generation:
             )
 
 
-def take_over(job: Job) -> None:
+def request(job: Job) -> None:
     """For the rest of this process, since a command's `main` is out of our reach."""
-    _for_this_process.close()
-    setup_task = tasks.setup_task
+    global _requested
+    _requested = job
 
-    def setup(*args: Any, **kwargs: Any) -> Any:
+
+def generating_on_devices(setup_task: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(setup_task)
+    def set_up(*args: Any, **kwargs: Any) -> Any:
         task = setup_task(*args, **kwargs)
-        _Generation(job, task)
+        if _requested is not None:
+            _Generation(_requested, task)
         return task
 
-    _for_this_process.enter_context(replaced(tasks, "setup_task", setup))
+    return set_up
