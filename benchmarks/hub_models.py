@@ -43,19 +43,20 @@ class Trial:
         self.name, self.folder, self.args, self.passed = name, folder, args, True
         self.imported, self.checkpoint = folder / "imported", folder / "imported/model.pt"
         self.said = run("fairseq-tpu", "import", name, "--out", self.imported)
+        self.label = f"`{name}`"
         self.lines = [line.strip() for line in read_lines(args.text)]
 
     def report(self, check: str, result: str, passed: bool) -> None:
-        print(f"| `{self.name}` | {check} | {result}{'' if passed else ' FAILS'} |", flush=True)
+        print(f"| {self.label} | {check} | {result}{'' if passed else ' FAILS'} |", flush=True)
         self.passed &= passed
 
     def count(self, check: str, ours: list[Any], theirs: list[Any]) -> None:
         equal = sum(mine == its for mine, its in zip(ours, theirs, strict=True))
         self.report(check, f"{equal:,} of {len(ours):,} equal", equal == len(ours) > 0)
 
-    def logits(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+    def logits(self, pairs: list[tuple[Tensor, Tensor]], check: str = "Logits") -> None:
         gap = max(float((ours - theirs).abs().max()) for ours, theirs in pairs)
-        self.report("Logits", f"within {gap:.1e}", gap <= TOLERANCE)
+        self.report(check, f"within {gap:.1e}", gap <= TOLERANCE)
 
     def stock_model(self) -> Any:
         return checkpoint_utils.load_model_ensemble([str(self.checkpoint)])[0][0].eval()
@@ -86,14 +87,15 @@ class Trial:
             for key, x in before.items()
             if key not in found["missing_keys"]
         ]
-        with (
-            safe_open(cached_file(self.name, "model.safetensors"), "pt") as original,
-            safe_open(self.folder / "exported/model.safetensors", "pt") as exported,
-        ):
-            unused = found["unexpected_keys"]
-            equal += [
-                torch.equal(original.get_tensor(key), exported.get_tensor(key)) for key in unused
-            ]
+        if unused := found["unexpected_keys"]:
+            with (
+                safe_open(cached_file(self.name, "model.safetensors"), "pt") as original,
+                safe_open(self.folder / "exported/model.safetensors", "pt") as exported,
+            ):
+                equal += [
+                    torch.equal(original.get_tensor(key), exported.get_tensor(key))
+                    for key in unused
+                ]
         self.count("Tensors after an export", equal, [True] * len(equal))
 
 

@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from fairseq_tpu import families
-from fairseq_tpu.cli import doctor, parity, plan, prepare, weights
+from fairseq_tpu.cli import doctor, parity, plan, prepare, vocab, weights
 from fairseq_tpu.errors import UsageError
 
 
@@ -22,6 +22,7 @@ def build_parser() -> argparse.ArgumentParser:
     parity.add_parser(commands)
     doctor.add_parser(commands)
     weights.add_parsers(commands)
+    vocab.add_parser(commands)
     for name in (*families.SHARED, *families.BUILT_IN):
         module = f"{families.__name__}.{name}.commands"
         if find_spec(module):

@@ -9,7 +9,7 @@ from fairseq_tpu.arguments import positive
 from fairseq_tpu.errors import UsageError, needing_hub
 
 
-def _load_libraries() -> None:
+def load_libraries() -> None:
     # transformers would otherwise ask the hub to convert a model that has no safetensors.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     with needing_hub():
@@ -24,14 +24,14 @@ def _load_libraries() -> None:
 
 
 def _import(args: argparse.Namespace) -> None:
-    _load_libraries()
+    load_libraries()
     from fairseq_tpu.hub.importing import import_model
 
-    import_model(args.model, args.out)
+    import_model(args.model, args.out, args.revision)
 
 
 def _export(args: argparse.Namespace) -> None:
-    _load_libraries()
+    load_libraries()
     from fairseq_tpu.hub.bridge import TokenizerFlags
     from fairseq_tpu.hub.exporting import export_model
 
@@ -50,15 +50,7 @@ def _average(args: argparse.Namespace) -> None:
     averaging.average(paths, args.out)
 
 
-def add_parsers(commands: Any) -> None:
-    summary = "turn a Hugging Face model into a fairseq checkpoint"
-    parser = commands.add_parser("import", help=summary, description=summary)
-    parser.add_argument("model", metavar="NAME_OR_FOLDER")
-    parser.add_argument("--out", type=Path, required=True, help="the folder to write")
-    parser.set_defaults(run=_import)
-
-    summary = "turn a fairseq checkpoint into a folder that transformers loads"
-    parser = commands.add_parser("export", help=summary, description=summary)
+def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint")
     parser.add_argument("--out", type=Path, required=True, help="the folder to write")
     parser.add_argument(
@@ -68,6 +60,19 @@ def add_parsers(commands: Any) -> None:
         help="has its dictionaries and tokenizer (default: the folder that it was trained on)",
     )
     parser.add_argument("--user-dir", metavar="FOLDER", help="has its task, if that is your own")
+
+
+def add_parsers(commands: Any) -> None:
+    summary = "turn a Hugging Face model into a fairseq checkpoint"
+    parser = commands.add_parser("import", help=summary, description=summary)
+    parser.add_argument("model", metavar="NAME_OR_FOLDER")
+    parser.add_argument("--out", type=Path, required=True, help="the folder to write")
+    parser.add_argument("--revision", help="a branch, tag or commit on the hub (default: main)")
+    parser.set_defaults(run=_import)
+
+    summary = "turn a fairseq checkpoint into a folder that transformers loads"
+    parser = commands.add_parser("export", help=summary, description=summary)
+    add_checkpoint_arguments(parser)
     for side in ("source", "target"):
         parser.add_argument(
             f"--{side}-lang", metavar="LANG", help="of a model with several (default: its first)"

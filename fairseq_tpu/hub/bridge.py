@@ -33,6 +33,8 @@ class Incoming:
     weights: Weights
     our_spares: Weights
     folder: Path
+    description: dict[str, Any]
+    """What is stored in the folder's `fairseq_tpu.json`."""
     their_spares: Weights = field(default_factory=dict)
     advice: dict[str, list[str]] = field(default_factory=dict)
     """Flags, by what they are for."""

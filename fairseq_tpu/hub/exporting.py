@@ -64,7 +64,7 @@ def _their_model(bridge: Bridge, settings: dict[str, Any], weights: Weights) -> 
 def export_model(
     checkpoint: str, out: Path, data: Path | None, user_dir: str | None, flags: TokenizerFlags
 ) -> None:
-    with model_folder(out, "export") as folder:
+    with model_folder(out, "export") as (folder, _):
         job = _load(checkpoint, data, user_dir, flags)
         bridge = next((own for own in bridges() if own.fits(job)), None)
         if bridge is None:

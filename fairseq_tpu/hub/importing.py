@@ -2,10 +2,10 @@
 
 import pickle
 import shlex
-from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import safetensors.torch
 import torch
 import transformers
@@ -23,17 +23,18 @@ from fairseq_tpu.hub.bridge import (
 )
 from fairseq_tpu.hub.loading import THEIR_SPARES
 from fairseq_tpu.hub.table import is_weight, listed
-from fairseq_tpu.hub.writing import model_folder
-from fairseq_tpu.saving import dictionaries, storage
-from fairseq_tpu.saving.contents import plain_config
+from fairseq_tpu.hub.tokenizer_files import MODEL
+from fairseq_tpu.hub.writing import model_folder, new_checkpoint
+from fairseq_tpu.saving import storage
 
-MODEL = "model.pt"
 _WEIGHT_FILES = [
     f"{name}{index}"
     for name in ("model.safetensors", "pytorch_model.bin")
     for index in ("", ".index.json")
 ]
 """In the order in which transformers looks for them."""
+_SINES = "embed_positions.weights"
+"""Old versions of transformers saved this table, which both sides compute."""
 
 
 def _source(name: str) -> str:
@@ -52,6 +53,19 @@ def _source(name: str) -> str:
     if not (folder / "config.json").exists():
         raise UsageError(f"{folder} has no config.json, which transformers saves with a model")
     return str(folder)
+
+
+def _snapshot(name: str, revision: str) -> Path:
+    """The folder with that revision's small files. Its name is the commit's."""
+    if Path(name).exists():
+        raise UsageError(f"--revision is for a name on the hub, and {name} is a folder; drop it")
+    small = ["*.json", "*.model", "*.txt", OUR_SPARES]
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=small)
+        )
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot get --revision {revision} of {name}: {error}") from None
 
 
 def _choose(name: str) -> Bridge:
@@ -73,11 +87,15 @@ def _choose(name: str) -> Bridge:
     return next(named, fitting[0])
 
 
-def _load(bridge: Bridge, name: str) -> tuple[Any, Weights]:
+def _load(bridge: Bridge, name: str, commit: str | None) -> tuple[Any, Weights]:
     """Their model, and the weights in its files that it does not use."""
     try:
         model, found = bridge.their_class.from_pretrained(
-            name, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+            name,
+            revision=commit,
+            dtype=torch.float32,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
         )
     except pickle.UnpicklingError:
         raise UsageError(
@@ -89,7 +107,8 @@ def _load(bridge: Bridge, name: str) -> tuple[Any, Weights]:
     if misshapen := [key for key, *_ in found["mismatched_keys"]]:
         raise UsageError(f"in {name}, config.json gives other shapes than {listed(misshapen)} have")
     prefix, table = f"{model.base_model_prefix}.", bridge.table
-    unused = {prefix + key.removeprefix(prefix): key for key in found["unexpected_keys"]}
+    unexpected = (key for key in found["unexpected_keys"] if not key.endswith(_SINES))
+    unused = {prefix + key.removeprefix(prefix): key for key in unexpected}
     if strays := [key for full, key in unused.items() if not table.is_only_theirs(full)]:
         raise UsageError(f"{name} has weights with no counterpart in fairseq: {listed(strays)}")
     missing = found["missing_keys"]
@@ -98,7 +117,9 @@ def _load(bridge: Bridge, name: str) -> tuple[Any, Weights]:
         raise UsageError(f"{name} lacks weights that its config.json needs: {listed(needed)}")
     if missing:
         print(f"{name} lacks {listed(missing)}; they get random values, and need training")
-    base = transformers.AutoModel.from_pretrained(name).state_dict() if unused else {}
+    base = (
+        transformers.AutoModel.from_pretrained(name, revision=commit).state_dict() if unused else {}
+    )
     return model, {key: base[key.removeprefix(prefix)] for key in unused}
 
 
@@ -133,19 +154,16 @@ def _filled(bridge: Bridge, job: Incoming, model: Any) -> Weights:
     return state
 
 
-def _moved(node: Any, old: str, new: str) -> Any:
-    if isinstance(node, Namespace):
-        return Namespace(**_moved(vars(node), old, new))
-    if isinstance(node, dict):
-        return {key: _moved(value, old, new) for key, value in node.items()}
-    return node.replace(old, new) if isinstance(node, str) else node
-
-
-def import_model(name: str, out: Path) -> None:
-    with model_folder(out, "model") as folder:
-        bridge = _choose(name := _source(name))
-        theirs, unused = _load(bridge, name)
-        job = Incoming(name, theirs, theirs.state_dict(), _our_spares(name), folder)
+def import_model(name: str, out: Path, revision: str | None = None) -> None:
+    with model_folder(out, "model") as (folder, description):
+        name = _source(name)
+        snapshot = _snapshot(name, revision) if revision else None
+        source = str(snapshot or name)
+        bridge = _choose(source)
+        theirs, unused = _load(bridge, name, snapshot.name if snapshot else None)
+        job = Incoming(
+            source, theirs, theirs.state_dict(), _our_spares(source), folder, description
+        )
         cfg = bridge.bring_in(job)
         task = tasks.setup_task(cfg.task)
         model = task.build_model(cfg.model)
@@ -154,22 +172,11 @@ def import_model(name: str, out: Path) -> None:
         if unused:
             print(f"fairseq has no use for {listed(unused)}; {MODEL} keeps them for an export")
         spares = {key: value.clone() for key, value in (job.their_spares | unused).items()}
-        history = {"criterion_name": "", "optimizer_name": "", "lr_scheduler_state": {}}
-        state = {
-            "args": None,
-            "cfg": plain_config(cfg),
-            "model": weights,
-            "optimizer_history": [{**history, "num_updates": 0}],
-            "extra_state": {
-                "train_iterator": {"epoch": 1, "iterations_in_epoch": 0},
-                THEIR_SPARES: {"version": SPARE_VERSION, "weights": spares},
-                dictionaries.KEY: dictionaries.digests(task),
-            },
-        }
-        state["cfg"] = _moved(state["cfg"], str(folder), str(out.resolve()))
+        state = new_checkpoint(cfg, weights, task, folder, out)
+        state["extra_state"][THEIR_SPARES] = {"version": SPARE_VERSION, "weights": spares}
         bridge.finish_import(job, state, task)
         storage.save(str(folder / MODEL), state)
-    print(f"wrote {out / MODEL}")
+    print(f"wrote {out / MODEL}" + (f", from commit {snapshot.name}" if snapshot else ""))
     for purpose, words in job.advice.items():
         flags = shlex.join(word.replace(str(folder), str(out)) for word in words)
         print(f"{purpose}:\n  {flags}")

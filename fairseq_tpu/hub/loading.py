@@ -104,6 +104,8 @@ def _task(state: dict[str, Any], folders: list[Path], checkpoint: str) -> tuple[
                     "that would; give --source-lang and --target-lang, or that data as --data"
                 )
             task = tasks.setup_task(cfg.task)
+            if _lacks_pair(cfg.task):
+                cfg.task.source_lang, cfg.task.target_lang = data_utils.infer_language_pair(folder)
             task.load_state_dict(state.get("task_state") or {})
             dictionaries.digests(task)  # A speech task reads its files only when it is asked.
             dictionaries.require_same(state, task, checkpoint)

@@ -4,6 +4,7 @@ There, the symbols of a dictionary are not the tokens, but their numbers in `enc
 """
 
 import json
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +21,27 @@ NUMBERS, MERGES = "encoder.json", "vocab.bpe"
 ORIGINAL = "transformers"
 """A folder with an imported tokenizer, as it came."""
 FILLER = "madeupword"
+MODEL, LANGUAGES = "model.pt", "langs.txt"
+FINE_TUNING = "fine_tuning_flags"
+"""In a model folder's description: its architecture and task, without languages and paths."""
+TAG = re.compile(r"\[([^\W_]\w*)\]|__([^\W_]\w*)__")
+"""A language's tag, in fairseq's two styles."""
+BARE_TAG = re.compile(r"[a-z]{2,3}_[A-Z][A-Za-z]{1,3}")
+"""The same in transformers' mBART and NLLB, such as de_DE and deu_Latn."""
+
+
+def language_of(tag: str) -> str | None:
+    found = TAG.fullmatch(tag)
+    return found[1] or found[2] if found else None
+
+
+def write_languages(languages: Sequence[str], folder: Path) -> None:
+    (folder / LANGUAGES).write_text("".join(f"{x}\n" for x in languages), encoding="utf-8")
+
+
+def original_json(folder: Path) -> Path:
+    """M2M-100's tokenizer has no such file: it runs SentencePiece itself."""
+    return folder / ORIGINAL / "tokenizer.json"
 
 
 def pieces_in(folder: Path) -> Path | None:
@@ -28,7 +50,7 @@ def pieces_in(folder: Path) -> Path | None:
 
 
 def has_hub_tokenizer(folder: Path) -> bool:
-    return (folder / ORIGINAL).is_dir() or ((folder / NUMBERS).exists() and not pieces_in(folder))
+    return original_json(folder).exists() or ((folder / NUMBERS).exists() and not pieces_in(folder))
 
 
 def copy_tokenizer(source: Path, target: Path) -> None:
@@ -76,7 +98,7 @@ def _original(folder: Path) -> Any:
     with needing_hub():
         import tokenizers
 
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / ORIGINAL / "tokenizer.json"))
+    tokenizer = tokenizers.Tokenizer.from_file(str(original_json(folder)))
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return tokenizer
@@ -84,13 +106,14 @@ def _original(folder: Path) -> Any:
 
 def has_original(folder: Path, dictionary: Dictionary) -> bool:
     """Whether an imported tokenizer lies there, and its ids are places in the dictionary."""
-    if not (folder / ORIGINAL).is_dir():
+    if not original_json(folder).exists():
         return False
     numbers, ids = folder / NUMBERS, _original(folder).get_vocab()
     tokens = gpt2_tokens(numbers, dictionary) if numbers.exists() else dictionary.symbols
     # A task may put tags of its own before <mask>.
     places = [(ids[x], place) for place, x in enumerate(tokens) if x in ids and x != "<mask>"]
-    return len(places) > len(tokens) / 2 and all(its == ours for its, ours in places)
+    words = sum(not language_of(token) for token in tokens)
+    return len(places) > words / 2 and all(its == ours for its, ours in places)
 
 
 def hub_tokenizer(folder: Path, dictionary: Dictionary) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 
 import transformers
 from fairseq.data import Dictionary, encoders
+from fairseq.data.multilingual.multilingual_utils import get_lang_tok
 from sentencepiece import sentencepiece_model_pb2
 from transformers.utils import cached_file
 
@@ -20,8 +21,6 @@ from fairseq_tpu.hub import tokenizer_files as files
 from fairseq_tpu.hub.bridge import Incoming
 
 PROBES = ("The quick brown fox, 12 times!", "Zwei  Männer ½ \ufb01n\tà l'été")
-_LANGUAGE = re.compile(r"[a-z]{2,3}_[A-Z]{2}")
-_TAG = re.compile(rf"({_LANGUAGE.pattern})|\[(\w+)\]|__(\w+)__")
 
 
 @dataclass
@@ -29,6 +28,8 @@ class Vocabulary:
     tokenizer: Any
     languages: list[str]
     has_mask: bool
+    tag_style: str
+    """For `--lang-tok-style`."""
     flags: dict[str, Any]
     """With which fairseq's commands split raw text."""
 
@@ -45,7 +46,8 @@ def write_dictionary(symbols: Iterable[str], path: Path) -> None:
 
 def _tokens(job: Incoming, tokenizer: Any) -> list[str]:
     """One for each of the model's embeddings."""
-    by_id = {place: token for token, place in tokenizer.get_vocab().items()}
+    ids = tokenizer.get_vocab() | getattr(tokenizer, "lang_token_to_id", {})
+    by_id = {place: token for token, place in ids.items()}
     tokens = [by_id.get(n, f"{files.FILLER}{n:04}") for n in range(job.config.vocab_size)]
     roles = ("bos", "pad", "eos", "unk")
     for place, (role, symbol) in enumerate(zip(roles, Dictionary().symbols, strict=True)):
@@ -66,22 +68,33 @@ def charsmap_of(described: dict[str, Any]) -> bytes | None:
     return base64.b64decode(found[1]) if found else None
 
 
+def _language(token: str) -> str | None:
+    return token if files.BARE_TAG.fullmatch(token) else files.language_of(token)
+
+
 def _languages(tokens: list[str]) -> dict[int, str]:
     """mBART's, by their places: the tags before `<mask>`, and any that were added after it."""
     end = tokens.index("<mask>") if "<mask>" in tokens else len(tokens)
-    found = {n: tokens[n] for n in range(end, len(tokens)) if _LANGUAGE.fullmatch(tokens[n])}
-    while tag := _TAG.fullmatch(tokens[end - 1]):
-        found[end := end - 1] = next(filter(None, tag.groups()))
+    found = {n: tokens[n] for n in range(end, len(tokens)) if files.BARE_TAG.fullmatch(tokens[n])}
+    while language := _language(tokens[end - 1]):
+        found[end := end - 1] = language
     return dict(sorted(found.items()))
 
 
-def _write_pieces(job: Incoming, described: dict[str, Any], words: set[str]) -> None:
+def _tags(tokenizer: Any, tokens: list[str]) -> dict[int, str]:
+    """M2M-100's and NLLB's, by their places, wherever those are."""
+    special = {*tokenizer.get_added_vocab(), *getattr(tokenizer, "lang_token_to_id", ())}
+    found = ((place, _language(token)) for place, token in enumerate(tokens) if token in special)
+    return {place: language for place, language in found if language}
+
+
+def _write_pieces(job: Incoming, described: dict[str, Any] | None, words: set[str]) -> None:
     """transformers no longer saves SentencePiece's own file, which fairseq's --bpe needs."""
     for name in (files.PIECES, "sentencepiece.bpe.model"):
         if path := cached_file(job.name, name, _raise_exceptions_for_missing_entries=False):
             shutil.copyfile(path, job.folder / files.PIECES)
             return
-    if described["model"]["type"] == "Unigram":
+    if described and described["model"]["type"] == "Unigram":
         model = sentencepiece_model_pb2.ModelProto()
         model.pieces.add(piece="<unk>", type=model.SentencePiece.UNKNOWN)
         for piece, score in described["model"]["vocab"]:
@@ -110,25 +123,27 @@ def _bpe_flags(job: Incoming, tokenizer: Any) -> dict[str, Any]:
 
 
 def import_vocabulary(job: Incoming) -> Vocabulary:
-    """Writes `dict.txt`. A task appends the tags and the `<mask>` that would be at its end."""
+    """Writes `dict.txt`. A task appends mBART's tags and a `<mask>` that would be at its end."""
     folder = job.folder
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(job.name, trust_remote_code=False)
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise UsageError(
             f"the tokenizer of {job.name} does not load ({error}); download its files again"
         ) from None
     tokens = _tokens(job, tokenizer)
+    has_mask, last, is_m2m = "<mask>" in tokens, len(tokens) - 1, job.config.model_type == "m2m_100"
     languages = _languages(tokens) if job.config.model_type == "mbart" else {}
+    languages = _tags(tokenizer, tokens) if is_m2m else languages
     words = {x for place, x in enumerate(tokens) if place not in languages and x != "<mask>"}
-    has_mask, last = "<mask>" in tokens, len(tokens) - 1
+    style = "mbart" if has_mask and not is_m2m else "multilingual"
     for place, language in languages.items():
-        tokens[place] = f"[{language}]" if has_mask else f"__{language}__"
-    if tokens[last] == "<mask>":
+        tokens[place] = get_lang_tok(language, style)
+    if tokens[last] == "<mask>" and not is_m2m:
         del tokens[min(languages, default=last) :]
     tokenizer.save_pretrained(folder / files.ORIGINAL)
-    described = json.loads(tokenizer.backend_tokenizer.to_str())
-    if (described["decoder"] or {}).get("type") == "ByteLevel":
+    described = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else None
+    if described and (described["decoder"] or {}).get("type") == "ByteLevel":
         in_order = [token for token in tokens if token in words]
         symbols = files.write_gpt2(in_order, described["model"]["merges"], folder)
         numbered = dict(zip(in_order, symbols, strict=True))
@@ -138,4 +153,5 @@ def import_vocabulary(job: Incoming) -> Vocabulary:
     # A line of the file cannot hold these, and fairseq knows a token by its place alone.
     spelt = (re.sub(r"[\r\n]", lambda end: ascii(end[0]), token) for token in tokens)
     write_dictionary(spelt, folder / "dict.txt")
-    return Vocabulary(tokenizer, list(languages.values()), has_mask, _bpe_flags(job, tokenizer))
+    flags = _bpe_flags(job, tokenizer)
+    return Vocabulary(tokenizer, list(languages.values()), has_mask, style, flags)

@@ -15,7 +15,7 @@ from typing import Any
 
 import transformers
 from tokenizers import AddedToken, processors
-from transformers.models.mbart50.tokenization_mbart50 import FAIRSEQ_LANGUAGE_CODES
+from transformers.models.mbart50.tokenization_mbart50 import FAIRSEQ_LANGUAGE_CODES as _FIFTY
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.hub import tokenizer_files as files
@@ -116,13 +116,21 @@ def _settings(texts: _Texts, names: list[str]) -> dict[str, Any]:
 
 
 def _original(source: _Texts, target: _Texts) -> Iterator[Any]:
-    if isinstance(source.splitter, Imported):
-        tokenizer = _load(source.splitter.path)
-        tags = [tokenizer.convert_ids_to_tokens(x.tag) for x in (source, target) if x.tag]
-        if hasattr(tokenizer, "src_lang") and len(tags) == 2 and None not in tags:
-            tokenizer.src_lang, tokenizer.tgt_lang = tags
-            tokenizer.init_kwargs |= {"src_lang": tags[0], "tgt_lang": tags[1]}
-        yield tokenizer
+    if not isinstance(source.splitter, Imported | Pieces):
+        return
+    if not (path := source.splitter.path.with_name(files.ORIGINAL)).is_dir():
+        return
+    tokenizer = _load(path)
+    tags = [tokenizer.convert_ids_to_tokens(x.tag) for x in (source, target) if x.tag]
+    if isinstance(tokenizer, transformers.M2M100Tokenizer):
+        tags = [files.language_of(tag) for tag in tags]
+    if hasattr(tokenizer, "src_lang") and len(tags) == 2 and None not in tags:
+        # That class cannot be loaded with a source language that was added to it.
+        if isinstance(tokenizer, transformers.MBart50Tokenizer) and tags[0] not in _FIFTY:
+            return
+        tokenizer.src_lang, tokenizer.tgt_lang = tags
+        tokenizer.init_kwargs |= {"src_lang": tags[0], "tgt_lang": tags[1]}
+    yield tokenizer
 
 
 def _templated(texts: _Texts, backend: Any, names: list[str]) -> Any:
@@ -155,7 +163,7 @@ def _tagging(source: _Texts, target: _Texts, backend: Any, names: list[str]) -> 
         kind = transformers.MBartTokenizer if tag_is_last else transformers.MBart50Tokenizer
         if not tag_is_last:  # That class knows its languages by name.
             names = [x.strip("[]_") if n in source.tags else x for n, x in enumerate(names)]
-            if not {names[source.tag], names[target.tag]} <= set(FAIRSEQ_LANGUAGE_CODES):
+            if not {names[source.tag], names[target.tag]} <= set(_FIFTY):
                 return
         scores = [score for _, score in model["vocab"]] + [0.0] * len(names)
         options = {"vocab": list(zip(names, scores, strict=False))}
@@ -235,6 +243,8 @@ def _as_imported(original: Path, folder: Path) -> DecoderStart:
     tokenizer.save_pretrained(folder)
     if pieces := files.pieces_in(original.parent):
         shutil.copyfile(pieces, folder / files.PIECES)
+    if isinstance(tokenizer, transformers.M2M100Tokenizer):  # It has no default for this.
+        tokenizer.tgt_lang = tokenizer.tgt_lang or tokenizer.src_lang
     *before, last = tokenizer(text_target="").input_ids
     return DecoderStart(last, tuple(x for x in before if x != tokenizer.eos_token_id))
 

@@ -1,6 +1,8 @@
 """From texts, through a tokenizer that is learned or given, to fairseq's binary files."""
 
+import shlex
 import shutil
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +21,11 @@ from fairseq_tpu.preparing.pieces import learn_pieces
 _LINES_AT_ONCE = 10_000
 _CHARACTERS_AT_ONCE = 500_000
 """A tokenizer takes some hundred bytes for each."""
+_MANY_UNKNOWN = 0.005
+"""A vocabulary that was learned from the text leaves a hundredth of this."""
+
+Split = Callable[[list[str]], list[np.ndarray]]
+"""From lines to their tokens' places in a dictionary."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,35 @@ def chunks(lines: Iterable[str]) -> Iterator[list[str]]:
         size += len(line)
     if chunk:
         yield chunk
+
+
+def _pieces_splitter(folder: Path, dictionary: Dictionary) -> Split:
+    model = sentencepiece.SentencePieceProcessor(model_file=str(folder / tokenizer_files.PIECES))
+    places = np.array([dictionary.index(x) for x in model.id_to_piece(list(range(len(model))))])
+
+    def placed(line: str, ids: list[int]) -> np.ndarray:
+        if model.unk_id() not in ids:
+            return places[ids]
+        # SentencePiece spells out what it does not know, and a counted dictionary may have that.
+        return np.array([dictionary.index(piece) for piece in model.encode(line, out_type=str)])
+
+    return lambda lines: list(map(placed, lines, model.encode(lines)))
+
+
+def _hub_splitter(folder: Path, dictionary: Dictionary) -> Split:
+    """A text may spell out `<pad>`, or a symbol that only a task appends."""
+    tokenizer = tokenizer_files.hub_tokenizer(folder, dictionary)
+    ids = np.arange(max(tokenizer.get_vocab().values()) + 1)
+    places = np.where((ids < len(dictionary)) & (ids != dictionary.pad()), ids, dictionary.unk())
+    return lambda lines: [
+        places[line.ids] for line in tokenizer.encode_batch_fast(lines, add_special_tokens=False)
+    ]
+
+
+def splitter(folder: Path, dictionary: Dictionary) -> Split:
+    """The folder's tokenizer."""
+    is_theirs = tokenizer_files.has_hub_tokenizer(folder)
+    return (_hub_splitter if is_theirs else _pieces_splitter)(folder, dictionary)
 
 
 def _joint_dictionary(folder: Path) -> Path:
@@ -66,32 +102,13 @@ class Encoder:
             self._given = _joint_dictionary(job.vocab_from)
             tokenizer_files.copy_tokenizer(job.vocab_from, folder)
         self.dictionary = Dictionary.load(str(self._given)) if self._given else Dictionary()
-        if tokenizer_files.has_hub_tokenizer(folder):
-            self._use_hub_tokenizer(folder)
-        else:
-            self._use_pieces(folder)
+        if not self._given:
+            path = str(folder / tokenizer_files.PIECES)
+            model = sentencepiece.SentencePieceProcessor(model_file=path)
+            for piece in model.id_to_piece(list(range(len(model)))):
+                self.dictionary.add_symbol(piece, n=0)
+        self._split = splitter(folder, self.dictionary)
         self._counts = np.zeros(len(self.dictionary), np.int64)
-
-    def _use_pieces(self, folder: Path) -> None:
-        model = sentencepiece.SentencePieceProcessor(
-            model_file=str(folder / tokenizer_files.PIECES)
-        )
-        pieces = model.id_to_piece(list(range(len(model))))
-        for piece in () if self._given else pieces:
-            self.dictionary.add_symbol(piece, n=0)
-        self._indices = np.array([self.dictionary.index(piece) for piece in pieces])
-        self._split: Callable[[list[str]], list[list[int]]] = model.encode
-
-    def _use_hub_tokenizer(self, folder: Path) -> None:
-        """A text may spell out `<pad>`, or a symbol that only a task appends."""
-        dictionary = self.dictionary
-        tokenizer = tokenizer_files.hub_tokenizer(folder, dictionary)
-        ids = np.arange(max(tokenizer.get_vocab().values()) + 1)
-        usable = (ids < len(dictionary)) & (ids != dictionary.pad())
-        self._indices = np.where(usable, ids, dictionary.unk())
-        self._split = lambda lines: [
-            line.ids for line in tokenizer.encode_batch_fast(lines, add_special_tokens=False)
-        ]
 
     def binarize(self, text: Text, prefix: Path, training: bool) -> None:
         prefix.parent.mkdir(exist_ok=True)
@@ -99,9 +116,7 @@ class Encoder:
         counts = np.zeros_like(self._counts)
         lines = tqdm(text.lines(), text.path.name, text.length, unit=" lines", disable=None)
         for chunk in chunks(lines):
-            sentences = [
-                np.append(self._indices[ids], self.dictionary.eos()) for ids in self._split(chunk)
-            ]
+            sentences = [np.append(ids, self.dictionary.eos()) for ids in self._split(chunk)]
             for sentence in sentences:
                 builder.add_item(torch.from_numpy(sentence))
             counts += np.bincount(np.concatenate(sentences), minlength=len(counts))
@@ -110,6 +125,22 @@ class Encoder:
             self._counts += counts
         unknown = counts[self.dictionary.unk()] / counts.sum()
         print(f"{text.path}: {text.length} lines, {counts.sum()} tokens, {unknown:.2%} unknown")
+        if unknown >= _MANY_UNKNOWN:
+            print(
+                f"warning: {unknown:.1%} of {text.path} becomes <unk>, which a model can neither "
+                f"read nor write. {self._remedy(text)}",
+                file=sys.stderr,
+            )
+
+    def _remedy(self, text: Text) -> str:
+        if not self._given:
+            return "Its characters are rare in --train, or absent; add text like it there."
+        model = self._given.with_name(tokenizer_files.MODEL)
+        words = [str(model) if model.exists() else "CHECKPOINT", "--extend-to", str(text.path)]
+        return (
+            f"Add the missing pieces to the model with `fairseq-tpu vocab {shlex.join(words)} "
+            "--out NEW`, and prepare again with --vocab-from NEW."
+        )
 
     def save_dictionary(self, path: Path) -> None:
         if self._given:

@@ -1,16 +1,29 @@
 """From raw text or JSON Lines to the folders of translation, denoising and language models."""
 
 import re
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fairseq_tpu import json_lines
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.hub.tokenizer_files import LANGUAGES, MODEL
 from fairseq_tpu.prepared_folder import new_folder
 from fairseq_tpu.preparing.corpus import Wanted, aligned, survey
 from fairseq_tpu.preparing.encoder import Encoder, TextJob
-from fairseq_tpu.text_files import find, look_for
+from fairseq_tpu.text_files import find, look_for, read_lines
+
+
+def _warn_of_missing_tags(model: Path | None, languages: set[str]) -> None:
+    if not (model and (model / MODEL).exists() and (model / LANGUAGES).exists()):
+        return
+    if missing := ",".join(sorted(languages - set(read_lines(model / LANGUAGES)))):
+        print(
+            f"warning: {model / MODEL} has no tag for {missing}. Name each language as "
+            f"{model / LANGUAGES} does, or add a tag with `fairseq-tpu vocab --add-langs`.",
+            file=sys.stderr,
+        )
 
 
 def _prepare(
@@ -21,6 +34,7 @@ def _prepare(
     lists: Mapping[str, str] | None = None,
 ) -> None:
     """`files` maps a split and the name of its binary files to the text, a pair's sides in turn."""
+    _warn_of_missing_tags(job.vocab_from, {x.language for x in files.values() if x.language})
     with (
         new_folder(job.out, kind) as (folder, _),
         tempfile.TemporaryDirectory(dir=folder.parent) as scratch,
@@ -41,7 +55,7 @@ def _prepare(
     print(f"wrote {job.out}, with a dictionary of {len(encoder.dictionary)} entries")
 
 
-def _check_languages(languages: Sequence[str]) -> None:
+def check_languages(languages: Sequence[str]) -> None:
     for language in languages:
         if not re.fullmatch(r"\w+", language) or languages.count(language) > 1:
             raise UsageError(
@@ -78,7 +92,7 @@ def _texts(
 
 
 def prepare_translation(job: TextJob, source: str, target: str, keys: Sequence[str]) -> None:
-    _check_languages(sides := [source, target])
+    check_languages(sides := [source, target])
     files = {
         (split, f"{split}.{source}-{target}.{text.language}"): text
         for split, prefix in job.splits.items()
@@ -92,18 +106,18 @@ def prepare_pairs(job: TextJob, pairs: Sequence[str], keys: Sequence[str]) -> No
     for pair in pairs:
         if pair.count("-") != 1 or pairs.count(pair) > 1:
             raise UsageError(f"--lang-pairs must name {pair!r} once, as SOURCE-TARGET")
-        _check_languages(sides := pair.split("-"))
+        check_languages(sides := pair.split("-"))
         for split, prefix in job.splits.items():
             stems = [f"{prefix}.{pair}", f"{prefix}.{sides[1]}-{sides[0]}", str(prefix)]
             for text in _texts(stems, sides, keys, parallel=True):
                 files[split, f"{split}.{pair}.{text.language}"] = text
     languages = sorted({side for pair in pairs for side in pair.split("-")})
-    lists = {"langs.txt": "\n".join(languages), "pairs.txt": ",".join(pairs)}
+    lists = {LANGUAGES: "\n".join(languages), "pairs.txt": ",".join(pairs)}
     _prepare(job, "pairs", files, [f"dict.{language}.txt" for language in languages], lists)
 
 
 def prepare_multilingual(job: TextJob, languages: Sequence[str], keys: Sequence[str]) -> None:
-    _check_languages(languages)
+    check_languages(languages)
     files = {
         (split, f"{text.language}/{split}"): text
         for split, prefix in job.splits.items()

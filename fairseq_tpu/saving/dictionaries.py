@@ -15,7 +15,7 @@ import torch
 from fairseq import checkpoint_utils
 from fairseq.data import Dictionary
 
-from fairseq_tpu.errors import UsageError, without_traceback
+from fairseq_tpu.errors import Refusal, UsageError, without_traceback
 from fairseq_tpu.patches import replaced
 
 KEY, VERSION = "fairseq_tpu_dictionaries", 1
@@ -24,6 +24,10 @@ _SIDES = {"source": "source_dictionary", "target": "target_dictionary"}
 _ROLES = {**_SIDES, "label": "label_dictionary", "unit": "dictionaries", "language": "dicts"}
 _APPENDED = re.compile(r"<mask>|<unused\d*>|madeupword\d+|\[[\w:.-]+\]|__[\w:.-]+__")
 """What tasks put after the words of a file: the mask, padding and language tags."""
+_MISFIT = re.compile(
+    r"size mismatch for \S*embed_tokens\.weight: .*?\[(\d+), (\d+)\].*?\[(\d+), \2\]"
+)
+"""torch's words for embeddings of the right width and another number."""
 
 
 def _dictionaries(task: Any) -> dict[str, Dictionary]:
@@ -75,6 +79,20 @@ def _was_resized(state: dict[str, Any], stored_size: int, size: int) -> bool:
     return size != stored_size and stored_size not in rows
 
 
+def _other_size(path: str, rows: int, size: int) -> UsageError:
+    return UsageError(
+        f"{path} has embeddings for {rows:,} tokens, and this job's dictionary has {size:,}, with "
+        "its language tags. Give the dictionary and the --langs or --lang-dict that the model had, "
+        "or add languages and pieces to the model with `fairseq-tpu vocab`."
+    )
+
+
+def _fits_itself(task: Any, dictionary: Dictionary, rows: int) -> bool:
+    """A task may add rows for its tags, and BART drops that of an unused `<mask>`."""
+    without_mask = rows == len(dictionary) + 1 and "<mask>" not in dictionary
+    return without_mask or hasattr(task, "adapt_checkpoint")
+
+
 def require_same(state: dict[str, Any], task: Any, path: str, fine_tuning: bool = False) -> None:
     """Fine-tuning may have other classes or tags, or another number of units: it learns them."""
     stored = stored_digests(state, path)
@@ -93,10 +111,14 @@ def require_same(state: dict[str, Any], task: Any, path: str, fine_tuning: bool 
                 f"{path} was trained with another {role} dictionary ({old['size']:,} entries, "
                 f"where this job's has {new['size']:,}), so its weights stand for other tokens. "
                 f"Use the dictionary and tokenizer that it had{f' in {folder}' * bool(folder)}; "
-                "`fairseq-tpu prepare --vocab-from` makes new data with those."
+                "`fairseq-tpu prepare --vocab-from` makes new data with those, and `fairseq-tpu "
+                "vocab` adds pieces to a model."
                 + " To train its weights on new tokens, add --new-dictionary."
-                * fine_tuning
+                * (fine_tuning and old["size"] == new["size"])
             )
+        resized = fine_tuning and old["size"] != new["size"]
+        if resized and not _fits_itself(task, _dictionaries(task)[role], old["size"]):
+            raise _other_size(path, old["size"], new["size"])
         if old["tags"] != new["tags"] and old["size"] == new["size"] and not fine_tuning:
             raise UsageError(
                 f"{path} was trained with other language tags in its {role} dictionary, or in "
@@ -116,8 +138,13 @@ def checking_models(load_models: Callable[..., Any]) -> Callable[..., Any]:
             loaded.append(({**state, "model": shapes, "last_optimizer_state": None}, path))
             return state
 
-        with replaced(checkpoint_utils, "load_checkpoint_to_cpu", noting):
-            models, cfg, task = load_models(*args, **kwargs)
+        try:
+            with replaced(checkpoint_utils, "load_checkpoint_to_cpu", noting):
+                models, cfg, task = load_models(*args, **kwargs)
+        except RuntimeError as error:
+            if not (loaded and (found := _MISFIT.search(str(error)))):
+                raise
+            raise Refusal(_other_size(loaded[-1][1], int(found[1]), int(found[3]))) from None
         with without_traceback():
             for state, path in loaded:
                 require_same(state, task, path)

@@ -1,12 +1,15 @@
 """Tiny random models of transformers, and the commands that convert them."""
 
+import contextlib
 import functools
+import io
 import json
 import re
 import shlex
 
 import safetensors.torch
 import sentencepiece
+import stand_ins
 import tokenizers
 import torch
 import transformers
@@ -23,6 +26,7 @@ from support.commands import words
 quick_config.install()  # Each conversion composes a config, in the test's own process.
 
 SPECIALS = ["<s>", "<pad>", "</s>", "<unk>"]
+PAIRS = {"m2m100": ("en", "es"), "nllb": ("eng_Latn", "spa_Latn"), "mbart50": ("en_XX", "es_XX")}
 SENTENCES = ["the red dog sees a cat.", "Zwei  Männer, 12 Katzen 🐈", "it's small"]
 LETTERS = ("<pad>", "<s>", "</s>", "<unk>", *"|ETAONIHSRDLUMWCFGYPBVKXJQZ")
 SPEECH = {
@@ -71,6 +75,49 @@ def unigrams(text, kind, languages=()):
     pieces = [(model.id_to_piece(n), model.get_score(n)) for n in range(3, len(model))]
     first, last = ([(x, 0.0) for x in part] for part in (SPECIALS, [*languages, "<mask>"]))
     return kind(vocab=first + pieces + last)
+
+
+@functools.cache
+def published(text, kind):
+    """A stand-in's folder. As in the real ones, only mBART-50's pieces are not BPE."""
+    style = "unigram" if kind == "mbart50" else "bpe"
+    sentencepiece.SentencePieceTrainer.train(
+        input=[str(text / f"train.{language}") for language in ("en", "es", "fr")],
+        model_prefix=text / kind,
+        model_type=style,
+        vocab_size=300,
+        hard_vocab_limit=False,
+        minloglevel=2,
+    )
+    stand_ins.write(kind, text / f"{kind}.model", text / "published" / kind)
+    return text / "published" / kind
+
+
+@functools.cache
+def imported(text, kind):
+    """The stand-in's imported folder, and what the command said."""
+    out = text / "imported" / kind
+    with contextlib.redirect_stdout(io.StringIO()) as said:
+        assert main(words("import", published(text, kind), "--out", out)) == 0
+    return out, said.getvalue()
+
+
+def prepare_pair(capsys, model, sources, targets, pair, out):
+    """Every split is the same."""
+    for language, lines in zip(pair, (sources, targets), strict=True):
+        out.with_suffix(f".{language}").write_text("\n".join(lines), encoding="utf-8")
+    splits = [(f"--{split}", out) for split in ("train", "valid", "test")]
+    command(
+        capsys,
+        "prepare pairs --lang-pairs",
+        "-".join(pair),
+        splits,
+        "--vocab-from",
+        model,
+        "--out",
+        out,
+    )
+    return out
 
 
 def save_random(folder, architecture, *companions, **settings):

@@ -6,17 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from fairseq.data import Dictionary
 from fairseq.models.bart import BARTModel
 from fairseq.models.transformer import TransformerModel, TransformerModelBase
 
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.hub import heads, tokenizer_files
+from fairseq_tpu.hub import heads, translating
 from fairseq_tpu.hub.bridge import Incoming, Outgoing, Weights, fairseq_config
 from fairseq_tpu.hub.encoder_decoder import OPTIONS, SIDES, WEIGHTS, EncoderDecoder, layout
 from fairseq_tpu.hub.table import Table
-from fairseq_tpu.hub.vocabulary_in import Vocabulary, import_vocabulary
+from fairseq_tpu.hub.vocabulary_in import import_vocabulary
 
 _BIAS = "final_logits_bias"
 _NOISE = {"mask": 0.3, "mask_length": "span-poisson", "replace_length": 1, "rotate": 0}
@@ -34,62 +33,6 @@ def _table(pre_norm: bool, classifies: bool) -> Table:
         layout(pre_norm, True) | {"pooler_activation_fn": "tanh"},
         {"pad_token_id": 1},
     )
-
-
-def _search_options(job: Incoming) -> dict[str, Any]:
-    """Theirs count the decoder's first token."""
-    try:
-        search = transformers.GenerationConfig.from_pretrained(job.name)
-    except OSError:
-        return {}
-    search.save_pretrained(job.folder / tokenizer_files.ORIGINAL)
-    return {
-        "beam": search.num_beams,
-        "lenpen": search.length_penalty,
-        "min_len": search.min_length and search.min_length - 1,
-        "max_len_b": search.max_length and search.max_length - 2,
-        "no_repeat_ngram_size": search.no_repeat_ngram_size or None,
-    }
-
-
-def _translating(vocabulary: Vocabulary) -> dict[str, Any]:
-    """The task that puts a language's tag where their tokenizer does."""
-    if not vocabulary.languages:
-        return {"task": "translation"}
-    tokenizer, langs = vocabulary.tokenizer, {"langs": ",".join(vocabulary.languages)}
-    frame = tokenizer("").input_ids
-    if frame[-1] != tokenizer.eos_token_id and vocabulary.has_mask:
-        bos = frame[0] == tokenizer.bos_token_id
-        return {"task": "translation_from_pretrained_bart", **langs, "prepend_bos": bos}
-    return {
-        "task": "translation_multi_simple_epoch",
-        "lang_tok_style": "mbart" if vocabulary.has_mask else "multilingual",
-        "encoder_langtok": "src",
-        "decoder_langtok": True,
-        **langs,
-    }
-
-
-def _pair(vocabulary: Vocabulary) -> tuple[str, str]:
-    """The languages that their tokenizer is set for, or else the first."""
-    if not (languages := vocabulary.languages):
-        return "source", "target"
-    names = (getattr(vocabulary.tokenizer, f"{side}_lang", None) or "" for side in ("src", "tgt"))
-    source, target = (name.strip("[]_") for name in names)
-    source = source if source in languages else languages[0]
-    others = (name for name in (target, *languages) if name in languages and name != source)
-    return source, next(others, source)
-
-
-def _advise_generating(job: Incoming, vocabulary: Vocabulary, task: dict[str, Any]) -> None:
-    source, target = _pair(vocabulary)
-    flags = {"path": job.folder / "model.pt", **task, "source_lang": source, "target_lang": target}
-    if "lang_tok_style" in task:
-        flags["lang_pairs"] = f"{source}-{target}"
-    purpose = "to generate with it" + ", with your own languages" * bool(vocabulary.languages)
-    if not vocabulary.flags:
-        purpose += ", from a folder of `prepare --vocab-from`"
-    job.advise(purpose, flags | vocabulary.flags | _search_options(job))
 
 
 class Bart(EncoderDecoder):
@@ -131,24 +74,14 @@ class Bart(EncoderDecoder):
             task["max_positions"] = longest
             job.advise("to fine-tune it", start | model | task)
             return fairseq_config(job.folder, model | task)
-        task = _translating(vocabulary)
-        needs = ", with your --lang-pairs" * ("lang_tok_style" in task)
-        job.advise(f"to fine-tune it{needs}", start | model | task)
-        _advise_generating(job, vocabulary, task)
-        sides = {"source_lang": "source", "target_lang": "target"}
-        if vocabulary.languages and vocabulary.has_mask:
-            task = {
-                "task": "multilingual_denoising",
-                "add_lang_token": True,
-                "langs": task["langs"],
-            }
-        elif vocabulary.has_mask:
-            task = {"task": "denoising"}
-        if "denoising" in task["task"]:
-            task |= _NOISE
+        translating.advise(job, vocabulary, model)
+        task = {"task": "translation", "source_lang": "source", "target_lang": "target"}
+        if vocabulary.has_mask:
+            task = {"task": "denoising", **_NOISE}
+            if vocabulary.languages:
+                tags = {"add_lang_token": True, "langs": ",".join(vocabulary.languages)}
+                task |= {"task": "multilingual_denoising", **tags}
             job.advise("to go on pretraining", start | model | task)
-        else:
-            task = {"task": "translation", **sides}
         for side in ("source", "target", *vocabulary.languages):
             shutil.copyfile(job.folder / "dict.txt", job.folder / f"dict.{side}.txt")
         return fairseq_config(job.folder, model | task)
