@@ -6,6 +6,7 @@ fairseq without the plugin. With `--stand-ins`, the models are tiny and random, 
 """
 
 import argparse
+import contextlib
 import logging
 import re
 import shlex
@@ -22,6 +23,7 @@ from fairseq.data import data_utils
 from hub_models import SENTENCES, Trial, run
 from transformers.utils import cached_file
 
+from fairseq_tpu.cli import main as cli
 from fairseq_tpu.text_files import find, read_lines
 
 MODELS = {
@@ -32,10 +34,17 @@ MODELS = {
 LENGTH, MOST_UNKNOWN = 12, 0.001
 
 
+def tool(*words: Any) -> None:
+    """`fairseq-tpu`, in this process, which saves a start for each call."""
+    with contextlib.redirect_stdout(sys.stderr):
+        if status := cli.main(list(map(str, words))):
+            sys.exit(status)
+
+
 def prepared(model: Path, text: Path) -> list[list[int]]:
     with tempfile.TemporaryDirectory() as out:
         splits = ["--train", text, "--valid", text, "--out", out]
-        run("fairseq-tpu", "prepare", "monolingual", "--vocab-from", model, *splits)
+        tool("prepare", "monolingual", "--vocab-from", model, *splits)
         return [row.tolist() for row in data_utils.load_indexed_dataset(f"{out}/valid")]
 
 
@@ -92,9 +101,9 @@ def compare(trial: Trial, check: str, old: Path, new: Path, texts: list[list[str
 def vocabulary(trial: Trial, sentences: list[list[int]]) -> None:
     data, trimmed, extended = trial.args.data, trial.folder / "trimmed", trial.folder / "extended"
     texts = [data / "train.en", data / "train.de", trial.args.text]
-    run("fairseq-tpu", "vocab", trial.checkpoint, "--trim-to", *texts, "--out", trimmed)
+    tool("vocab", trial.checkpoint, "--trim-to", *texts, "--out", trimmed)
     czech = ["--extend-to", data / "train.cs", "--subwords", 2000]
-    run("fairseq-tpu", "vocab", trimmed / "model.pt", *czech, "--out", extended)
+    tool("vocab", trimmed / "model.pt", *czech, "--out", extended)
     dictionary = load(trial.imported)[1]
     spelt = [[dictionary[x] for x in ids] for ids in sentences]
     compare(trial, "Trimmed", trial.imported, trimmed, spelt)
@@ -103,7 +112,7 @@ def vocabulary(trial: Trial, sentences: list[list[int]]) -> None:
     before, after = (sum(x.count(3) for x in side) / sum(map(len, side)) for side in sides)
     shares = f"{before:.2%} before, {after:.2%} after"
     trial.report("`<unk>` in held-out Czech", shares, after < MOST_UNKNOWN)
-    run("fairseq-tpu", "export", extended / "model.pt", "--out", out := trial.folder / "served")
+    tool("export", extended / "model.pt", "--out", out := trial.folder / "served")
     lines = [line.strip() for line in read_lines(find(data / "test.cs"))]
     served = transformers.AutoTokenizer.from_pretrained(out)(lines).input_ids
     trial.count("Czech ids of its exported tokenizer", [ids[1:] for ids in served], sides[1])

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from fairseq.data import Dictionary
+from support import hub
 from support.commands import PLUGIN, refusal, run, train, words
 from support.jobs import TRANSLATION
 
@@ -49,7 +50,8 @@ def verdicts(trained, used, rows=()):
         ("target_dictionary", "a b", "a b c", [False, False]),
         ("target_dictionary", "a [en] [de] <mask>", "a __en__ __de__ <mask>", [True, True]),
         ("target_dictionary", "a [en] [de] <mask>", "a [de] [en] <mask>", [False, True]),
-        ("target_dictionary", "a [en] <mask>", "a [en] [de] <mask>", [True, True]),
+        ("target_dictionary", "a [en] <mask>", "a [en] [de] <mask>", [True, False]),
+        ("target_dictionary", "a <mask>", "a", [True, True]),
         ("target_dictionary", "a b [en] <mask>", "b a [en] [de] <mask>", [False, False]),
         ("label_dictionary", "yes no", "no yes", [False, True]),
         ("dictionaries", ["0 1"], ["0 1 2"], [False, True]),
@@ -69,6 +71,19 @@ def test_any_language_may_be_the_source():
 
 def test_a_script_may_have_trimmed_the_embeddings():
     assert all(verdicts({"source_dictionary": "a b c"}, {"source_dictionary": "c"}, rows=[5]))
+
+
+@pytest.mark.slow
+def test_two_more_languages_name_the_sizes_and_the_remedy(pairs, tmp_path):
+    task = "--task translation_multi_simple_epoch --lang-pairs en-es --cpu --batch-size 4 --langs"
+    _, trained = hub.untrained(path := tmp_path / "model.pt", pairs, TRANSLATION, task, "en,es")
+    size, job = len(trained.source_dictionary), (pairs, task, "en,es,cs,pl")
+    for said in (
+        refusal(job, TRANSLATION, "--finetune-from-model", path),
+        run("generate", job, PLUGIN, "-s en -t es --path", path, fails=True).output,
+    ):
+        assert f"for {size} tokens, and this job's dictionary has {size + 2}" in said
+        assert "fairseq-tpu vocab" in said and "Traceback" not in said
 
 
 @pytest.mark.slow
