@@ -6,7 +6,7 @@ The new dictionary keeps the old one's order: pieces, new pieces, tags, new tags
 import json
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -144,6 +144,23 @@ def _write_tokenizers(
     imported.renumber(folder, theirs, tokens, [names.get(tag, tag) for tag in tags], places)
 
 
+def _languages(tags: Iterable[str]) -> list[str]:
+    return list(filter(None, map(files.language_of, tags)))
+
+
+def _new_task(loaded: Loaded, new_tags: Sequence[str], folder: Path) -> Any:
+    """It builds the whole new dictionary, with the symbols that only a task appends."""
+    if (labels := loaded.folders[0] / "label" / "dict.txt").exists():
+        (folder / "label").mkdir()
+        shutil.copyfile(labels, folder / "label" / "dict.txt")
+    languages = languages_of(loaded.task)
+    dictionary_files.point_to(folder, loaded.cfg, languages and languages + _languages(new_tags))
+    task = tasks.setup_task(loaded.cfg.task)
+    if not all(tag in task.source_dictionary for tag in new_tags):
+        raise UsageError(f"--task {name_of(loaded.cfg.task)} has no --langs to add a language to")
+    return task
+
+
 def _save(loaded: Loaded, task: Any, members: list[list[int]], folder: Path, job: VocabJob) -> None:
     """Adam's moments are of the old rows, so the checkpoint has no optimizer state."""
     size = len(_dictionary(loaded))
@@ -193,21 +210,11 @@ def _change(job: VocabJob, loaded: Loaded, texts: list[Text], folder: Path) -> l
         kept = {*needed, *main.reserved, *tags, *old.symbols[: old.nspecial], "<mask>"}
         stored = [symbol for symbol in stored if symbol in kept]
 
-    languages = [x for x in map(files.language_of, (*tags, *new_tags)) if x]
-    file_names += [Path(f"dict.{x}.txt") for x in languages[len(tags) :]]
     symbols = dictionary_files.inserted(stored, pieces, tags, list(new_tags))
-    dictionary_files.write(symbols, old, set(file_names), folder)
-    if (labels := loaded.folders[0] / "label" / "dict.txt").exists():
-        (folder / "label").mkdir()
-        shutil.copyfile(labels, folder / "label" / "dict.txt")
-    task_languages = languages_of(loaded.task)
-    dictionary_files.point_to(
-        folder, loaded.cfg, task_languages and task_languages + languages[len(tags) :]
-    )
-    task = tasks.setup_task(loaded.cfg.task)
+    new_names = (Path(f"dict.{language}.txt") for language in _languages(new_tags))
+    dictionary_files.write(symbols, old, {*file_names, *new_names}, folder)
+    task = _new_task(loaded, list(new_tags), folder)
     new = task.source_dictionary
-    if not all(tag in new for tag in new_tags):
-        raise UsageError(f"--task {name_of(loaded.cfg.task)} has no --langs to add a language to")
     _write_tokenizers(segmenters, names, [*tags, *new_tags], old, new, folder)
 
     starts = rows.relatives(pieces, old.indices, joined, ordinary) | new_tags
@@ -220,7 +227,7 @@ def _change(job: VocabJob, loaded: Loaded, texts: list[Text], folder: Path) -> l
         f"the dictionary has {len(new):,} entries: {len(new) - len(starts):,} of the old "
         f"{len(old):,}, {len(pieces):,} new pieces and {len(new_tags)} new tags"
     )
-    return languages
+    return _languages([*tags, *new_tags])
 
 
 def change_vocabulary(job: VocabJob) -> None:
