@@ -76,6 +76,7 @@ def test_a_trimmed_model_goes_out_with_its_tokenizer(kind, text, files, tmp_path
     assert search.forced_bos_token_id == after("").input_ids[0] < before("").input_ids[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", PAIRS)
 def test_a_new_language_goes_from_import_to_export(kind, text, files, tmp_path, capsys):
     (old, said), new, (english, like) = hub.imported(text, kind), tmp_path / "new", PAIRS[kind]
@@ -121,6 +122,7 @@ def test_a_new_source_language_of_mbart50_goes_out(text, files, tmp_path, capsys
     assert [task.source_dictionary[x] for x in ids[:-1]] == ["[hsb_DE]", *pieces_of(new, CZECH)[0]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "model", "tags"),
     [
@@ -212,6 +214,7 @@ WORDS = st.lists(st.sampled_from(["the", "perro", "ll", "a", " ", " ", "ř", "ž
 LINES = st.lists(WORDS.map(lambda parts: " ".join(f"a{''.join(parts)}".split())), min_size=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["nllb", "mbart50"])
 @settings(max_examples=25)
 @given(new=LINES, kept=LINES, subwords=st.integers(0, 12))

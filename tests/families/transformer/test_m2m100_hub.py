@@ -61,6 +61,7 @@ def test_the_printed_flags_translate_as_transformers_does(kind, text):
     assert len(set(expected)) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", PAIRS)
 def test_the_recipe_frames_as_the_published_tokenizer(kind, text, tmp_path, capsys):
     (folder, _), sides = hub.imported(text, kind), (lines_of(text, "en"), lines_of(text, "es"))
@@ -103,6 +104,7 @@ def test_another_framing_is_refused(name, changes, message, text, tmp_path, caps
     assert message in command(capsys, job, fails=True)
 
 
+@pytest.mark.slow
 def test_a_transformer_without_tags_or_ties_comes_back(pairs, tmp_path, capsys):
     untied = TRANSFORMER.replace("--share-all-embeddings", PRE_NORM)
     ours, _ = hub.untrained(tmp_path / "model.pt", pairs, untied)
