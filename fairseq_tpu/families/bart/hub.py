@@ -79,8 +79,8 @@ class Bart(EncoderDecoder):
         if vocabulary.has_mask:
             task = {"task": "denoising", **_NOISE}
             if vocabulary.languages:
-                tags = {"add_lang_token": True, "langs": ",".join(vocabulary.languages)}
-                task |= {"task": "multilingual_denoising", **tags}
+                task |= {"task": "multilingual_denoising", "add_lang_token": True}
+                task["langs"] = ",".join(vocabulary.languages)
             job.advise("to go on pretraining", start | model | task)
         for side in ("source", "target", *vocabulary.languages):
             shutil.copyfile(job.folder / "dict.txt", job.folder / f"dict.{side}.txt")

@@ -183,7 +183,7 @@ class TokenizerJson(Segmenter):
         described, ids = self._described, {token: n for n, token in enumerate(tokens)}
         if self.is_bpe:
             merges = [x for x in self._ranks if all(y in ids for y in (*x, "".join(x)))]
-            model = {"vocab": ids, "merges": merges}
+            model: dict[str, Any] = {"vocab": ids, "merges": merges}
         else:
             lowest = min(self.scores.values())
             vocab = [(x, self.scores.get(x, 0.0 if x in self.reserved else lowest)) for x in tokens]
