@@ -16,9 +16,9 @@ from fairseq import checkpoint_utils, options, tasks
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
 from fairseq_tpu.batching.shapes import Limits
+from fairseq_tpu.generation.engine import Engine
 from fairseq_tpu.generation.generator import OnDevices, positions_of
 from fairseq_tpu.generation.resident import Resident, rewritten
-from fairseq_tpu.generation.work import Work
 from fairseq_tpu.options import PluginConfig
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.xla import diagnostics, runtime
@@ -94,10 +94,10 @@ def main():
     devices = runtime.start_for_inference(
         PluginConfig(), cfg.distributed_training.distributed_world_size
     )
-    work = Work(
+    engine = Engine(
         [Resident.upload(rewritten(model, False, positions_of(model)), devices)], devices, limits
     )
-    on_devices = OnDevices(generator, work)
+    on_devices = OnDevices(generator, engine)
     calls = on_devices.calls([infer_all])
     on_devices.search.compile(on_devices.rows_of(calls))
     graphs = diagnostics.compiles()[0]
@@ -120,8 +120,9 @@ def main():
     differing = sum(mine != its for mine, its in zip(peer, expected, strict=True))
     print(f"{differing} of CTranslate2's differ from stock's")
     print(
-        f"{graphs} graphs on {devices.count} devices and {CORES} cores; {work.steps // ROUNDS} "
-        f"steps, {work.reads // ROUNDS} reads; {work.live_rows / work.computed_rows:.1%} live rows"
+        f"{graphs} graphs on {devices.count} devices and {CORES} cores; {engine.steps // ROUNDS} "
+        f"steps, {engine.reads // ROUNDS} reads; "
+        f"{engine.live_rows / engine.computed_rows:.1%} live rows"
     )
     print(f"sentences per second: {len(ours) / seconds[0]:.0f}")
     for name, its in zip(("stock", "CTranslate2"), seconds[1:], strict=True):

@@ -38,10 +38,10 @@ def first_weights(size: Size) -> Weights:
         return {"gain": np.ones(width, np.float32), "bias": np.zeros(width, np.float32)}
 
     def layer(*attentions: str) -> Weights:
-        own = {"up": linear(width, 4 * width), "down": linear(4 * width, width), "norm": norm()}
+        layer = {"up": linear(width, 4 * width), "down": linear(4 * width, width), "norm": norm()}
         for name in attentions:
-            own[name] = {part: linear(width, width) for part in "qkvo"} | {"norm": norm()}
-        return own
+            layer[name] = {part: linear(width, width) for part in "qkvo"} | {"norm": norm()}
+        return layer
 
     return {
         "table": random.normal(0, width**-0.5, (size.words, width)).astype(np.float32),
@@ -111,8 +111,8 @@ class Transformer:
     def stack(
         self, layers: list[Weights], x: Array, key: Array, seen: Array, *source: Array
     ) -> Array:
-        for weights, own in zip(layers, jax.random.split(key, len(layers)), strict=True):
-            keys = jax.random.split(own, 5)
+        for weights, layer_key in zip(layers, jax.random.split(key, len(layers)), strict=True):
+            keys = jax.random.split(layer_key, 5)
             x = self.attend(weights["own"], x, x, seen, keys[:2])
             if source:
                 x = self.attend(weights["cross"], x, *source, keys[2:4])

@@ -50,7 +50,7 @@ def main(scratch):
             on_the_host(tokens_per_second, scratch / data, f"{flags} {side}") / 1e6
             for side in ("", OURS, f"{OURS} --pack")
         )
-        cells = [f"{stock:.2f}", *(f"{own:.1f} ({own / stock:.1f} times)" for own in ours)]
+        cells = [f"{stock:.2f}", *(f"{speed:.1f} ({speed / stock:.1f} times)" for speed in ours)]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 

@@ -37,10 +37,10 @@ def write_text(prefix, lengths):
 
 def write_pairs(folder, lengths):
     folder.mkdir(exist_ok=True)
-    for language, own in zip(("en", "de"), lengths.T, strict=True):
+    for language, side_lengths in zip(("en", "de"), lengths.T, strict=True):
         write_dictionary(folder / f"dict.{language}.txt")
-        write_text(folder / f"train.en-de.{language}", own)
-        write_text(folder / f"valid.en-de.{language}", own[:100])
+        write_text(folder / f"train.en-de.{language}", side_lengths)
+        write_text(folder / f"valid.en-de.{language}", side_lengths[:100])
     return folder
 
 
@@ -48,7 +48,7 @@ def write_monolingual(folder, lengths):
     """For `masked_lm`, and as the one language `en` of `multilingual_denoising`."""
     (folder / "en").mkdir(parents=True)
     write_dictionary(folder / "dict.txt")
-    for own in (folder, folder / "en"):
-        write_text(own / "train", lengths)
-        write_text(own / "valid", lengths[:100])
+    for subfolder in (folder, folder / "en"):
+        write_text(subfolder / "train", lengths)
+        write_text(subfolder / "valid", lengths[:100])
     return folder

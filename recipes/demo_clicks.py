@@ -20,8 +20,8 @@ def write(path: Path, rows: int) -> None:
     clicks = chance.random(rows) < 1 / (1 + np.exp(-logits))
     hashes = (categories + 1) * 2654435761 % 2**32
     with path.open("w") as file:
-        for click, numbers, own in zip(clicks, counts.tolist(), hashes.tolist(), strict=True):
-            fields = ["" if n == 0 else n for n in numbers] + [f"{value:08x}" for value in own]
+        for click, numbers, hashed in zip(clicks, counts.tolist(), hashes.tolist(), strict=True):
+            fields = ["" if n == 0 else n for n in numbers] + [f"{value:08x}" for value in hashed]
             print(int(click), *fields, sep="\t", file=file)
 
 

@@ -53,7 +53,7 @@ def noun_phrase(chance: random.Random) -> tuple[str, ...]:
     if chance.random() < 0.5:
         return tuple(f"{a} {n}" for a, n in zip(article, noun, strict=True))
     words = zip(LANGUAGES, article, noun, chance.choice(ADJECTIVES)[feminine], strict=True)
-    return tuple(f"{a} {j} {n}" if own == "en" else f"{a} {n} {j}" for own, a, n, j in words)
+    return tuple(f"{a} {j} {n}" if spoken == "en" else f"{a} {n} {j}" for spoken, a, n, j in words)
 
 
 def sentence(chance: random.Random, most_clauses: int) -> list[str]:

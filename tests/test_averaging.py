@@ -32,7 +32,7 @@ def assert_mean(out, folder, updates):
     parts = [weights(folder / f"checkpoint_1_{update}.pt") for update in updates]
     for name, value in weights(out).items():
         if "_float_tensor" not in name:
-            torch.testing.assert_close(value, sum(own[name] for own in parts) / len(parts))
+            torch.testing.assert_close(value, sum(part[name] for part in parts) / len(parts))
 
 
 def test_the_last_the_best_and_named_ones(saved, pairs, tmp_path):

@@ -125,7 +125,7 @@ def test_sentence_like_lengths_leave_little_padding():
 @pytest.mark.parametrize("outlier", [(1000, 900), (260, 30)])
 def test_one_long_pair_sets_no_other_row_and_is_not_alone(outlier):
     lengths = sentences(100_000, longest=100)
-    plain, longer = (packed_deal(own) for own in (lengths, np.vstack([lengths, outlier])))
+    plain, longer = (packed_deal(variant) for variant in (lengths, np.vstack([lengths, outlier])))
     assert len(longer) <= 1.02 * len(plain)
     assert max(longer.dealing.shapes[-2].lengths) <= 128
     assert np.diff(longer.spans).sum(axis=(1, 2)).min() >= 32
@@ -185,7 +185,7 @@ def test_each_version_deals_as_it_did(shapes, packed, alike, seed, checksums):
     """A checkpoint's step means nothing otherwise. Those of version 1 are release 6ee4ac3's."""
     lengths = sentences(1000)
     stored = {"shapes": shapes, "replicas": 4, "row_multiple": 8, "packed": packed, "alike": alike}
-    dealings = [Dealing.from_plain_data(stored | own) for own in ({}, {"dealing": 2})]
+    dealings = [Dealing.from_plain_data(stored | extra) for extra in ({}, {"dealing": 2})]
     deals = [deal_out(np.arange(5, 1000), lengths, dealing, seed) for dealing in dealings]
     assert tuple(map(checksum, deals)) == checksums
 
@@ -193,14 +193,14 @@ def test_each_version_deals_as_it_did(shapes, packed, alike, seed, checksums):
 @given(st.lists(st.lists(st.integers(0, 2), max_size=5), min_size=1))
 def test_ragged_sequences_behave_as_lists(lists):
     def each(ragged):
-        return [own.tolist() for own in np.split(ragged.values, ragged.ends[:-1])]
+        return [row.tolist() for row in np.split(ragged.values, ragged.ends[:-1])]
 
-    ragged = Ragged.of([np.array(own, int) for own in lists])
-    assert each(ragged.prepended(7).appended(8)) == [[7, *own, 8] for own in lists]
-    assert each(ragged.truncated(2)) == [own[:2] for own in lists]
-    assert each(ragged.stripped(2)) == [list(bytes(own).strip(b"\2")) for own in lists]
-    assert each(ragged.appended(8).shifted(None)) == [[8, *own] for own in lists]
-    assert ragged.count(ragged.values == 1).tolist() == [own.count(1) for own in lists]
+    ragged = Ragged.of([np.array(row, int) for row in lists])
+    assert each(ragged.prepended(7).appended(8)) == [[7, *row, 8] for row in lists]
+    assert each(ragged.truncated(2)) == [row[:2] for row in lists]
+    assert each(ragged.stripped(2)) == [list(bytes(row).strip(b"\2")) for row in lists]
+    assert each(ragged.appended(8).shifted(None)) == [[8, *row] for row in lists]
+    assert ragged.count(ragged.values == 1).tolist() == [row.count(1) for row in lists]
 
 
 def test_alike_batches_are_runs_of_the_sorted_lengths():

@@ -55,7 +55,7 @@ def test_output_and_gradients_are_stocks(blocks, causal, packed, dtype):
     expected = results(lambda x: stock(x, x, x, attn_mask=whole)[0], stock, x, upstream)
     ours = static.root
     found = results(lambda x: ours(x, x, x, padding, attn_mask=future)[0], ours, x, upstream)
-    assert [len(own) for own in blocks] == [3, 3]
+    assert [len(block) for block in blocks] == [3, 3]
     assert blocks[0][0][1].stop == (blockwise.TILE if causal else LENGTH)
     scale = max(float(its.norm()) for its in expected[2:])
     for mine, its in zip(found, expected, strict=True):

@@ -37,12 +37,12 @@ def bucket(monkeypatch):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    own, stock = Bucket(), server.Router.handle
-    own.env = {"STORAGE_EMULATOR_HOST": f"http://127.0.0.1:{port}"}
-    monkeypatch.setenv("STORAGE_EMULATOR_HOST", own.env["STORAGE_EMULATOR_HOST"])
-    monkeypatch.setattr(server.Router, "handle", lambda *args: own.answer(stock, *args))
+    served, stock = Bucket(), server.Router.handle
+    served.env = {"STORAGE_EMULATOR_HOST": f"http://127.0.0.1:{port}"}
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", served.env["STORAGE_EMULATOR_HOST"])
+    monkeypatch.setattr(server.Router, "handle", lambda *args: served.answer(stock, *args))
     with server.create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket"):
-        yield own
+        yield served
 
 
 @pytest.mark.slow

@@ -52,7 +52,7 @@ def compare(source, packed, multiple=1, most=(256, 256)):
     census = [Census.of(lengths[examples])]
     bounds = (np.median(lengths[examples], axis=0).astype(int), lengths[examples].max(axis=0))
     named = dict.fromkeys(map(limits.padded_lengths, bounds))
-    shapes = tuple(Shape(limits.rows_for(max(own)), own) for own in named)
+    shapes = tuple(Shape(limits.rows_for(max(sides)), sides) for sides in named)
     shapes = packed_shapes(census, limits) if packed else shapes
     survey = Survey("train", source, lengths, examples, most)
     layout = Layout(Kind.PACKED if packed else Kind.FILLED, shapes, 2, limits)
@@ -63,8 +63,8 @@ def compare(source, packed, multiple=1, most=(256, 256)):
         return ways[-1]
 
     source.pad_in_bulk = noting
-    for own in (examples[:: len(examples) // 90 + 1], examples[-3:]):  # The last leaves filler.
-        deal = deal_out(own, lengths, Dealing(shapes, 4, packed=packed), (1,))
+    for chosen in (examples[:: len(examples) // 90 + 1], examples[-3:]):  # The last leaves filler.
+        deal = deal_out(chosen, lengths, Dealing(shapes, 4, packed=packed), (1,))
         for step in range(len(deal)):
             ours, stock = (
                 GroupMaker(2, range(2), keep_samples).group(survey, deal, step, layout, (1, 2))

@@ -32,7 +32,7 @@ def task_with(**roles):
 def verdicts(trained, used, rows=()):
     """Whether it may go on with the same job, and be fine-tuned."""
     stored = dictionaries.digests(task_with(**trained))
-    rows = rows or [own["size"] for own in stored["roles"].values()]
+    rows = rows or [role["size"] for role in stored["roles"].values()]
     state = {"extra_state": {dictionaries.KEY: stored}, "model": {n: torch.ones(n) for n in rows}}
     for fine_tuning in (False, True):
         try:

@@ -87,5 +87,5 @@ def test_an_epoch_that_is_planned_ahead_is_the_same(request, tmp_path, data, job
     assert rest.raw() and rest.raw() == whole.raw()[-len(rest.raw()) :]
     assert "could not prepare" not in whole.output
     assert "loading train data for epoch 2" not in whole.output
-    scans = [own.output.count("reading the lengths of shard") for own in (whole, rest)]
+    scans = [result.output.count("reading the lengths of shard") for result in (whole, rest)]
     assert scans == [data == "pairs", 0], "only shapes need the lengths of each shard"

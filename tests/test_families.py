@@ -62,8 +62,10 @@ def test_synthetic():
 
 def test_a_family_from_outside_the_package(pairs):
     job = (pairs, "--task lengths --arch word_weights --criterion squared_error", ADAM)
-    own = ["--user-dir", HERE / "outside_family"]
-    ours = assert_whole_set_parity(job, plugin=[own, PLUGIN], stock_plugin=own, dropout="")
+    user_dir = ["--user-dir", HERE / "outside_family"]
+    ours = assert_whole_set_parity(
+        job, plugin=[user_dir, PLUGIN], stock_plugin=user_dir, dropout=""
+    )
     assert "traced anew" not in ours.output
 
 
@@ -74,9 +76,11 @@ def test_the_guide_is_that_family():
 
 @slow
 def test_a_scaled_fused_loss_accumulates(pairs):
-    own = ["--user-dir", HERE / "scaling_family"]
+    user_dir = ["--user-dir", HERE / "scaling_family"]
     job = (pairs, TRANSFORMER, ADAM, "--arch reading --criterion tripled")
-    ours = assert_whole_set_parity(job, plugin=own, stock_plugin=own, env={"WITH_PLUGIN": "1"})
+    ours = assert_whole_set_parity(
+        job, plugin=user_dir, stock_plugin=user_dir, env={"WITH_PLUGIN": "1"}
+    )
     assert "traced anew" not in ours.output
 
 
@@ -86,14 +90,14 @@ def test_two_passes_of_one_stage_cannot_claim_one_method(monkeypatch):
     def double(static):
         override(static.root, "forward", lambda self, x: 2 * x)
 
-    own = Family("own", passes={Stage.REFINE: [double]})
-    register_family(own)
+    doubling = Family("own", passes={Stage.REFINE: [double]})
+    register_family(doubling)
     assert family.make_static(torch.nn.Linear(1, 1), Settings()).root(3) == 6
-    own.passes = {Stage.REWRITE: [double]}
+    doubling.passes = {Stage.REWRITE: [double]}
     with pytest.raises(RuntimeError, match=r"keep_sums_in_fp32 and double both replace Linear\."):
         family.make_static(torch.nn.Linear(1, 1), Settings())
     with pytest.raises(ValueError, match="registered already"):
-        register_family(own)
+        register_family(doubling)
 
 
 @pytest.mark.family("wav2vec2")

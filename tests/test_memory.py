@@ -49,8 +49,8 @@ def test_the_loss_adds_a_running_sum_to_its_gradient_once(monkeypatch, at_once):
     ours = token_loss.token_loss(Projection(features, weight), target, target != 1, 0.1, model)
     log_probs = (features @ weight.t()).log_softmax(dim=-1)
     stock, _ = label_smoothed_nll_loss(log_probs, target, 0.1, ignore_index=1)
-    (total,), (own,) = (torch.autograd.grad(loss, weight) for loss in (ours.loss, stock))
-    torch.testing.assert_close(total, earlier + own)
+    (total,), (alone,) = (torch.autograd.grad(loss, weight) for loss in (ours.loss, stock))
+    torch.testing.assert_close(total, earlier + alone)
     assert not sums.offered
 
 

@@ -37,7 +37,7 @@ def _judge(builder, planner, outcomes):
     (choice,), survey = builder.choices, planner.survey
     probe = choice.probe
     outcomes["accepted"] += 1
-    with_rare = np.flatnonzero([9 in own["target"] % 50 for own in survey.source.dataset])
+    with_rare = np.flatnonzero([9 in example["target"] % 50 for example in survey.source.dataset])
     for examples in (with_rare[:4], np.arange(5), np.array([7]), np.arange(100, 103)):
         is_checked = probe._unproven()
         with probe._aside(0):

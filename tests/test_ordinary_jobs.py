@@ -49,7 +49,7 @@ def test_bleu_with_a_beam_leaves_barts_training_alone(pairs):
     for ours in runs:
         assert_same_epochs(ours, stock)
         assert len(ours.values("valid", "bleu")) == 2
-    on_xla, on_host = (re.findall("example hypothesis: .*", own.output) for own in runs)
+    on_xla, on_host = (re.findall("example hypothesis: .*", result.output) for result in runs)
     assert on_xla == on_host != []
 
 
@@ -110,7 +110,7 @@ def test_a_loss_near_zero_passes_the_probe():
     task = "--task dummy_mt --dict-size 100 --dataset-size 2 --batch-size 2 --disable-validation"
     ours = train(task, model, wide, WHOLE_SET, xla(1))
     stock = train(task, model, wide, WHOLE_SET, "--cpu", plugin="")
-    losses = [own.values("train", "loss") for own in (ours, stock)]
+    losses = [result.values("train", "loss") for result in (ours, stock)]
     assert losses[1][0] < 0.05
     np.testing.assert_allclose(losses[0][0], losses[1][0], atol=1e-5)
 

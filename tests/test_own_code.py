@@ -73,8 +73,8 @@ def test_a_mean_for_each_sentence_with_weights_from_the_task(pairs):
 @slow
 @pytest.mark.parametrize("criterion", ["halved_masked_lm", "word_dropout"])
 def test_subclasses_of_the_masked_lm_task_and_criterion(monolingual, criterion):
-    own = f"--task own_masked_lm --criterion {criterion} --attention-dropout 0"
-    assert_as_stock(monolingual, ROBERTA, own)
+    flags = f"--task own_masked_lm --criterion {criterion} --attention-dropout 0"
+    assert_as_stock(monolingual, ROBERTA, flags)
 
 
 @slow
@@ -171,9 +171,9 @@ def test_the_teacher_and_the_average_are_stocks_and_survive_a_resume(pairs, tmp_
     assert (rest.raw(), whole.graphs()[1]) == (whole.raw()[2:], 0)
     states = [load(tmp_path / name) for name in ("stock", "whole", "rest")]
     for stock, first, second in [
-        [own["model"] for own in states],
-        [own["extra_state"]["ema"] for own in states],
-        [own["extra_state"]["ema_fp32_params"] for own in states],
+        [state["model"] for state in states],
+        [state["extra_state"]["ema"] for state in states],
+        [state["extra_state"]["ema_fp32_params"] for state in states],
     ]:
         # At its first step, fairseq's average loses a pre-norm model's last norms and its version.
         # Any load refreshes the copies of weights that only the encoder's fused path reads.

@@ -66,7 +66,7 @@ def iterator_for(cfg, dealing=None):
     survey = Survey("train", source, LENGTHS, np.arange(24), None)
     replicas = cfg.distributed_training.distributed_world_size
     surveyor = SimpleNamespace(
-        cfg=cfg, task=Task(None), replicas=replicas, resampled=lambda survey, own: survey
+        cfg=cfg, task=Task(None), replicas=replicas, resampled=lambda survey, epoch: survey
     )
     maker = SimpleNamespace(
         group=lambda survey, steps, step, *rest: [x.examples.tolist() for x in steps.batches(step)]
@@ -138,7 +138,9 @@ def test_any_changes_on_the_way_lose_and_repeat_nothing(runs):
 def test_a_stock_checkpoint_goes_on_at_its_next_batch(before, now, steps):
     ranks = stock_ranks(before)
     served = [rank.next_epoch_itr() for rank in ranks]
-    batches = [next(own, []) for _ in range(min(steps, len(ranks[0]) - 1)) for own in served]
+    batches = [
+        next(iterator, []) for _ in range(min(steps, len(ranks[0]) - 1)) for iterator in served
+    ]
     iterator = iterator_for(now)
     iterator.stock_cfg = before
     iterator.load_state_dict(ranks[0].state_dict())

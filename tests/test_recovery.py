@@ -113,7 +113,7 @@ def test_patience_ends_at_stocks_update_despite_a_stop(pairs, tmp_path, side, st
     stock = train(*job, "--cpu --no-save --num-batch-buckets 0", plugin="")
     job = (*job, side, "--save-dir", tmp_path)
     runs = [faulty(*job, **stop), train(*job)]
-    validated = [n for own in runs for n in own.values("valid", "num_updates")]
+    validated = [n for result in runs for n in result.values("valid", "num_updates")]
     assert validated == stock.values("valid", "num_updates").tolist() == [2, 4, 6, 8, 10]
     assert "has run out of --patience" in train(*job).output
 
@@ -152,7 +152,7 @@ def test_a_failing_loader_loses_no_update(job, whole, tmp_path, side, fault, fla
     assert stopped.status == (75 if "SIGTERM" in message else 1)
     rest = train(*job, reference(2))
     assert stopped.raw()
-    sizes = [[(n, size) for n, _, size in own.raw()] for own in (stopped, rest, whole[0])]
+    sizes = [[(n, size) for n, _, size in result.raw()] for result in (stopped, rest, whole[0])]
     assert sizes[0] + sizes[1] == sizes[2]
 
 

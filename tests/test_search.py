@@ -111,13 +111,15 @@ def test_samples_have_stocks_distribution_and_scores(sampling):
     generator = stock_generator(model := Table(1), sampling, beam_size=4, max_len_b=2)
     many = {"net_input": {k: x[[0] * 1000] for k, x in SAMPLE["net_input"].items()}}
     sides = our_search(generator, model, many, rows=500), generator.generate([model], many)
-    ours, stock = ([(*x["tokens"].tolist(),) for own in side for x in own] for side in sides)
+    ours, stock = ([(*x["tokens"].tolist(),) for found in side for x in found] for side in sides)
     assert len(ours) == len(stock) == 4000
     counts = Counter(ours), Counter(stock)
     for words in {*ours, *stock}:
-        mine, its = (own[words] for own in counts)
+        mine, its = (count[words] for count in counts)
         assert abs(mine - its) <= 4 * np.sqrt(mine + its), words
-    scores = [{(*x["tokens"].tolist(),): x["score"] for own in side for x in own} for side in sides]
+    scores = [
+        {(*x["tokens"].tolist(),): x["score"] for found in side for x in found} for side in sides
+    ]
     for words in scores[0].keys() & scores[1].keys():
         torch.testing.assert_close(scores[0][words], scores[1][words])
 
@@ -135,7 +137,7 @@ def test_the_best_by_blocks_are_the_best(words, beam, count):
     scores = torch.randn(2, beam, words, generator=torch.Generator().manual_seed(words))
     blocks = Blocks(scores)
     torch.testing.assert_close(blocks.log_total(), scores.logsumexp(dim=-1))
-    found = blocks.best(count, blocks.tops, lambda own, *unused: own)
+    found = blocks.best(count, blocks.tops, lambda values, *unused: values)
     top, parents, chosen = (x[:, : beam * words] for x in found)
     assert top.equal(scores.flatten(1).topk(min(count, beam * words)).values)
     assert top.equal(scores[torch.arange(2)[:, None], parents, chosen])
@@ -173,8 +175,10 @@ def test_every_sentence_has_a_shape_in_which_it_can_end(windows, limits, devices
         widths = np.maximum(lengths, np.roll(lengths, 1))
         first, last = shapes.assign(lengths, widths, steps_for, 1, expected)
         assert sorted(np.concatenate(list(first.values()))) == list(range(len(lengths)))
-        for shape, own in first.items():
-            assert shape.source >= lengths[own].max() and shape.steps % STEP_MULTIPLE == 0
+        for shape, members in first.items():
+            assert shape.source >= lengths[members].max() and shape.steps % STEP_MULTIPLE == 0
             assert 1 <= shape.rows <= limits.rows_for(shape.source)
-            if shape.steps < steps_for(widths[own].max()):
-                assert last.steps >= steps_for(widths[own].max()) and last.source >= shape.source
+            if shape.steps < steps_for(widths[members].max()):
+                assert (
+                    last.steps >= steps_for(widths[members].max()) and last.source >= shape.source
+                )

@@ -19,5 +19,5 @@ def test_each_tensor_gets_its_own_entry(shapes):
     assert len(joined) == len(set(shapes) - {TOO_LARGE}) + shapes.count(TOO_LARGE)
     torch.testing.assert_close(stacks.part(joined), tensors)
     for whole, values in ((True, joined), (False, tensors)):
-        for own, value in zip(stacks.pickers(whole), values, strict=True):
-            assert torch.equal(own(vector).expand_as(value), value)
+        for pick, value in zip(stacks.pickers(whole), values, strict=True):
+            assert torch.equal(pick(vector).expand_as(value), value)

@@ -163,7 +163,7 @@ def test_a_run_resumes_from_the_newest_good_file(runs):
             start = recovery.choose_start(cfg, "", "digest")
             history = good[start.path]
             assert start.goes_on
-            assert history[-1] == max(own[-1] for own in good.values())
+            assert history[-1] == max(updates[-1] for updates in good.values())
 
 
 def test_a_stock_run_that_has_reset_its_count_is_not_undone(folder):

@@ -86,7 +86,7 @@ def test_pretraining_keeps_its_shapes_and_reports_each_language(pretrained):
     assert len(whole) == 3
     for both, *each in zip(whole, *languages, strict=True):
         # Each language fits into one step, so its wpb is its number of tokens.
-        mean = np.average([own["loss"] for own in each], weights=[own["wpb"] for own in each])
+        mean = np.average([log["loss"] for log in each], weights=[log["wpb"] for log in each])
         assert both["loss"] == pytest.approx(mean, rel=1e-5)
 
 

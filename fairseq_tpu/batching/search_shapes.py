@@ -45,10 +45,10 @@ class SearchShapes:
     _rows: dict[tuple[int, int], int] = field(default_factory=dict)
 
     def rows_for(self, source: int, sentences: int) -> int:
-        """As few as decode so many sentences in the fewest turns."""
+        """As few as decode so many sentences in the fewest batches."""
         most = min(self.limits.rows_for(source), max(1, _MOST_HYPOTHESES // self.beam))
-        turns = -(-sentences // (most * self.devices))
-        return -(-sentences // (turns * self.devices))
+        batches = -(-sentences // (most * self.devices))
+        return -(-sentences // (batches * self.devices))
 
     def holding(self, source: int, steps: int, sentences: int) -> SearchShape:
         """A known shape for that source with at least those steps, or else a new one."""

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from fairseq_tpu.generation.beams import conditions
+from fairseq_tpu.generation.engine import padded_sources
 from fairseq_tpu.generation.graphs import Graphs
 from fairseq_tpu.generation.resident import upload_by_rows
 from fairseq_tpu.generation.rows import Orders
 from fairseq_tpu.generation.rules import NOTHING, Sentence
-from fairseq_tpu.generation.work import padded_sources
 from fairseq_tpu.xla.devices import Array
 from fairseq_tpu.xla.nests import arrays_in, map_arrays
 
@@ -19,7 +19,7 @@ class RunningBatch:
     def __init__(self, graphs: Graphs, sentences: Sequence[Sentence]) -> None:
         """It starts empty. A sentence's number is its place in `sentences`."""
         self.shape, self._graphs, self._sentences = graphs.shape, graphs, sentences
-        self._work, self._devices = graphs.work, graphs.work.devices
+        self._engine, self._devices = graphs.engine, graphs.engine.devices
         count, rows = self._devices.count, self.shape.rows
         self.ages = np.full((count, rows), NOTHING)
         """[device, row], with NOTHING for an empty one."""
@@ -54,7 +54,7 @@ class RunningBatch:
         sources, lengths = [x.source for x in sentences], [x.length for x in sentences]
         arrays = padded_sources(sources, lengths, self.shape.source, rules.pad)
         arrays |= conditions(rules, sentences, self.shape.steps) | {"numbers": numbers.flatten()}
-        return {"states": self._work.states(), "batch": upload_by_rows(self._devices, arrays)}
+        return {"states": self._engine.states(), "batch": upload_by_rows(self._devices, arrays)}
 
     def _upload(self, *arrays: np.ndarray) -> list[Array]:
         tensors = [torch.from_numpy(x.astype(np.int32).flatten()) for x in arrays]
@@ -70,20 +70,20 @@ class RunningBatch:
         """The devices loop, and the host is free until `wait`. See `Orders`."""
         orders = np.broadcast_arrays(self._heads, self._tails, most_steps, fewest_live)
         read = {"queue": self._queue, "orders": Orders(*self._upload(*orders))}
-        found = self._graphs.decode({"states": self._work.states(), **read}, {"rows": self._rows})
+        found = self._graphs.decode({"states": self._engine.states(), **read}, {"rows": self._rows})
         self._rows, self._news = found["rows"], found["news"]
 
     def wait(self) -> dict[int, np.ndarray]:
         """For each sentence that has ended, its `Beams.finished`."""
-        work, count = self._work, self._devices.count
+        engine, count = self._engine, self._devices.count
         report, self.ages, self._numbers = map_arrays(
             lambda x: x.unflatten(0, (count, -1)).numpy(), self._devices.download(self._news)
         )
         self._heads = report.head[:, 0]
-        work.reads += 1
-        work.steps += int(report.steps.max())
-        work.computed_rows += int(report.steps.sum()) * self.shape.rows
-        work.live_rows += int(report.live_rows.sum())
+        engine.reads += 1
+        engine.steps += int(report.steps.max())
+        engine.computed_rows += int(report.steps.sum()) * self.shape.rows
+        engine.live_rows += int(report.live_rows.sum())
         ended = np.arange(report.numbers.shape[1]) < report.ended
         return dict(zip(report.numbers[ended].tolist(), report.finished[ended], strict=True))
 

@@ -63,7 +63,9 @@ def conditions(rules: Rules, sentences: Sequence[Sentence], steps: int) -> dict[
     """What each sentence must, or must not, write at each step, and its random numbers."""
     columns = np.arange(steps)
     last = np.array([rules.steps_for(sentence.width) - 1 for sentence in sentences])[:, None]
-    prefixes = np.stack([pad_to(own.prefix[:steps], (steps,), NOTHING) for own in sentences])
+    prefixes = np.stack(
+        [pad_to(sentence.prefix[:steps], (steps,), NOTHING) for sentence in sentences]
+    )
     forced = np.where(prefixes == rules.pad, NOTHING, prefixes)
     arrays = {
         "first_word": np.array([sentence.first_word for sentence in sentences], np.int32),
@@ -181,4 +183,4 @@ def hypotheses(rules: Rules, finished: np.ndarray) -> list[Hypothesis]:
             words[slot, length - 1] = rules.end
             score = sums[slot, length - 1] / np.float32(length**rules.length_penalty)
             found.append((words[slot, :length], steps[slot, :length], score))
-    return [hypothesis(*own) for own in sorted(found, key=lambda own: -own[2])]
+    return [hypothesis(*entry) for entry in sorted(found, key=lambda entry: -entry[2])]

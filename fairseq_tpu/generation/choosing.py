@@ -123,7 +123,7 @@ def _least_allowed(scores: Tensor, top_k: int, top_p: float) -> Tensor:
     if top_k <= 0:
         return scores.new_full((), -math.inf)
     blocks = Blocks(scores[:, None])
-    return blocks.best(top_k, blocks.tops, lambda own, *unused: own)[0][:, -1:]
+    return blocks.best(top_k, blocks.tops, lambda scores, *unused: scores)[0][:, -1:]
 
 
 def draw(scores: Tensor, draws: Tensor, top_k: int, top_p: float) -> tuple[Tensor, Tensor]:

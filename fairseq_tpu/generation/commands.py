@@ -16,8 +16,8 @@ from fairseq.dataclass.configs import GenerationConfig
 from fairseq_tpu.batching.shapes import Limits
 from fairseq_tpu.errors import UnsupportedError, UsageError, without_traceback
 from fairseq_tpu.generation import generator as standing_in
+from fairseq_tpu.generation.engine import Engine
 from fairseq_tpu.generation.resident import Resident, rewritten
-from fairseq_tpu.generation.work import Work
 from fairseq_tpu.options import PluginConfig
 from fairseq_tpu.xla import diagnostics, runtime
 from fairseq_tpu.xla.devices import Devices
@@ -84,7 +84,7 @@ class _ReadAhead:
                 sentences, numbers = sentences + len(source), numbers + source.numel()
             full = len(window) == _BATCHES_PER_DEVICE * self._devices() or count == len(self)
             if full or sentences > _MOST_SENTENCES or numbers > _MOST_NUMBERS:
-                self._tell([own for own in window if "net_input" in own], count < len(self))
+                self._tell([batch for batch in window if "net_input" in batch], count < len(self))
                 yield from window
                 window, sentences, numbers = [], 0, 0
 
@@ -128,9 +128,11 @@ class _Generation:
             return
         devices = job.open_devices()
         policy = Policy(replay=not job.options.no_replay)
-        work = Work([Resident.upload(x, devices) for x in statics], devices, job.limits(), policy)
+        engine = Engine(
+            [Resident.upload(x, devices) for x in statics], devices, job.limits(), policy
+        )
         on_host = functools.partial(self._on_host, stock.generate)
-        self._on_devices = standing_in.OnDevices(stock, work, on_host)
+        self._on_devices = standing_in.OnDevices(stock, engine, on_host)
         self._on_devices.expected = job.buffer
         vars(stock)["generate"] = without_traceback()(self._on_devices.generate)
 
@@ -151,7 +153,7 @@ class _Generation:
         return epochs
 
     def _count_devices(self) -> int:
-        return self._on_devices.work.devices.count if self._on_devices else 1
+        return self._on_devices.engine.devices.count if self._on_devices else 1
 
     def _expect(self, samples: list[Any], more: bool) -> None:
         self._upcoming = samples
@@ -165,11 +167,11 @@ class _Generation:
         if samples and self._on_devices is not None:
             size = self._job.args.prefix_size * (options.get("prefix_tokens") is not None)
 
-            def step(own: Any) -> None:
-                prefix = own["target"][:, :size] if size else None
-                infer(generator, models, own, prefix_tokens=prefix)
+            def step(batch: Any) -> None:
+                prefix = batch["target"][:, :size] if size else None
+                infer(generator, models, batch, prefix_tokens=prefix)
 
-            calls = self._on_devices.calls([functools.partial(step, own) for own in samples])
+            calls = self._on_devices.calls([functools.partial(step, batch) for batch in samples])
             with without_traceback():
                 self._on_devices.prepare(calls)
             self._report(sum(len(call.source) for call in calls))
@@ -178,14 +180,16 @@ class _Generation:
     def _report(self, sentences: int) -> None:
         assert self._on_devices is not None
         self._sentences += sentences
-        work = self._on_devices.work
+        engine = self._on_devices.engine
         if self._job.options.metrics_debug:
             logger.info("%s", diagnostics.metrics_report())
         if not self._job.buffer:
             logger.info(
                 "so far: %d sentences in %d steps and %d reads; %d graphs compiled in %.1f s%s",
-                *(self._sentences, work.steps, work.reads, *diagnostics.compiles()),
-                f"; {work.live_rows / work.computed_rows:.1%} live rows" if work.steps else "",
+                *(self._sentences, engine.steps, engine.reads, *diagnostics.compiles()),
+                f"; {engine.live_rows / engine.computed_rows:.1%} live rows"
+                if engine.steps
+                else "",
             )
 
 

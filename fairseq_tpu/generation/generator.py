@@ -15,10 +15,10 @@ from torch import Tensor
 
 from fairseq_tpu.batching.search_shapes import on_grid
 from fairseq_tpu.generation import repeats
+from fairseq_tpu.generation.engine import Engine
 from fairseq_tpu.generation.rules import Hypothesis, Rules
 from fairseq_tpu.generation.scoring import Scoring, references
 from fairseq_tpu.generation.search import Search
-from fairseq_tpu.generation.work import Work
 from fairseq_tpu.modules.foreign import is_foreign, is_foreign_file
 from fairseq_tpu.modules.static_model import Allows, StaticModel
 from fairseq_tpu.patches import replaced
@@ -94,10 +94,10 @@ class _Call:
 
 class OnDevices:
     def __init__(
-        self, stock: Any, work: Work, on_host: Callable[..., Answer] | None = None
+        self, stock: Any, engine: Engine, on_host: Callable[..., Answer] | None = None
     ) -> None:
         """`on_host` takes the batches that no shape can."""
-        self._stock, self.work, self._on_host = stock, work, on_host
+        self._stock, self.engine, self._on_host = stock, engine, on_host
         self._answers: list[tuple[_Call, Answer]] = []
         self.expected: int | None = None
         """How many sentences a shape should be ready for, if not just those at hand."""
@@ -106,17 +106,17 @@ class OnDevices:
 
     @functools.cached_property
     def search(self) -> Search:
-        return Search(self.work, Rules.of(self._stock))
+        return Search(self.engine, Rules.of(self._stock))
 
     @functools.cached_property
     def _scoring(self) -> Scoring:
-        return Scoring(self.work, self._stock.pad)
+        return Scoring(self.engine, self._stock.pad)
 
     def can_take(self, sample: Any) -> bool:
         inputs = sample["net_input"]
         if not {"src_tokens", "src_lengths"} <= inputs.keys() <= _INPUTS:
             return False
-        room = min(model.static.settings.longest for model in self.work.models)
+        room = min(model.static.settings.longest for model in self.engine.models)
         if type(self._stock) is SequenceScorer:
             return max(inputs["src_tokens"].size(1), sample["target"].size(1)) <= room
         width = inputs["src_tokens"].size(1)

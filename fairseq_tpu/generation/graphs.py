@@ -9,6 +9,7 @@ from torch import Tensor
 from fairseq_tpu.batching.search_shapes import SearchShape
 from fairseq_tpu.generation import decoder
 from fairseq_tpu.generation.choosing import fill
+from fairseq_tpu.generation.engine import Engine, of_ensemble
 from fairseq_tpu.generation.rows import (
     Caches,
     Encoded,
@@ -20,7 +21,6 @@ from fairseq_tpu.generation.rows import (
     run,
 )
 from fairseq_tpu.generation.rules import NOTHING, Rules
-from fairseq_tpu.generation.work import Work, of_ensemble
 from fairseq_tpu.step.device_state import ModelState
 from fairseq_tpu.xla.nests import map_arrays
 from fairseq_tpu.xla.program import Named, Program
@@ -33,15 +33,15 @@ SET_UP, ENCODE, DECODE, HAND_OVER = "decoding setup", "encoding", "decoding", "d
 class Graphs:
     """Those of one shape. A queue holds two batches, and a new one pushes the older one out."""
 
-    def __init__(self, work: Work, rules: Rules, shape: SearchShape) -> None:
-        self.work, self.rules, self.shape = work, rules, shape
+    def __init__(self, engine: Engine, rules: Rules, shape: SearchShape) -> None:
+        self.engine, self.rules, self.shape = engine, rules, shape
         self.set_up = self._program(SET_UP, self._set_up)
         self.encode = self._program(ENCODE, self._encode)
         self.decode = self._program(DECODE, self._decode)
         self.hand_over = self._program(HAND_OVER, self._hand_over)
 
     def _program(self, name: str, function: Callable[..., Named]) -> Program:
-        program = self.work.policy.program(name, function, self.work.devices)
+        program = self.engine.policy.program(name, function, self.engine.devices)
         # The models are ones that we know, and no Python value of theirs changes.
         program.rechecks = False
         return program
@@ -49,7 +49,7 @@ class Graphs:
     def _encoded(self, states: list[ModelState], batch: dict[str, Tensor]) -> Encoded:
         given, memories = enter(batch, 0), []
         inputs = {name: given.pop(name) for name in batch if name.startswith(("src_", "stock_"))}
-        for model, state in zip(self.work.models, states, strict=True):
+        for model, state in zip(self.engine.models, states, strict=True):
             with model.on_one_device(state, inputs):
                 memories.append(decoder.encode(model.static, inputs))
         return Encoded(given.pop("numbers"), given, memories)
@@ -58,7 +58,7 @@ class Graphs:
         """Empty rows and an empty queue. The encoder is traced only for its shapes."""
         shape, like = self.shape, self._encoded(states, batch)
         room = shape.steps * self.rules.beam
-        caches = [decoder.empty_caches(x.static, like.numbers, room) for x in self.work.models]
+        caches = [decoder.empty_caches(x.static, like.numbers, room) for x in self.engine.models]
         rows = empty_rows(self.rules, like, shape.steps, caches)
         return leave({"rows": rows, "queue": empty_like(like, 2 * shape.rows)})
 
@@ -69,7 +69,7 @@ class Graphs:
         return leave({"queue": map_arrays(push, enter(queue, 0), self._encoded(states, batch))})
 
     def _logits(self, rows: Rows) -> tuple[Tensor, Caches]:
-        parts = zip(self.work.models, rows.sentences.memories, rows.caches, strict=True)
+        parts = zip(self.engine.models, rows.sentences.memories, rows.caches, strict=True)
         steps = [
             decoder.decode(x.static, rows.beams, rows.clock, memory, caches, self.rules.temperature)
             for x, memory, caches in parts
@@ -84,13 +84,13 @@ class Graphs:
     ) -> Named:
         rows, queue, orders = enter((rows, queue, orders), 0)
         with contextlib.ExitStack() as stack:
-            for model, state in zip(self.work.models, states, strict=True):
+            for model, state in zip(self.engine.models, states, strict=True):
                 stack.enter_context(model.on_one_device(state, {}))
             rows, report = run(self.rules, self._logits, rows, queue, orders)
         ages = fill(rows.beams.age, rows.sentences.numbers < 0, NOTHING)
         rows, news = leave((rows, (report, ages, rows.sentences.numbers)))
         # Every host of a pod reads the news of all devices.
-        return {"rows": rows, "news": lay_out(news) if self.work.devices.hosts > 1 else news}
+        return {"rows": rows, "news": lay_out(news) if self.engine.devices.hosts > 1 else news}
 
     def _hand_over(
         self, short: Rows, long: Rows, origins: Tensor, given: dict[str, Tensor]

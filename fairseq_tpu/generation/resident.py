@@ -59,7 +59,7 @@ class Resident:
 
         self._gather = self._gather or policy.program(GATHER, gather, weights.devices)
         copies = self._gather({"stacks": {n: weights.trained[n] for n in sharded}})["whole"]
-        whole.trained = [copies.get(place, own) for place, own in enumerate(weights.trained)]
+        whole.trained = [copies.get(place, weight) for place, weight in enumerate(weights.trained)]
         whole.splits = [None] * len(weights.splits)
         return Resident(self.static, whole)
 

@@ -13,9 +13,9 @@ from fairseq_tpu.batching.search_shapes import SearchShape, SearchShapes, on_gri
 from fairseq_tpu.criterions.cross_entropy import net_input
 from fairseq_tpu.generation.choosing import fill, places
 from fairseq_tpu.generation.decoder import logits_of
+from fairseq_tpu.generation.engine import Engine, of_ensemble, padded_sources
 from fairseq_tpu.generation.resident import upload_by_rows
 from fairseq_tpu.generation.rules import Hypothesis, hypothesis
-from fairseq_tpu.generation.work import Work, of_ensemble, padded_sources
 from fairseq_tpu.step.device_state import ModelState
 from fairseq_tpu.xla.program import Named
 from fairseq_tpu.xla.tracing import enter, leave
@@ -43,26 +43,30 @@ def references(sample: Any) -> list[Reference]:
 
 
 class Scoring:
-    def __init__(self, work: Work, pad: int) -> None:
-        self.work, self._pad = work, pad
-        self._shapes = SearchShapes(work.limits, work.devices.count)
-        self._score = work.policy.program("scoring", self._trace, work.devices)
+    def __init__(self, engine: Engine, pad: int) -> None:
+        self.engine, self._pad = engine, pad
+        self._shapes = SearchShapes(engine.limits, engine.devices.count)
+        self._score = engine.policy.program("scoring", self._trace, engine.devices)
         self._score.rechecks = False
 
     def __call__(
         self, rows: Sequence[Reference], expected: int | None = None
     ) -> list[list[Hypothesis]]:
-        work = self.work
+        engine = self.engine
         found: dict[int, np.ndarray] = {}
         sources, targets = np.array([(on_grid(len(x.source)), len(x.target)) for x in rows]).T
         for source in np.unique(sources).tolist():
-            (own,) = np.nonzero(sources == source)
-            shape = self._shapes.holding(source, on_grid(targets[own].max()), expected or len(own))
-            logger.info("scoring %d sentences in %s", len(own), shape)
-            for turn in work.turns(shape, own):
-                inputs = upload_by_rows(work.devices, self._padded([rows[n] for n in turn], shape))
-                scores = self._score({"states": work.states(), "inputs": inputs})["scores"]
-                found |= dict(zip(turn.tolist(), work.read(scores), strict=True))
+            (members,) = np.nonzero(sources == source)
+            shape = self._shapes.holding(
+                source, on_grid(targets[members].max()), expected or len(members)
+            )
+            logger.info("scoring %d sentences in %s", len(members), shape)
+            for numbers in engine.batches(shape, members):
+                inputs = upload_by_rows(
+                    engine.devices, self._padded([rows[n] for n in numbers], shape)
+                )
+                scores = self._score({"states": engine.states(), "inputs": inputs})["scores"]
+                found |= dict(zip(numbers.tolist(), engine.read(scores), strict=True))
         return [[self._hypothesis(row, found[number])] for number, row in enumerate(rows)]
 
     def _hypothesis(self, row: Reference, scores: np.ndarray) -> Hypothesis:
@@ -71,7 +75,7 @@ class Scoring:
 
     def _padded(self, rows: list[Reference], shape: SearchShape) -> dict[str, np.ndarray]:
         def stacked(values: Any) -> np.ndarray:
-            return np.stack([pad_to(own, (shape.steps,), self._pad) for own in values])
+            return np.stack([pad_to(row, (shape.steps,), self._pad) for row in values])
 
         sources, lengths = [row.source for row in rows], [row.length for row in rows]
         arrays = padded_sources(sources, lengths, shape.source, self._pad)
@@ -80,10 +84,10 @@ class Scoring:
         return arrays | {"target": stacked(row.target for row in rows)}
 
     def _trace(self, states: list[ModelState], inputs: dict[str, Tensor]) -> Named:
-        own, scores = enter(inputs, 0), []
-        for model, state in zip(self.work.models, states, strict=True):
-            with model.on_one_device(state, own) as root:
-                of_all = logits_of(model.static, root(**net_input(own))[0]).log_softmax(dim=-1)
-            wanted = own["target"][..., None] == places(of_all.size(-1), of_all)
+        batch, scores = enter(inputs, 0), []
+        for model, state in zip(self.engine.models, states, strict=True):
+            with model.on_one_device(state, batch) as root:
+                of_all = logits_of(model.static, root(**net_input(batch))[0]).log_softmax(dim=-1)
+            wanted = batch["target"][..., None] == places(of_all.size(-1), of_all)
             scores.append(fill(of_all, ~wanted, 0).sum(dim=-1))
         return {"scores": leave(of_ensemble(scores))}

@@ -16,9 +16,9 @@ import numpy as np
 from fairseq_tpu.batching.search_shapes import SearchShape, SearchShapes, on_grid
 from fairseq_tpu.generation.batch import RunningBatch
 from fairseq_tpu.generation.beams import hypotheses
+from fairseq_tpu.generation.engine import Engine
 from fairseq_tpu.generation.graphs import DECODE, ENCODE, HAND_OVER, SET_UP, Graphs
 from fairseq_tpu.generation.rules import NOTHING, Hypothesis, Rules, Sentence
-from fairseq_tpu.generation.work import Work
 
 logger = logging.getLogger(__name__)
 
@@ -52,15 +52,15 @@ def _for_the_last(long: SearchShape) -> list[SearchShape]:
 
 
 class Search:
-    def __init__(self, work: Work, rules: Rules) -> None:
-        self.work, self.rules = work, rules
-        self._shapes = SearchShapes(work.limits, work.devices.count, rules.beam)
-        self._graphs = functools.cache(functools.partial(Graphs, work, rules))
+    def __init__(self, engine: Engine, rules: Rules) -> None:
+        self.engine, self.rules = engine, rules
+        self._shapes = SearchShapes(engine.limits, engine.devices.count, rules.beam)
+        self._graphs = functools.cache(functools.partial(Graphs, engine, rules))
         self._compiled: set[Graph] = set()
 
     def _padded_lengths(self, lengths: np.ndarray) -> np.ndarray:
         """The next power of two, or the one after it for those that share a longer shape."""
-        padded, devices = np.array(list(map(on_grid, lengths))), self.work.devices.count
+        padded, devices = np.array(list(map(on_grid, lengths))), self.engine.devices.count
         for length in np.unique(padded)[::-1].tolist():
             count, longer = (int((padded == n).sum()) for n in (length, 2 * length))
             rows = devices * self._shapes.rows_for(length, count)
@@ -122,7 +122,7 @@ class Search:
     ) -> list[list[Hypothesis]]:
         """For `expected`, see `SearchShapes.assign`."""
         self.compile(sentences, expected)
-        routes, decoding = self._routes(sentences, expected), _Decoding(self.work, self.rules)
+        routes, decoding = self._routes(sentences, expected), _Decoding(self.engine, self.rules)
         later = [self._batch(sentences, x) for x in max((x.shapes[1:] for x in routes), key=len)]
         for numbers, (shape, *moves) in routes:
             decoding.decode(self._batch(sentences, shape), numbers, later[0] if moves else None)
@@ -133,8 +133,8 @@ class Search:
 
 
 class _Decoding:
-    def __init__(self, work: Work, rules: Rules) -> None:
-        self._work, self._rules = work, rules
+    def __init__(self, engine: Engine, rules: Rules) -> None:
+        self._engine, self._rules = engine, rules
         self._ended: dict[int, np.ndarray] = {}
         self._found: dict[int, list[Hypothesis]] = {}
 
@@ -144,7 +144,7 @@ class _Decoding:
         return self._found
 
     def run(self, batch: RunningBatch, most_steps: int, fewest_live: int) -> None:
-        self._work.between_turns()
+        self._engine.between_batches()
         batch.start(most_steps, fewest_live)
         self.results()  # Those of the run before, while the devices work.
         self._ended = batch.wait()
@@ -154,14 +154,14 @@ class _Decoding:
     ) -> None:
         """Until those sentences, and any that it holds, have ended or have moved to `following`."""
         shape, left = batch.shape, len(numbers)
-        turns = self._work.turns(shape, numbers)
-        dealt = np.arange(batch.ages.size).reshape(shape.rows, -1).T
+        batches = self._engine.batches(shape, numbers)
+        ranks = np.arange(batch.ages.size).reshape(shape.rows, -1).T
         few = min(shape.rows // _LAST_FEW, following.shape.rows) if following else 0
         is_short = following is not None and shape.steps < following.shape.steps
         while left > 0 or not batch.is_empty():
             while left > 0 and batch.can_enqueue():
-                batch.enqueue(np.where(dealt < left, next(turns).reshape(dealt.shape), NOTHING))
-                left -= dealt.size
+                batch.enqueue(np.where(ranks < left, next(batches).reshape(ranks.shape), NOTHING))
+                left -= ranks.size
             # A sentence that goes on also holds the word that it will read next.
             room = shape.steps - (max(0, batch.ages.max()) + 1 if is_short else 0)
             self.run(batch, room, shape.rows if left > 0 else few + 1)

@@ -131,4 +131,4 @@ def bridges() -> list[Bridge]:
     package = importlib.import_module("fairseq_tpu.families")
     modules = (f"{package.__name__}.{name}.hub" for name in package.BUILT_IN)
     found = (importlib.import_module(name).BRIDGES for name in modules if find_spec(name))
-    return [bridge for own in found for bridge in own]
+    return [bridge for of_family in found for bridge in of_family]

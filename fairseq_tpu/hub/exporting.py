@@ -66,7 +66,7 @@ def export_model(
 ) -> None:
     with model_folder(out, "export") as (folder, _):
         job = _load(checkpoint, data, user_dir, flags)
-        bridge = next((own for own in bridges() if own.fits(job)), None)
+        bridge = next((candidate for candidate in bridges() if candidate.fits(job)), None)
         if bridge is None:
             raise UsageError(f"--arch {name_of(job.cfg.model)} has no counterpart in transformers")
         weights, spares, strays = _renamed(bridge, job.model)

@@ -86,7 +86,7 @@ def languages_of(task: Any) -> list[str]:
 def _choose_languages(job: Outgoing) -> tuple[str | None, str | None]:
     """Narrows a task of several languages to those that the export is for."""
     task, asked = job.task, (job.flags.source_lang, job.flags.target_lang)
-    own = (_options(task).get("source_lang"), _options(task).get("target_lang"))
+    trained_pair = (_options(task).get("source_lang"), _options(task).get("target_lang"))
     if hasattr(task, "data_manager"):
         pairs = [tuple(pair.split("-")) for pair in task.lang_pairs]
         fitting = (x for x in pairs if all(a in (None, b) for a, b in zip(asked, x, strict=True)))
@@ -96,13 +96,13 @@ def _choose_languages(job: Outgoing) -> tuple[str | None, str | None]:
                 f"--source-lang and --target-lang must be of {','.join(task.lang_pairs)}"
             )
         task.data_manager.lang_pairs, several = [f"{source}-{target}"], len(pairs) > 1
-    elif own == (None, None) and (languages := languages_of(task)):
+    elif trained_pair == (None, None) and (languages := languages_of(task)):
         source = target = asked[0] or asked[1] or languages[0]
         if source not in languages or asked[1] not in (None, source):
             raise UsageError(f"this model is for one language at a time, of {','.join(languages)}")
         task.langs, several = source, len(languages) > 1
-    elif all(given in (None, has) for given, has in zip(asked, own, strict=True)):
-        return own
+    elif all(given in (None, has) for given, has in zip(asked, trained_pair, strict=True)):
+        return trained_pair
     else:
         raise UsageError("this model has no choice of languages; drop --source- and --target-lang")
     if several:

@@ -51,5 +51,5 @@ def export_labels(job: Outgoing) -> dict[str, Any]:
 
 def with_usual_head(weights: dict[str, Any], model: Any) -> dict[str, Any]:
     """The tables know a model's first head by fairseq's default name."""
-    own, usual = (f"classification_heads.{name}." for name in (head_of(model), HEAD))
-    return {name.replace(own, usual): value for name, value in weights.items()}
+    named, usual = (f"classification_heads.{name}." for name in (head_of(model), HEAD))
+    return {name.replace(named, usual): value for name, value in weights.items()}

@@ -44,7 +44,7 @@ def _source(name: str) -> str:
             raise UsageError(f"{name} does not exist; give a folder, or a name such as org/model")
         return name
     folder = path if path.is_dir() else path.parent
-    loaded = next((own for own in _WEIGHT_FILES if (folder / own).exists()), None)
+    loaded = next((file_name for file_name in _WEIGHT_FILES if (folder / file_name).exists()), None)
     if not path.is_dir() and path.name not in ("config.json", loaded):
         raise UsageError(
             f"transformers loads a folder, and would not take {path.name} from {folder}; put the "
@@ -76,14 +76,18 @@ def _choose(name: str) -> Bridge:
                 f"the config.json of {name} has {key}; only plain weights of transformers' own "
                 "classes are imported, and a model's own code is never run"
             )
-    types = {own: own.their_class.config_class.model_type for own in bridges() if own.imports}
-    fitting = [own for own, kind in types.items() if kind == config.get("model_type")]
+    types = {
+        bridge: bridge.their_class.config_class.model_type for bridge in bridges() if bridge.imports
+    }
+    fitting = [bridge for bridge, kind in types.items() if kind == config.get("model_type")]
     if not fitting:
         raise UsageError(
             f"{name} has the model_type {config.get('model_type')!r}; those that can be imported "
             f"are {listed(set(types.values()))}"
         )
-    named = (own for own in fitting if own.architecture in (config.get("architectures") or ()))
+    named = (
+        bridge for bridge in fitting if bridge.architecture in (config.get("architectures") or ())
+    )
     return next(named, fitting[0])
 
 
@@ -130,21 +134,21 @@ def _our_spares(name: str) -> Weights:
 
 def _filled(bridge: Bridge, job: Incoming, model: Any) -> Weights:
     state, used, filled, fresh = model.state_dict(), set(), set(), []
-    for name, own in list(state.items()):
+    for name, weight in list(state.items()):
         theirs = job.weights.get(bridge.table.their_name(name) or "")
         if not is_weight(name):
             if name.endswith(("_weight", "_bias")):
                 del state[name]
         elif theirs is not None:
-            own.copy_(theirs)
+            weight.copy_(theirs)
             used.add(theirs.data_ptr())
-            filled.add(own.data_ptr())
-        elif own.data_ptr() in filled:  # It is tied to an earlier one.
+            filled.add(weight.data_ptr())
+        elif weight.data_ptr() in filled:  # It is tied to an earlier one.
             continue
-        elif name in job.our_spares and job.our_spares[name].shape == own.shape:
-            own.copy_(job.our_spares[name])
+        elif name in job.our_spares and job.our_spares[name].shape == weight.shape:
+            weight.copy_(job.our_spares[name])
         elif bridge.table.is_only_ours(name):
-            fresh += [name] * bool(own.numel())
+            fresh += [name] * bool(weight.numel())
         else:
             raise UsageError(f"{job.name} has no counterpart of fairseq's weight {name}")
     if left := [name for name, theirs in job.weights.items() if theirs.data_ptr() not in used]:

@@ -18,7 +18,7 @@ def is_weight(name: str) -> bool:
 
 
 def within(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:
-    return {ours + own: theirs + other for own, other in names.items()}
+    return {ours + our_name: theirs + other for our_name, other in names.items()}
 
 
 def alike(*names: str) -> dict[str, str]:
@@ -61,9 +61,12 @@ class Table:
     only_theirs: tuple[str, ...] = ()
 
     def their_name(self, ours: str) -> str | None:
-        for own in sorted(self.weights, key=len, reverse=True):
-            if found := re.match(re.escape(own).replace(r"\*", r"(\d+)") + r"(?=\.|$)", ours):
-                return self.weights[own].replace("*", "".join(found.groups())) + ours[found.end() :]
+        for pattern in sorted(self.weights, key=len, reverse=True):
+            if found := re.match(re.escape(pattern).replace(r"\*", r"(\d+)") + r"(?=\.|$)", ours):
+                return (
+                    self.weights[pattern].replace("*", "".join(found.groups()))
+                    + ours[found.end() :]
+                )
         return None
 
     def is_only_ours(self, name: str) -> bool:

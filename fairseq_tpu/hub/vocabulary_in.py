@@ -51,10 +51,10 @@ def _tokens(job: Incoming, tokenizer: Any) -> list[str]:
     tokens = [by_id.get(n, f"{files.FILLER}{n:04}") for n in range(job.config.vocab_size)]
     roles = ("bos", "pad", "eos", "unk")
     for place, (role, symbol) in enumerate(zip(roles, Dictionary().symbols, strict=True)):
-        own = getattr(tokenizer, f"{role}_token_id")  # mBART-50's gives <s> no role.
-        if own not in (place, None) or tokens[place] != symbol:
+        token_id = getattr(tokenizer, f"{role}_token_id")  # mBART-50's gives <s> no role.
+        if token_id not in (place, None) or tokens[place] != symbol:
             raise UsageError(
-                f"the tokenizer of {job.name} has {role}_token_id = {own}, which has no "
+                f"the tokenizer of {job.name} has {role}_token_id = {token_id}, which has no "
                 f"counterpart: a fairseq dictionary has {symbol} at {place}"
             )
     if len(by_id) < 8:  # transformers makes up an empty one.

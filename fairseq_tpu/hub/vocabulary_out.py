@@ -52,11 +52,11 @@ class _Texts:
     def of(cls, job: Outgoing, side: Side, longest: int) -> "_Texts":
         splitter, dictionary = splitter_of(job, side), side.dictionary
         known = ([x for x in ids if x >= dictionary.nspecial] for ids in side.sentences)
-        own = [splitter.decode(ids) for ids in known]
+        decoded = [splitter.decode(ids) for ids in known]
         # transformers reads a literal <s> as that symbol. It can be told not to, but then
         # nobody could write <mask>.
-        literal = "<mask>" not in dictionary and any(map(_SYMBOL.search, own))
-        texts = [text for text in own if literal or not _SYMBOL.search(text)]
+        literal = "<mask>" not in dictionary and any(map(_SYMBOL.search, decoded))
+        texts = [text for text in decoded if literal or not _SYMBOL.search(text)]
         texts += [text for text in (*PROBES, *splitter.hard_texts()) if not _SYMBOL.search(text)]
         spellings = (x for name in languages_of(job.task) for x in (f"[{name}]", f"__{name}__"))
         tags = {*map(dictionary.index, spellings), *side.frame.before, *side.frame.after}

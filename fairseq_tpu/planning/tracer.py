@@ -124,8 +124,8 @@ class _Tracer(XlaTrainer):
             return []
         graphs: list[dict[str, Any]] = []
         seen: set[SearchShape] = set()
-        with decoding.work.gathered():
-            (model,) = decoding.work.models
+        with decoding.engine.gathered():
+            (model,) = decoding.engine.models
             weights = model.weights
             read = self._bytes(weights.copies or weights.trained, weights.splits)
             # An upper bound: the weights that a graph reads are among its arguments too.

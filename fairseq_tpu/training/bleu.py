@@ -11,9 +11,9 @@ from fairseq import utils
 
 from fairseq_tpu.batching.shapes import Limits
 from fairseq_tpu.generation import generator as standing_in
+from fairseq_tpu.generation.engine import Engine
 from fairseq_tpu.generation.resident import Resident
 from fairseq_tpu.generation.rules import Rules, tags_in_output
-from fairseq_tpu.generation.work import Work
 from fairseq_tpu.job import options_of
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.step.forward import Forward
@@ -89,13 +89,13 @@ class Bleu:
         )
 
     def move_to_devices(self, forward: Forward, may_gather: bool) -> None:
-        """Or say why not. For `may_gather`, see `Work`."""
+        """Or say why not. For `may_gather`, see `Engine`."""
         reason, data = self._against_devices(forward), self._cfg.dataset
         if reason is None:
             limits = Limits(data.max_tokens_valid, data.batch_size_valid)
             model = Resident(forward.static, forward.weights)
-            work = Work([model], forward.devices, limits, forward.policy, may_gather)
-            self.on_devices = standing_in.OnDevices(self._task.sequence_generator, work)
+            engine = Engine([model], forward.devices, limits, forward.policy, may_gather)
+            self.on_devices = standing_in.OnDevices(self._task.sequence_generator, engine)
             if not all(map(self.on_devices.can_take, self._all_batches())):
                 reason, self.on_devices = "batches that are very long, or have further inputs", None
         if reason is not None:
@@ -115,7 +115,7 @@ class Bleu:
 
     def compile(self) -> None:
         if (devices := self.on_devices) is not None:
-            with devices.work.gathered():
+            with devices.engine.gathered():
                 for subset in self.subsets:
                     devices.search.compile(devices.rows_of(self.calls(subset)))
 
@@ -126,7 +126,7 @@ class Bleu:
         task, generator, counts = self._task, self._task.sequence_generator, Counter[str]()
         generate = generator.generate
         if self.on_devices is not None:
-            with self.on_devices.work.gathered():
+            with self.on_devices.engine.gathered():
                 self.on_devices.prepare(self.calls(subset))
             generate = self.on_devices.generate
         self._model.eval()
@@ -135,7 +135,7 @@ class Bleu:
                 bleu = task._inference_with_bleu(generator, move(sample), self._model)
                 counts.update(_bleu_sys_len=bleu.sys_len, _bleu_ref_len=bleu.ref_len)
                 for name, orders in (("counts", bleu.counts), ("totals", bleu.totals)):
-                    counts.update({f"_bleu_{name}_{n}": own for n, own in enumerate(orders)})
+                    counts.update({f"_bleu_{name}_{n}": count for n, count in enumerate(orders)})
         if counts and not counts["_bleu_totals_0"]:
             # For empty hypotheses fairseq would log no BLEU at all, and then fail to find it.
             counts["_bleu_totals_0"] = 1

@@ -230,7 +230,7 @@ class XlaTrainer(BaseTrainer):
         elif self.bleu is not None:
             self.bleu.move_to_devices(self.forward, may_gather=not self.settings.shard_weights)
             if self.bleu.on_devices is not None:
-                self.bleu.on_devices.work.between_turns = self.stopper.stop_if_asked
+                self.bleu.on_devices.engine.between_batches = self.stopper.stop_if_asked
         self._host_weights_at = now
         self.updater = Updater(self.forward, rules, self.settings, clip_norm, seed)
         self.reporter = Reporter(

@@ -12,7 +12,10 @@ from fairseq_tpu.xla.nests import map_arrays
 
 
 def _build(whole: Any, part: Any, start: Any, axis: int) -> Any:
-    starts = [start if own == axis else start.zeros_like() for own in range(whole.shape().rank)]
+    starts = [
+        start if other_axis == axis else start.zeros_like()
+        for other_axis in range(whole.shape().rank)
+    ]
     return whole.dynamic_update_slice(part, starts)
 
 

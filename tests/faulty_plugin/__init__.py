@@ -76,7 +76,7 @@ if "COUNT_REPORTS" in os.environ:
     def count(trainer, samples):
         print(
             "reports on the devices:",
-            sum(not torch.is_tensor(own.tally) for _, own in trainer.reporter.pending),
+            sum(not torch.is_tensor(update.tally) for _, update in trainer.reporter.pending),
         )
 
     before(XlaTrainer, "train_step", count)
@@ -91,9 +91,12 @@ if "FIRST_RANK_LINGERS" in os.environ:
         """The other ranks lose their connections, and exit before this one."""
         if torch.distributed.is_initialized() and torch.distributed.get_rank() == 0:
             for number in map(int, os.listdir("/proc/self/fd")):
-                with contextlib.suppress(OSError), socket.socket(fileno=os.dup(number)) as own:
-                    own.getpeername()  # gloo aborts if its listener goes.
-                    own.shutdown(socket.SHUT_RDWR)
+                with (
+                    contextlib.suppress(OSError),
+                    socket.socket(fileno=os.dup(number)) as connection,
+                ):
+                    connection.getpeername()  # gloo aborts if its listener goes.
+                    connection.shutdown(socket.SHUT_RDWR)
             time.sleep(60)
 
 

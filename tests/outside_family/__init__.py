@@ -44,7 +44,7 @@ class SquaredError(FairseqCriterion):
 
     @staticmethod
     def reduce_metrics(logged):
-        loss, size = (sum(own.get(key, 0) for own in logged) for key in ("loss", "sample_size"))
+        loss, size = (sum(log.get(key, 0) for log in logged) for key in ("loss", "sample_size"))
         metrics.log_scalar("loss", loss / size, size)
 
 

@@ -125,8 +125,8 @@ def collate_graphs(graphs):
         return {}
     nodes = nn.utils.rnn.pad_sequence(graphs, batch_first=True)
     bias = torch.zeros(len(graphs), 1 + nodes.size(1), 1 + nodes.size(1))
-    for own, graph in zip(bias, graphs, strict=True):
-        own[:, 1 + len(graph) :] = -math.inf
+    for graph_bias, graph in zip(bias, graphs, strict=True):
+        graph_bias[:, 1 + len(graph) :] = -math.inf
     return {
         "net_input": {"graph": [nodes, bias], "mode": "odd" if len(graphs[0]) % 2 else "even"},
         "names": [str(graph.sum()) for graph in graphs],

@@ -57,10 +57,10 @@ def modules_of_searches(folder, searches):
     from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
     from fairseq_tpu.batching.shapes import Limits
+    from fairseq_tpu.generation.engine import Engine
     from fairseq_tpu.generation.resident import Resident, rewritten
     from fairseq_tpu.generation.rules import Rules
     from fairseq_tpu.generation.search import Search
-    from fairseq_tpu.generation.work import Work
     from fairseq_tpu.xla.exports import ExportingDevices
 
     def parsed(parser, *flags):
@@ -76,7 +76,7 @@ def modules_of_searches(folder, searches):
         rules = Rules.of(task.build_generator([model], cfg.generation))
         resident = Resident.upload(rewritten(model, cfg.common.bf16, 256), devices)
         devices.exported.clear()
-        search = Search(Work([resident], devices, Limits(max_rows=4)), rules)
+        search = Search(Engine([resident], devices, Limits(max_rows=4)), rules)
         search.compile(rules.sentences(batch, None, None))
         texts = (jax.export.deserialize(bytearray(x.content)) for x in devices.exported)
         found.append([(x.fun_name, x.mlir_module()) for x in texts])

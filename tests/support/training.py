@@ -8,7 +8,7 @@ from support.comparisons import assert_same_tensors, load
 
 def _moments(folder):
     state = load(folder)["last_optimizer_state"]["state"]
-    return {number: own["exp_avg"] for number, own in state.items() if own["exp_avg"].any()}
+    return {number: slots["exp_avg"] for number, slots in state.items() if slots["exp_avg"].any()}
 
 
 def assert_same_training(folder, *job, ours=""):

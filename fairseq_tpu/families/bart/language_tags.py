@@ -14,12 +14,13 @@ def stored_languages(checkpoint: dict[str, Any]) -> list[str] | None:
 
 
 def check_languages(
-    own: list[str], stored: list[str], path: str, given: list[str] | None = None
+    tags: list[str], stored: list[str], path: str, given: list[str] | None = None
 ) -> None:
     if not stored:
         raise UsageError(f"{path} has no language tags; pretrain with --add-lang-token")
-    if own != stored:
+    if tags != stored:
         raise UsageError(
-            f"--langs is {','.join(given or own)}, but {path} was trained with {','.join(stored)}. "
-            f"Each tag's embedding depends on its place in the list; use --langs {','.join(stored)}"
+            f"--langs is {','.join(given or tags)}, but {path} was trained with "
+            f"{','.join(stored)}. Each tag's embedding depends on its place in the list; use "
+            f"--langs {','.join(stored)}"
         )

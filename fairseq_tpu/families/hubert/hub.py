@@ -36,8 +36,8 @@ class Pretrained(speech.Speech):
         write_dictionary(
             map(str, range(len(units) - len(Dictionary()))), job.folder / "dict.km.txt"
         )
-        own = {"labels": "['km']", "final_dim": units.size(1), "label_dir": job.folder}
-        return options | own
+        unit_options = {"labels": "['km']", "final_dim": units.size(1), "label_dir": job.folder}
+        return options | unit_options
 
     def bring_in(self, job: Incoming) -> Any:
         cfg = super().bring_in(job)

@@ -171,11 +171,13 @@ class Ctc(Speech):
     def bring_in(self, job: Incoming) -> Any:
         options = self.encoder_options(job)
         style = self._import_letters(job)
-        own = self.fine_tuning() | {name: options[name] for name in ("normalize", "sample_rate")}
-        own["w2v_path"] = job.folder / ENCODER
-        same = own | {"post_process": style}
+        task_options = self.fine_tuning() | {
+            name: options[name] for name in ("normalize", "sample_rate")
+        }
+        task_options["w2v_path"] = job.folder / ENCODER
+        same = task_options | {"post_process": style}
         job.advise("to fine-tune it", {"finetune_from_model": job.folder / "model.pt", **same})
-        job.advise("to teach it another alphabet", own)
+        job.advise("to teach it another alphabet", task_options)
         cfg = fairseq_config(job.folder, same)
         encoder = plain_config(fairseq_config(job.folder, options))
         OmegaConf.set_struct(cfg.model, False)

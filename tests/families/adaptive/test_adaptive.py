@@ -49,5 +49,5 @@ def test_training_and_perplexity_are_stocks(made_up, tmp_path, model):
     job = (made_up / "lm", "--path", tmp_path / "ours/checkpoint_last.pt", "--max-tokens 128")
     job += ("--tokens-per-sample 32 --context-window 8 --num-workers 0",)
     runs = run("eval_lm", job, PLUGIN, xla(2)), run("eval_lm", job, "--cpu")
-    losses = [float(re.search(r"Loss \(base 2\): ([\d.]+)", own.output)[1]) for own in runs]
+    losses = [float(re.search(r"Loss \(base 2\): ([\d.]+)", result.output)[1]) for result in runs]
     np.testing.assert_allclose(*losses, atol=2e-4)

@@ -27,6 +27,6 @@ def test_options(elsewhere, made_up, flags):
 @pytest.mark.slow
 def test_training_is_stocks(made_up, tmp_path):
     ours = assert_same_training(tmp_path, made_up / "mt", JOB, "--load-alignments")
-    losses = [own.values("train", "alignment_loss") for own in (ours, ours.stock)]
+    losses = [result.values("train", "alignment_loss") for result in (ours, ours.stock)]
     assert losses[0].min() > 1
     np.testing.assert_allclose(*losses, rtol=1e-4)

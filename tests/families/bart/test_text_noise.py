@@ -34,14 +34,14 @@ def figures(source, clean, mask):
     kept = np.isin(clean, source)
     edges = np.diff(np.concatenate([[0], ~kept, [0]]).astype(int))
     spans = np.flatnonzero(edges < 0) - np.flatnonzero(edges > 0)
-    own = source[np.isin(source, clean) & (source > 3)]
+    surviving = source[np.isin(source, clean) & (source > 3)]
     return [
         len(source),
         (source == mask).sum(),
         1 - kept.mean(),
         (~np.isin(source, clean) & (source != mask)).sum(),
-        (np.diff(own) < 0).sum(),
-        own[0],
+        (np.diff(surviving) < 0).sum(),
+        surviving[0],
         *np.bincount(spans.clip(max=7), minlength=8)[1:],
     ]
 

@@ -165,7 +165,7 @@ rows = st.tuples(st.integers(1, 12), st.lists(st.integers(1, 3), max_size=8))
 @given(st.lists(rows, min_size=1, max_size=4), st.integers(0, 99), st.booleans())
 def test_ctc_is_torchs(batch, seed, zero_infinity):
     frames, lengths = torch.tensor([[n, len(labels)] for n, labels in batch]).t()
-    labels = torch.tensor([[*own, *[2] * (9 - len(own))] for _, own in batch])
+    labels = torch.tensor([[*letters, *[2] * (9 - len(letters))] for _, letters in batch])
     logits = 2 * torch.randn(len(batch), 13, 4, generator=torch.Generator().manual_seed(seed))
     logits.requires_grad_()
     ours = ctc_loss(logits.log_softmax(-1), labels, frames, lengths, 0, zero_infinity)

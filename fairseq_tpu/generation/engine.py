@@ -1,4 +1,4 @@
-"""What searching and scoring share: the models on the devices, and the turns in which they work."""
+"""What searching and scoring share: the models on the devices, and their batches."""
 
 import contextlib
 import logging
@@ -26,7 +26,7 @@ _SECONDS_BETWEEN_NEWS = 30
 
 
 @dataclass
-class Work:
+class Engine:
     models: list[Resident]
     devices: Devices
     limits: Limits
@@ -34,7 +34,7 @@ class Work:
     policy: Policy = field(default_factory=Policy)
     may_gather: bool = False
     """Whether each device has room for whole weights, which spares the steps their gathering."""
-    between_turns: Callable[[], None] = lambda: None
+    between_batches: Callable[[], None] = lambda: None
     steps: int = 0
     reads: int = 0
     computed_rows: int = 0
@@ -62,17 +62,17 @@ class Work:
         self.reads += 1
         return self._download(array).numpy()
 
-    def turns(self, shape: SearchShape, examples: np.ndarray) -> Iterator[np.ndarray]:
-        """Each row's example, dealt round the devices. Spare rows do the first one again."""
+    def batches(self, shape: SearchShape, examples: np.ndarray) -> Iterator[np.ndarray]:
+        """Each row's example, spread over the devices. Spare rows do the first one again."""
         devices = self.devices.count
         size = shape.rows * devices
         for start in range(0, len(examples), size):
-            self.between_turns()
+            self.between_batches()
             if time.monotonic() > self._heard + _SECONDS_BETWEEN_NEWS:
                 logger.info("%d of %d sentences in %s are done", start, len(examples), shape)
                 self._heard = time.monotonic()
-            own = pad_to(examples[start : start + size], (size,), examples[start])
-            yield own.reshape(shape.rows, devices).T.flatten()
+            batch = pad_to(examples[start : start + size], (size,), examples[start])
+            yield batch.reshape(shape.rows, devices).T.flatten()
 
 
 def padded_sources(
@@ -80,7 +80,7 @@ def padded_sources(
 ) -> dict[str, np.ndarray]:
     """An encoder's inputs."""
     frames = sources[0].dtype.kind == "f"
-    rows = [pad_to(own, (room, *own.shape[1:]), 0 if frames else pad) for own in sources]
+    rows = [pad_to(source, (room, *source.shape[1:]), 0 if frames else pad) for source in sources]
     arrays = {"src_tokens": np.stack(rows), "src_lengths": np.array(lengths)}
     return arrays | {"stock_widths": np.array(list(map(len, sources)))} if frames else arrays
 
