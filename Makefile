@@ -4,7 +4,7 @@ PYTHON ?= python3
 EXTRAS ?= dev
 UV := .tools/bin/uv
 READY := .venv/.ready-$(EXTRAS)
-HAS_CHIPS := .venv/bin/python -c 'import fairseq_tpu.chips as c; exit(not c.count_tpu_chips())'
+HAS_CHIPS := .venv/bin/python -c 'import fairseq_tpu.machine.chips as c; exit(not c.count_tpu_chips())'
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: install demo test test-quick lint

@@ -15,11 +15,11 @@ import torch
 from fairseq import checkpoint_utils, options, tasks
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
-from fairseq_tpu.batching.shapes import Limits
+from fairseq_tpu.config.options import PluginConfig
+from fairseq_tpu.data.batching.shapes import Limits
 from fairseq_tpu.generation.engine import Engine
 from fairseq_tpu.generation.generator import OnDevices, positions_of
 from fairseq_tpu.generation.resident import Resident, rewritten
-from fairseq_tpu.options import PluginConfig
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.xla import diagnostics, runtime
 

@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 import fairseq_cli.train
 from runs import ADAM, stack, transformer
 
-from fairseq_tpu.feeding.groups import GroupMaker
+from fairseq_tpu.data.feeding.groups import GroupMaker
 
 REPLICAS = 8
 OURS = f"--user-dir fairseq_tpu --emulate-replicas {REPLICAS}"

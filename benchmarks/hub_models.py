@@ -24,7 +24,7 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.utils import cached_file
 
-from fairseq_tpu.text_files import read_lines
+from fairseq_tpu.files.text_files import read_lines
 
 TOLERANCE = 1e-4
 SENTENCES, CLIPS, ARTICLE = 16, 8, 30
@@ -143,7 +143,7 @@ def wav2vec(trial: Trial) -> None:
             pairs.append((mine, logits))
     trial.logits(pairs)
     devices = ["--distributed-world-size", trial.args.devices]
-    heard = run("fairseq-tpu", "transcribe", *devices, trial.checkpoint, *paths)
+    heard = run("fairseq-tpu", "transcribe", *devices, "--window", 80, trial.checkpoint, *paths)
     found = [line.partition("\t")[2] for line in heard.splitlines() if "\t" in line]
     trial.count("Transcripts on the devices", found, expected)
 

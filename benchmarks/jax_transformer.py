@@ -103,8 +103,8 @@ class Transformer:
 
         queries = by_head("q", x) * channels**-0.5
         scores = jnp.einsum("bhqd,bhkd->bhqk", queries, by_head("k", memory)).astype(jnp.float32)
-        chances = jax.nn.softmax(jnp.where(seen, scores, -1e9)).astype(self.dtype)
-        mixed = jnp.einsum("bhqk,bhkd->bhqd", drop(chances, keys[0]), by_head("v", memory))
+        probabilities = jax.nn.softmax(jnp.where(seen, scores, -1e9)).astype(self.dtype)
+        mixed = jnp.einsum("bhqk,bhkd->bhqd", drop(probabilities, keys[0]), by_head("v", memory))
         output = self.dense(weights["o"], mixed.transpose(0, 2, 1, 3).reshape(x.shape))
         return add_and_norm(weights["norm"], x, output, keys[1])
 

@@ -47,15 +47,15 @@ def finish(hosts):
     return [host.wait() for host in hosts]
 
 
-def signal_once(hosts, number, folder, during_save, chance):
+def signal_once(hosts, number, folder, during_save, rng):
     """Returns whether a file was being written, and the seconds until every host had ended."""
     updates = (line for line in hosts[0].stdout if line.startswith(b"RAWLOSS"))
-    for _ in range(chance.randint(1, 8)):
+    for _ in range(rng.randint(1, 8)):
         next(updates)
-    deadline = time.monotonic() + (2 if during_save else chance.random() / 20)
+    deadline = time.monotonic() + (2 if during_save else rng.random() / 20)
     while time.monotonic() < deadline and not (during_save and any(folder.glob(".*.partial"))):
         time.sleep(0.0005)
-    victim, began = chance.choice(hosts), time.monotonic()
+    victim, began = rng.choice(hosts), time.monotonic()
     os.killpg(victim.pid, number)
     killed = [-number if host is victim else 76 for host in hosts]
     if (found := finish(hosts)) != (killed if number == signal.SIGKILL else [75] * len(hosts)):
@@ -85,14 +85,14 @@ def main():
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--devices", type=int, default=2)
     parser.add_argument("--hosts", type=int, default=1)
-    args, chance = parser.parse_args(), random.Random(0)
+    args, rng = parser.parse_args(), random.Random(0)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_CACHE_HOME"] = scratch
         calm, troubled, rounds = Path(scratch, "calm"), Path(scratch, "troubled"), []
         finish(start(args, calm))
         for n in range(args.kills):
             number = signal.SIGTERM if args.hosts > 1 and n % 2 else signal.SIGKILL
-            rounds.append(signal_once(start(args, troubled), number, troubled, n % 4 < 2, chance))
+            rounds.append(signal_once(start(args, troubled), number, troubled, n % 4 < 2, rng))
         finish(start(args, troubled))
         same = all(map(torch.equal, trained_state(calm), trained_state(troubled)))
     in_save, seconds = zip(*rounds, strict=True)

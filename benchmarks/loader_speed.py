@@ -8,7 +8,7 @@ from pathlib import Path
 import made_up_text
 from host_runs import MASKED_LM, MBART, OURS, TRANSLATION, on_the_host
 
-from fairseq_tpu.tasks.source import COUNTS
+from fairseq_tpu.data.sources.source import COUNTS
 
 BLOCKS = "--sample-break-mode complete --tokens-per-sample"
 JOBS = {
@@ -24,7 +24,10 @@ _SECONDS = 1.5
 def tokens_of(item):
     if isinstance(item, dict):
         return item["ntokens"]
-    return sum(turn["counts"].numpy()[:, COUNTS.index("ntokens")].sum() for turn in item.turns)
+    return sum(
+        micro_step["counts"].numpy()[:, COUNTS.index("ntokens")].sum()
+        for micro_step in item.micro_steps
+    )
 
 
 def tokens_per_second(trainer, start):

@@ -8,35 +8,35 @@ import made_up_text
 import numpy as np
 from host_runs import OURS, REPLICAS, TRANSLATION, on_the_host
 
-from fairseq_tpu.feeding.schedule import Schedule
+from fairseq_tpu.data.feeding.schedule import Schedule
 
 _EPOCHS = 3
 
 
 def laid_out(trainer, start):
-    """The lengths, the shapes, the share of real slots, the updates, and the turns they take."""
+    """The lengths, the shapes, the share of real slots, the updates, and their micro-steps."""
     iterator = start()
     layout = trainer.layout(True)
-    lengths, updates, slots, turns = iterator.survey.lengths, len(iterator), 0, 0
+    lengths, updates, slots, micro_steps = iterator.survey.lengths, len(iterator), 0, 0
     for epoch in range(1, _EPOCHS + 1):
-        steps = Schedule(trainer.surveyor, iterator.survey, epoch, trainer._dealing).steps
+        steps = Schedule(trainer.surveyor, iterator.survey, epoch, trainer._custom_batching).steps
         for step in range(len(steps)):
             placements = layout.place(steps, step, lengths)
             slots += layout.devices * sum(placement.shape.slots for placement in placements)
-            turns += len(placements)
+            micro_steps += len(placements)
     real = _EPOCHS * lengths[iterator.survey.examples].sum() / slots
-    return lengths, len(layout.shapes), real, updates, turns / _EPOCHS
+    return lengths, len(layout.shapes), real, updates, micro_steps / _EPOCHS
 
 
 def rows(name, data, replicas, max_tokens, scratch):
     job = f"{TRANSLATION} --max-tokens {max_tokens} {OURS} --emulate-replicas {replicas}"
     for packed in ("", "--pack"):
-        lengths, shapes, real, updates, turns = on_the_host(laid_out, data, f"{job} {packed}")
+        lengths, shapes, real, updates, micro_steps = on_the_host(laid_out, data, f"{job} {packed}")
         longer = made_up_text.write_pairs(scratch / "longer", np.vstack([lengths, [1000, 900]]))
         with_long_pair = on_the_host(laid_out, longer, f"{job} {packed}")[2]
         print(
             f"| {name}{', `--pack`' * bool(packed)} | {replicas} x {max_tokens} | {shapes} "
-            f"| {real:.1%} | {with_long_pair:.1%} | {updates} | {turns / updates:.2f} |",
+            f"| {real:.1%} | {with_long_pair:.1%} | {updates} | {micro_steps / updates:.2f} |",
             flush=True,
         )
 
@@ -47,7 +47,7 @@ def main(scratch):
     data = parser.parse_args().data
     print(
         "| Data | Replicas x tokens | Shapes | Real tokens | With the long pair | Updates "
-        "| Turns for each |\n|" + "---|" * 7
+        "| Micro-steps for each |\n|" + "---|" * 7
     )
     for replicas, max_tokens in [(1, 4096), (REPLICAS, 640), (REPLICAS, 4096)] if data else ():
         rows(data.name, data, replicas, max_tokens, scratch)

@@ -24,7 +24,7 @@ from hub_models import SENTENCES, Trial, run
 from transformers.utils import cached_file
 
 from fairseq_tpu.cli import main as cli
-from fairseq_tpu.text_files import find, read_lines
+from fairseq_tpu.files.text_files import find, read_lines
 
 MODELS = {
     "m2m100": ("facebook/m2m100_418M", "en", "de"),

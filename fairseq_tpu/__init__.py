@@ -11,12 +11,12 @@ __version__ = "0.3.0.dev0"
 
 _PUBLIC = {
     "family": ("Family", "Stage", "register_family"),
-    "tasks.source": ("Source",),
+    "data.sources.source": ("Source",),
     "criterions.objective": ("Objective",),
     "modules.static_model": ("Allows", "StaticModel", "override"),
-    "batching.steps": ("Batch",),
-    "batching.shapes": ("Shape",),
-    "batching.padding": ("pad_to",),
+    "data.batching.steps": ("Batch",),
+    "data.batching.shapes": ("Shape",),
+    "data.batching.padding": ("pad_to",),
     "errors": ("UnsupportedError", "UsageError"),
 }
 _active = False
@@ -35,8 +35,8 @@ def activate() -> None:
     if _active:
         return
     from fairseq_tpu import errors, patches
+    from fairseq_tpu.compat.fairseq_release import other_fairseq
     from fairseq_tpu.compat.libraries import hide_warnings_about_fairseq
-    from fairseq_tpu.fairseq_release import other_fairseq
 
     if problem := other_fairseq():
         raise errors.Refusal(problem)

@@ -17,10 +17,10 @@ import fairseq_tpu
 from fairseq_tpu.criterions.as_written import AsWritten
 from fairseq_tpu.criterions.objective import Objective
 from fairseq_tpu.criterions.own_step import OwnStep
+from fairseq_tpu.data.sources.source import Source
+from fairseq_tpu.data.sources.tokens import token_source
 from fairseq_tpu.errors import Reasons
 from fairseq_tpu.modules.static_model import Allows, Settings, StaticModel
-from fairseq_tpu.tasks.source import Source
-from fairseq_tpu.tasks.tokens import token_source
 
 _OUTER = (BaseFairseqModel, FairseqDecoder, FairseqEncoder)
 _SETTING_UP = (

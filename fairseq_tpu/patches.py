@@ -198,7 +198,7 @@ PLUGIN = (
     ),
     Patch(
         "fairseq.data.data_utils:numpy_seed",
-        "feeding.seeding:one_thread_at_a_time",
+        "data.feeding.seeding:one_thread_at_a_time",
         "batches are made, and checkpoints named, in threads",
     ),
     Patch(

@@ -12,29 +12,29 @@ WORDS = ["CAT", "DOG", "GOAT", "TOAD", "COD", "ANT", "GNAT", "AND"]
 LETTERS = sorted(set("".join(WORDS)))
 
 
-def say(text: str, chance: np.random.Generator) -> np.ndarray:
+def say(text: str, rng: np.random.Generator) -> np.ndarray:
     sounds = []
     for letter in f" {text} ":
-        time = np.arange(chance.integers(1100, 1700)) / RATE
+        time = np.arange(rng.integers(1100, 1700)) / RATE
         if letter == " ":
             sounds.append(np.zeros(len(time)))
             continue
-        low = 250 * 1.3 ** LETTERS.index(letter) * chance.uniform(0.97, 1.03)
+        low = 250 * 1.3 ** LETTERS.index(letter) * rng.uniform(0.97, 1.03)
         sounds.append(
             (np.sin(2 * np.pi * low * time) + np.sin(5 * np.pi * low * time))
             * np.hanning(len(time))
         )
     sound = 0.2 * np.concatenate(sounds)
-    return sound + chance.normal(0, 0.005, len(sound))
+    return sound + rng.normal(0, 0.005, len(sound))
 
 
 def write(folder: Path, clips: int, most_words: int = 3) -> None:
-    chance = np.random.default_rng(1)
+    rng = np.random.default_rng(1)
     (folder / "audio").mkdir(parents=True)
     with (folder / "transcripts.tsv").open("w") as transcripts:
         for number in range(clips):
-            text = " ".join(chance.choice(WORDS, chance.integers(1, most_words + 1)))
-            soundfile.write(folder / "audio" / f"{number:04}.flac", say(text, chance), RATE)
+            text = " ".join(rng.choice(WORDS, rng.integers(1, most_words + 1)))
+            soundfile.write(folder / "audio" / f"{number:04}.flac", say(text, rng), RATE)
             print(f"{number:04}.flac\t{text}", file=transcripts)
 
 

@@ -47,20 +47,20 @@ VERBS = [
 JOINTS = [("and", "y", "et"), ("but", "pero", "mais"), ("when", "cuando", "quand")]
 
 
-def noun_phrase(chance: random.Random) -> tuple[str, ...]:
-    noun, feminine = chance.choice(NOUNS)
-    article = chance.choice(ARTICLES)[feminine]
-    if chance.random() < 0.5:
+def noun_phrase(rng: random.Random) -> tuple[str, ...]:
+    noun, feminine = rng.choice(NOUNS)
+    article = rng.choice(ARTICLES)[feminine]
+    if rng.random() < 0.5:
         return tuple(f"{a} {n}" for a, n in zip(article, noun, strict=True))
-    words = zip(LANGUAGES, article, noun, chance.choice(ADJECTIVES)[feminine], strict=True)
+    words = zip(LANGUAGES, article, noun, rng.choice(ADJECTIVES)[feminine], strict=True)
     return tuple(f"{a} {j} {n}" if spoken == "en" else f"{a} {n} {j}" for spoken, a, n, j in words)
 
 
-def sentence(chance: random.Random, most_clauses: int) -> list[str]:
+def sentence(rng: random.Random, most_clauses: int) -> list[str]:
     parts: list[tuple[str, ...]] = []
-    for _ in range(chance.randint(1, most_clauses)):
-        clause = [noun_phrase(chance), chance.choice(VERBS), noun_phrase(chance)]
-        parts += [chance.choice(JOINTS), *clause] if parts else clause
+    for _ in range(rng.randint(1, most_clauses)):
+        clause = [noun_phrase(rng), rng.choice(VERBS), noun_phrase(rng)]
+        parts += [rng.choice(JOINTS), *clause] if parts else clause
     return [" ".join(words) for words in zip(*parts, strict=True)]
 
 
@@ -70,10 +70,10 @@ def actor(english: str) -> str:
 
 
 def write(folder: Path, sizes: dict[str, int], most_clauses: int = 2) -> None:
-    chance = random.Random(1)
+    rng = random.Random(1)
     folder.mkdir(parents=True, exist_ok=True)
     for split, size in sizes.items():
-        sentences = [sentence(chance, most_clauses) for _ in range(size)]
+        sentences = [sentence(rng, most_clauses) for _ in range(size)]
         for language, lines in zip(LANGUAGES, zip(*sentences, strict=True), strict=True):
             (folder / f"{split}.{language}").write_text("\n".join(lines) + "\n", encoding="utf-8")
         with (folder / f"{split}.csv").open("w", newline="") as table:

@@ -8,7 +8,7 @@ import json
 import os
 from pathlib import Path
 
-from fairseq_tpu.prepared_folder import DESCRIPTION
+from fairseq_tpu.files.prepared_folder import DESCRIPTION
 
 
 def flags_of(args: argparse.Namespace) -> list[str]:

@@ -6,8 +6,8 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 from hypothesis import settings
 
-from fairseq_tpu.chips import count_tpu_chips
 from fairseq_tpu.families import BUILT_IN
+from fairseq_tpu.machine.chips import count_tpu_chips
 
 if not count_tpu_chips():
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"

@@ -29,11 +29,11 @@ def _binarize(prefix: Path, lines: Iterable[np.ndarray]) -> None:
     builder.finalize(f"{prefix}.idx")
 
 
-def _sentences(chance: np.random.Generator, lengths: np.ndarray) -> Lines:
+def _sentences(rng: np.random.Generator, lengths: np.ndarray) -> Lines:
     shares = 1 / np.arange(5, WORDS + 5)
     return [
-        np.append(SPECIAL + chance.choice(WORDS, length, p=shares / shares.sum()), EOS)
-        for length in lengths + chance.integers(0, 4, len(lengths))
+        np.append(SPECIAL + rng.choice(WORDS, length, p=shares / shares.sum()), EOS)
+        for length in lengths + rng.integers(0, 4, len(lengths))
     ]
 
 
@@ -42,15 +42,15 @@ def _pairs(prefix: Path, text: dict[str, Lines], source: str) -> None:
         _binarize(Path(f"{prefix}.{source}-en.{side}"), text[side])
 
 
-def _text_split(folder: Path, split: str, chance: np.random.Generator) -> None:
-    lengths = chance.integers(4, 18, SPLITS[split])
-    text = {language: _sentences(chance, lengths) for language in ("de", "en", "fr")}
+def _text_split(folder: Path, split: str, rng: np.random.Generator) -> None:
+    lengths = rng.integers(4, 18, SPLITS[split])
+    text = {language: _sentences(rng, lengths) for language in ("de", "en", "fr")}
     for name in ("mt", "multi", "bt", "pg"):
         _pairs(folder / name / split, text, "de")
     _pairs(folder / "multi" / split, text, "fr")
     if split == "test":
         _pairs(folder / "bt/train1", text, "de")
-    _binarize(folder / f"mt/{split}.align.de-en", (chance.integers(n, size=2 * n) for n in lengths))
+    _binarize(folder / f"mt/{split}.align.de-en", (rng.integers(n, size=2 * n) for n in lengths))
     documents = (
         [line, np.array([EOS])][: 1 + (n % 4 == 3)] for n, line in enumerate(text["en"][:-1])
     )
@@ -59,18 +59,18 @@ def _text_split(folder: Path, split: str, chance: np.random.Generator) -> None:
         _binarize(folder / f"glue/input{number}" / split, text[language])
         _binarize(folder / "ml" / language / split, text[language])
         _binarize(folder / f"xlm/{split}.{language}", text[language])
-    labels = chance.integers(2, size=len(lengths))
+    labels = rng.integers(2, size=len(lengths))
     _binarize(folder / "glue/label" / split, (np.array([SPECIAL + n, EOS]) for n in labels))
-    _write(folder / f"glue/label/{split}.label", chance.uniform(0, 5, len(lengths)).round(2))
+    _write(folder / f"glue/label/{split}.label", rng.uniform(0, 5, len(lengths)).round(2))
     for number in range(5):
-        _binarize(folder / f"race/input{number}" / split, _sentences(chance, lengths))
-    _write(folder / f"race/label/{split}.label", chance.integers(4, size=len(lengths)))
+        _binarize(folder / f"race/input{number}" / split, _sentences(rng, lengths))
+    _write(folder / f"race/label/{split}.label", rng.integers(4, size=len(lengths)))
 
 
 def write_text(folder: Path) -> None:
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for split in SPLITS:
-        _text_split(folder, split, chance)
+        _text_split(folder, split, rng)
     words = [f"w{number} 1" for number in range(WORDS)]
     for language in ("de", "en", "fr"):
         for name in ("mt", "multi", "bt"):
@@ -84,19 +84,19 @@ def write_text(folder: Path) -> None:
 
 
 def write_speech(folder: Path) -> None:
-    chance, audio = np.random.default_rng(0), folder.resolve() / "audio"
+    rng, audio = np.random.default_rng(0), folder.resolve() / "audio"
     audio.mkdir(parents=True)
     for split, clips in {"train": 24, "valid": 8, "dev_other": 8}.items():
         manifest, letters, units = [str(audio)], [], []
         table = ["id\taudio\tn_frames\ttgt_text\tspeaker"]
-        for number, samples in enumerate(chance.integers(2 * RATE, 44000, clips)):
+        for number, samples in enumerate(rng.integers(2 * RATE, 44000, clips)):
             clip, features = audio / f"{split}{number}.flac", audio / f"{split}{number}.npy"
-            soundfile.write(clip, chance.normal(0, 0.1, samples), RATE)
-            np.save(features, chance.standard_normal((samples // 160, 80), np.float32))
-            said = " ".join(chance.choice(list(LETTERS), chance.integers(10, 30)))
+            soundfile.write(clip, rng.normal(0, 0.1, samples), RATE)
+            np.save(features, rng.standard_normal((samples // 160, 80), np.float32))
+            said = " ".join(rng.choice(list(LETTERS), rng.integers(10, 30)))
             manifest.append(f"{clip.name}\t{samples}")
             letters.append(f"{said} |")
-            units.append(" ".join(map(str, chance.integers(10, size=samples // 320))))
+            units.append(" ".join(map(str, rng.integers(10, size=samples // 320))))
             table.append(f"{number}\t{features}\t{samples // 160}\t{said}\tx")
         for suffix, lines in {"tsv": manifest, "ltr": letters, "km": units}.items():
             _write(folder / f"sp/{split}.{suffix}", lines)

@@ -12,10 +12,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from fairseq_tpu.chips import count_tpu_chips
+from fairseq_tpu.compat.fairseq_release import RELEASE, other_fairseq
+from fairseq_tpu.config.options import POD, add_flags, flag_name
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.fairseq_release import RELEASE, other_fairseq
-from fairseq_tpu.options import POD, add_flags, flag_name
+from fairseq_tpu.machine.chips import count_tpu_chips
 from fairseq_tpu.parity import logs, runs
 from fairseq_tpu.parity.verdict import compare
 

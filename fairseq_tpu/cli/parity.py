@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fairseq_tpu.arguments import positive
+from fairseq_tpu.config.arguments import positive
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.parity import logs, runs
 from fairseq_tpu.parity.verdict import Verdict, compare

@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from fairseq_tpu.chips import GIB, parse_topology
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.machine.chips import GIB, parse_topology
 from fairseq_tpu.planning import processes, report
 
 

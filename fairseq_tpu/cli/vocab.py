@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from fairseq_tpu.arguments import positive
 from fairseq_tpu.cli.weights import add_checkpoint_arguments, load_libraries
+from fairseq_tpu.config.arguments import positive
 from fairseq_tpu.errors import UsageError
 
 

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from fairseq_tpu.arguments import positive
+from fairseq_tpu.config.arguments import positive
 from fairseq_tpu.errors import UsageError, needing_hub
 
 

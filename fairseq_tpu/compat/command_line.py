@@ -14,9 +14,9 @@ from omegaconf import DictConfig
 
 from fairseq_tpu.compat import replace_unk
 from fairseq_tpu.compat.spellings import hints, on_devices, respell, stock_name, task_for
+from fairseq_tpu.config.options import FIELDS, GROUP, POD, WORLD_SIZE_UNSET, PluginConfig, flag_name
 from fairseq_tpu.errors import Refusal
 from fairseq_tpu.generation import commands
-from fairseq_tpu.options import FIELDS, GROUP, POD, WORLD_SIZE_UNSET, PluginConfig, flag_name
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from fairseq.data import indexed_dataset
 
+from fairseq_tpu.data.feeding.remembered import remembered
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.feeding.remembered import remembered
-from fairseq_tpu.text_files import read_lines
+from fairseq_tpu.files.text_files import read_lines
 
 _AGAIN = "copy it again, or prepare the data again"
 _TOKENS_AT_ONCE = 2**20

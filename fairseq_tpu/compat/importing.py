@@ -12,8 +12,8 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from fairseq_tpu.compat.fairseq_release import other_fairseq
 from fairseq_tpu.errors import Refusal, UsageError
-from fairseq_tpu.fairseq_release import other_fairseq
 
 
 @contextmanager

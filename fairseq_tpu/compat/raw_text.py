@@ -11,8 +11,8 @@ from typing import Any
 
 from fairseq.data import encoders
 
+from fairseq_tpu.files.prepared_folder import DESCRIPTION
 from fairseq_tpu.hub import tokenizer_files
-from fairseq_tpu.prepared_folder import DESCRIPTION
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from fairseq.dataclass.utils import gen_parser_from_dataclass
 from fairseq.optim.lr_scheduler import LR_SCHEDULER_REGISTRY
 from fairseq.tasks import TASK_REGISTRY
 
-from fairseq_tpu import notices
+from fairseq_tpu.config import notices
 
 _NAMING = ("--task", "--criterion", "--lr-scheduler", "--optimizer")
 

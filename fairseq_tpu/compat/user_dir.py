@@ -15,8 +15,8 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 import fairseq_tpu
+from fairseq_tpu.config.options import GROUP, WORLD_SIZE_UNSET, PluginConfig
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.options import GROUP, WORLD_SIZE_UNSET, PluginConfig
 
 logger = logging.getLogger(__name__)
 

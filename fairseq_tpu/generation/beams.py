@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fairseq_tpu.batching.padding import pad_to
-from fairseq_tpu.batching.shapes import TILE
+from fairseq_tpu.data.batching.padding import pad_to
+from fairseq_tpu.data.batching.shapes import TILE
 from fairseq_tpu.generation.choosing import Blocks, draw, fill, places, take
 from fairseq_tpu.generation.repeats import without_repeats
 from fairseq_tpu.generation.rules import NOTHING, Hypothesis, Rules, Sentence, hypothesis

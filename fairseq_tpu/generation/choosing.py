@@ -1,4 +1,4 @@
-"""Choose among a vocabulary's words: the best ones, or one by chance.
+"""Choose among a vocabulary's words: the best ones, or a sampled one.
 
 Both first choose blocks of words, so that only a few hundred numbers are ever sorted or added up.
 """
@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fairseq_tpu.batching.shapes import TILE
+from fairseq_tpu.data.batching.shapes import TILE
 from fairseq_tpu.xla.loop import repeat
 
 _RANGE, _HALVINGS = 32, 24
@@ -95,12 +95,14 @@ class Blocks:
         return top, parents, take(words.flatten(1), among).clamp(max=self._words - 1)
 
 
-def _landing(chances: Tensor, draws: Tensor) -> Tensor:
+def _landing(probabilities: Tensor, draws: Tensor) -> Tensor:
     """[row, 1]: where a uniform number falls among the chances, and never on one of zero."""
-    reached = fill(chances.cumsum(dim=-1), ~chances.bool(), -1)
+    reached = fill(probabilities.cumsum(dim=-1), ~probabilities.bool(), -1)
     goal = draws[:, None] * reached.amax(dim=-1, keepdim=True)
-    size = chances.size(-1)
-    return torch.where(reached >= goal, places(size, chances), size - 1).amin(dim=-1, keepdim=True)
+    size = probabilities.size(-1)
+    return torch.where(reached >= goal, places(size, probabilities), size - 1).amin(
+        dim=-1, keepdim=True
+    )
 
 
 def bound_of_nucleus(scores: Tensor, top_p: float) -> Tensor:
@@ -131,8 +133,8 @@ def draw(scores: Tensor, draws: Tensor, top_k: int, top_p: float) -> tuple[Tenso
     allowed = scores >= _least_allowed(scores, top_k, top_p)
     # A forced word may be too unlikely for fp32.
     relative = (scores - scores.amax(dim=-1, keepdim=True)).exp()
-    chances = _in_blocks(fill(relative, ~allowed, 0), 0.0)
-    block = _landing(chances.sum(dim=-1), draws[:, 0])
-    words = block * TILE + _landing(take(chances, block)[:, 0], draws[:, 1])
+    probabilities = _in_blocks(fill(relative, ~allowed, 0), 0.0)
+    block = _landing(probabilities.sum(dim=-1), draws[:, 0])
+    words = block * TILE + _landing(take(probabilities, block)[:, 0], draws[:, 1])
     words = words.clamp(max=scores.size(-1) - 1)
     return take(scores, words)[:, 0], words[:, 0]

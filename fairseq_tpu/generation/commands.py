@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 from fairseq.dataclass.configs import GenerationConfig
 
-from fairseq_tpu.batching.shapes import Limits
+from fairseq_tpu.config.options import PluginConfig
+from fairseq_tpu.data.batching.shapes import Limits
 from fairseq_tpu.errors import UnsupportedError, UsageError, without_traceback
 from fairseq_tpu.generation import generator as standing_in
 from fairseq_tpu.generation.engine import Engine
 from fairseq_tpu.generation.resident import Resident, rewritten
-from fairseq_tpu.options import PluginConfig
 from fairseq_tpu.xla import diagnostics, runtime
 from fairseq_tpu.xla.devices import Devices
 from fairseq_tpu.xla.program import Policy

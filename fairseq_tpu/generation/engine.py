@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fairseq_tpu.batching.padding import pad_to
-from fairseq_tpu.batching.search_shapes import SearchShape
-from fairseq_tpu.batching.shapes import Limits
+from fairseq_tpu.data.batching.padding import pad_to
+from fairseq_tpu.data.batching.search_shapes import SearchShape
+from fairseq_tpu.data.batching.shapes import Limits
 from fairseq_tpu.generation.resident import Resident
 from fairseq_tpu.step.device_state import ModelState
 from fairseq_tpu.xla.devices import Array, Devices

@@ -13,15 +13,15 @@ from fairseq.sequence_generator import SequenceGenerator
 from fairseq.sequence_scorer import SequenceScorer
 from torch import Tensor
 
-from fairseq_tpu.batching.search_shapes import on_grid
+from fairseq_tpu.data.batching.search_shapes import on_grid
 from fairseq_tpu.generation import repeats
 from fairseq_tpu.generation.engine import Engine
 from fairseq_tpu.generation.rules import Hypothesis, Rules
 from fairseq_tpu.generation.scoring import Scoring, references
 from fairseq_tpu.generation.search import Search
-from fairseq_tpu.modules.foreign import is_foreign, is_foreign_file
 from fairseq_tpu.modules.static_model import Allows, StaticModel
 from fairseq_tpu.patches import replaced
+from fairseq_tpu.user_code.foreign import is_foreign, is_foreign_file
 
 Answer = list[list[Hypothesis]]
 

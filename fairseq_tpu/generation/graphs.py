@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fairseq_tpu.batching.search_shapes import SearchShape
+from fairseq_tpu.data.batching.search_shapes import SearchShape
 from fairseq_tpu.generation import decoder
 from fairseq_tpu.generation.choosing import fill
 from fairseq_tpu.generation.engine import Engine, of_ensemble

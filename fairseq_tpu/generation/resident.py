@@ -68,7 +68,7 @@ class Resident:
         """In a trace: the model, with `state` for `weights.state()`."""
         static, weights = self.static, self.weights
         static.original.eval()
-        tensors = weights.on_one_device(weights.whole(weights.holders(state)))
+        tensors = weights.on_one_device(weights.whole(weights.buffers(state)))
         bf16 = static.settings.dtype == torch.bfloat16
         with (
             static.given(weights.host_trained + weights.host_fixed, tensors, inputs),

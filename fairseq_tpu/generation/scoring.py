@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fairseq_tpu.batching.padding import pad_to
-from fairseq_tpu.batching.search_shapes import SearchShape, SearchShapes, on_grid
 from fairseq_tpu.criterions.cross_entropy import net_input
+from fairseq_tpu.data.batching.padding import pad_to
+from fairseq_tpu.data.batching.search_shapes import SearchShape, SearchShapes, on_grid
 from fairseq_tpu.generation.choosing import fill, places
 from fairseq_tpu.generation.decoder import logits_of
 from fairseq_tpu.generation.engine import Engine, of_ensemble, padded_sources

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fairseq_tpu.batching.search_shapes import SearchShape, SearchShapes, on_grid
+from fairseq_tpu.data.batching.search_shapes import SearchShape, SearchShapes, on_grid
 from fairseq_tpu.generation.batch import RunningBatch
 from fairseq_tpu.generation.beams import hypotheses
 from fairseq_tpu.generation.engine import Engine
@@ -90,7 +90,7 @@ class Search:
     def shapes_for(self, sentences: Sequence[Sentence]) -> list[SearchShape]:
         return sorted({graph[1] for graph in self.graphs_for(sentences)})
 
-    def rehearse(
+    def dry_run(
         self, sentences: Sequence[Sentence], shape: SearchShape, expected: int | None = None
     ) -> None:
         """Run the graphs that start in a shape, on empty rows. This reads nothing."""
@@ -111,7 +111,7 @@ class Search:
         missing = self.graphs_for(sentences, expected) - self._compiled
         for shape in sorted({graph[1] for graph in missing}):
             logger.info("compiling generation for %s", shape)
-            self.rehearse(sentences, shape, expected)
+            self.dry_run(sentences, shape, expected)
         self._compiled |= missing
 
     def _batch(self, sentences: Sequence[Sentence], shape: SearchShape) -> RunningBatch:

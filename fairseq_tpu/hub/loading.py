@@ -13,8 +13,8 @@ from fairseq.data import Dictionary, data_utils
 from omegaconf import OmegaConf
 
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.files.prepared_folder import DESCRIPTION
 from fairseq_tpu.hub.table import listed
-from fairseq_tpu.prepared_folder import DESCRIPTION
 from fairseq_tpu.saving import dictionaries, storage
 from fairseq_tpu.saving.catalog import require_whole
 from fairseq_tpu.saving.contents import ENCODER

@@ -14,7 +14,7 @@ from fairseq.data import Dictionary
 from fairseq.data.encoders.gpt2_bpe_utils import bytes_to_unicode
 
 from fairseq_tpu.errors import UsageError, needing_hub
-from fairseq_tpu.text_files import read_lines
+from fairseq_tpu.files.text_files import read_lines
 
 PIECES = "sentencepiece.model"
 NUMBERS, MERGES = "encoder.json", "vocab.bpe"

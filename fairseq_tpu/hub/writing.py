@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.prepared_folder import new_folder
+from fairseq_tpu.files.prepared_folder import new_folder
 from fairseq_tpu.saving import dictionaries
 from fairseq_tpu.saving.contents import plain_config
 

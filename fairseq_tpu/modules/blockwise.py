@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fairseq_tpu.batching.shapes import TILE, round_up
+from fairseq_tpu.data.batching.shapes import TILE, round_up
 from fairseq_tpu.xla.exact_dropout import Mask
 from fairseq_tpu.xla.tracing import barrier
 

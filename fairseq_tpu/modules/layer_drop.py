@@ -53,7 +53,9 @@ def draw_gates(gates: Sequence[Gate], generator: torch.Generator, replicas: int)
     run."""
     kept = [np.zeros((replicas, 0), bool)]
     for (_, shared), stack in itertools.groupby(gates, key=lambda gate: (gate.stack, gate.shared)):
-        chances = torch.tensor([gate.probability() for gate in stack])
-        draws = torch.empty(1 if shared else replicas, len(chances)).uniform_(generator=generator)
-        kept.append((draws > chances).expand(replicas, -1).numpy())
+        probabilities = torch.tensor([gate.probability() for gate in stack])
+        draws = torch.empty(1 if shared else replicas, len(probabilities)).uniform_(
+            generator=generator
+        )
+        kept.append((draws > probabilities).expand(replicas, -1).numpy())
     return np.concatenate(kept, axis=1)

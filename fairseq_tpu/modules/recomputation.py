@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fairseq_tpu.modules.places import Substitution, registered_places
 from fairseq_tpu.modules.static_model import StaticModel, override
-from fairseq_tpu.xla import chance
+from fairseq_tpu.user_code.places import Substitution, registered_places
+from fairseq_tpu.xla import rng
 from fairseq_tpu.xla.tracing import barrier
 
 
@@ -39,7 +39,7 @@ def _recompute(static: StaticModel, layer: nn.Module) -> None:
         places = [n for n, x in enumerate(args) if n == 0 or getattr(x, "requires_grad", False)]
         weights = [weight for weight in layer.parameters() if weight.requires_grad]
         on_xla, autocast = args[0].device.type == "xla", torch.is_autocast_enabled("xla")
-        stream = chance.new_stream() if on_xla else 0
+        stream = rng.new_stream() if on_xla else 0
         outputs = []
 
         def run(tensors: list[Tensor], again: bool) -> Tensor:
@@ -48,7 +48,7 @@ def _recompute(static: StaticModel, layer: nn.Module) -> None:
                 arguments[place] = tensor
             flops = static.flops
             with (
-                chance.repeating(stream) if on_xla and again else contextlib.nullcontext(),
+                rng.repeating(stream) if on_xla and again else contextlib.nullcontext(),
                 static.rewriting() if again else contextlib.nullcontext(),
                 Substitution(registered_places([layer]), weights, tensors[len(places) :]),
                 torch.autocast("xla", torch.bfloat16, enabled=autocast, cache_enabled=False),

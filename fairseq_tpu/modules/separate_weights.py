@@ -29,8 +29,8 @@ class SeparateWeights:
         """In a trace: further inputs for one replica, whose gradients `update` will get."""
         return {}
 
-    def update(self, turn: dict[str, Any], gradients: dict[str, Array], rate: Array) -> None:
-        """Called for each turn, after the optimizer. `rate` includes the gradient's scale."""
+    def update(self, micro_step: dict[str, Any], gradients: dict[str, Array], rate: Array) -> None:
+        """Called for each micro-step, after the optimizer. `rate` includes the gradient's scale."""
 
     def copy_to_host(self) -> None:
         pass

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from fairseq_tpu.errors import UnsupportedError
-from fairseq_tpu.modules.foreign import MODULE_INTERNALS, is_foreign
-from fairseq_tpu.modules.places import Place, Substitution, loose_places, registered_places
 from fairseq_tpu.modules.separate_weights import SeparateWeights
 from fairseq_tpu.modules.sequences import Sequences
+from fairseq_tpu.user_code.foreign import MODULE_INTERNALS, is_foreign
+from fairseq_tpu.user_code.places import Place, Substitution, loose_places, registered_places
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 

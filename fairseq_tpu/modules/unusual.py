@@ -8,9 +8,9 @@ from torch import nn
 from torch.nn.utils.weight_norm import WeightNorm
 
 from fairseq_tpu.errors import UnsupportedError
-from fairseq_tpu.modules.foreign import is_foreign
 from fairseq_tpu.modules.multihead import is_plain
 from fairseq_tpu.modules.static_model import Allows, StaticModel
+from fairseq_tpu.user_code.foreign import is_foreign
 
 _UNSUPPORTED: dict[type[nn.Module], str] = {
     modules.BaseLayer: "BASE layers (--base-layers) route tokens between processes",

@@ -16,7 +16,7 @@ import numpy as np
 from torch import Tensor
 
 from fairseq_tpu.errors import FailedCheck
-from fairseq_tpu.modules.foreign import is_foreign_file
+from fairseq_tpu.user_code.foreign import is_foreign_file
 
 Site = tuple[CodeType, int]
 """And the offset of the instruction."""

@@ -15,11 +15,11 @@ from fairseq import utils
 from fairseq.data import data_utils
 from torch import Tensor
 
-from fairseq_tpu.modules.foreign import is_foreign, is_trusted
 from fairseq_tpu.operations.numbers import as_number
 from fairseq_tpu.operations.selection import kept_of
 from fairseq_tpu.operations.spans import draw_spans
 from fairseq_tpu.patches import replaced
+from fairseq_tpu.user_code.foreign import is_foreign, is_trusted
 from fairseq_tpu.xla.tracing import is_traced
 
 

@@ -35,8 +35,8 @@ def draw_spans(
     sizes = torch.full((1, 1), shape[1], device=device)
     if padding_mask is not None:
         sizes = (~padding_mask.bool()).sum(dim=1, keepdim=True)
-    chance = torch.rand(sizes.shape, device=device)
-    spans = (sizes * (mask_prob / mask_length) + chance).floor().long().clamp(min=min_masks)
+    offset = torch.rand(sizes.shape, device=device)
+    spans = (sizes * (mask_prob / mask_length) + offset).floor().long().clamp(min=min_masks)
     starts = _some(places < torch.maximum(sizes - mask_length, spans + 1), spans).int().cumsum(1)
     mask = (starts > F.pad(starts, (mask_length, 0))[:, : shape[1]]) & (places < sizes)
     counts = mask.sum(dim=1, keepdim=True)

@@ -171,7 +171,7 @@ class Adafactor(Rule):
 
     def begin(self, rates: Tensor, steps: Tensor, active: Tensor) -> None:
         super().begin(rates, steps, active)
-        self._news = torch.exp(steps.log() * self.group["decay_rate"])
+        self._one_minus_decay = torch.exp(steps.log() * self.group["decay_rate"])
         self._active = active
 
     def update(
@@ -182,13 +182,16 @@ class Adafactor(Rule):
             # fairseq writes the scaled rate back, so each weight scales the one before it.
             scaled = self.lr * _rms(weight).clamp(min=least_scale)
             self.lr = torch.where(pick(self._active), scaled, self.lr)
-        news = pick(self._news)
+        one_minus_decay = pick(self._one_minus_decay)
         square = grad * grad + floor
         if grad.dim() < 2:
             seen = {"exp_avg_sq": square}
         else:
             seen = {"exp_avg_sq_row": square.mean(dim=-1), "exp_avg_sq_col": square.mean(dim=-2)}
-        new = {name: slots[name] * (1 - news) + value * news for name, value in seen.items()}
+        new = {
+            name: slots[name] * (1 - one_minus_decay) + value * one_minus_decay
+            for name, value in seen.items()
+        }
         if grad.dim() < 2:
             change = grad * new["exp_avg_sq"].rsqrt()
         else:

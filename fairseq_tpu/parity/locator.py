@@ -19,10 +19,10 @@ import torch
 from torch import Tensor
 
 import fairseq_tpu
-from fairseq_tpu.batching.shapes import Shape
-from fairseq_tpu.batching.steps import Batch
+from fairseq_tpu.data.batching.shapes import Shape
+from fairseq_tpu.data.batching.steps import Batch
+from fairseq_tpu.data.feeding.groups import unpack_counts, with_counts
 from fairseq_tpu.family import make_static
-from fairseq_tpu.feeding.groups import unpack_counts, with_counts
 from fairseq_tpu.modules.static_model import Allows, Settings
 from fairseq_tpu.operations.conditions import Conditions
 from fairseq_tpu.patches import replaced
@@ -117,7 +117,7 @@ class _Locator(XlaTrainer):
         survey, steps = planner.splits[0]
         packed = self.options.pack
         batch = Batch(steps.examples_in(range(1))[:1], np.zeros(1, np.int64) if packed else None)
-        longest = planner.limits.padded_lengths(planner.census.longest.max(axis=0))
+        longest = planner.limits.padded_lengths(planner.histogram.longest.max(axis=0))
         shape = Shape(1 if self.objective.logs else 2, longest)
         sample = survey.source.collate(batch, shape, (0,))
         stock_outputs, stock_grads = self._on_host(survey.source, sample)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from fairseq_tpu.text_files import find, open_text
+from fairseq_tpu.files.text_files import find, open_text
 
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2} ")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fairseq_tpu.children import run
+from fairseq_tpu.machine.children import run
 
 FP16 = ("--fp16", "--memory-efficient-fp16", "--amp")
 HALVES = (*FP16, "--bf16", "--memory-efficient-bf16")

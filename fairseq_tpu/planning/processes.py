@@ -9,9 +9,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from fairseq_tpu import children
-from fairseq_tpu.chips import Topology, count_tpu_chips
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.machine import children
+from fairseq_tpu.machine.chips import Topology, count_tpu_chips
 
 _COMPILER_ENVIRONMENT = {
     # With these four, libtpu has no question for a cloud metadata server.

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from fairseq_tpu.chips import Topology
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.machine.chips import Topology
 from fairseq_tpu.planning import processes
 
 Report = dict[str, Any]

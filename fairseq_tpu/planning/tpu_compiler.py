@@ -13,7 +13,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from fairseq_tpu.chips import Topology, parse_topology
+from fairseq_tpu.machine.chips import Topology, parse_topology
 from fairseq_tpu.xla.exports import compile_exported, devices_of_slice
 
 _COLLECTIVE = re.compile(

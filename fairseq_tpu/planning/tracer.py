@@ -18,14 +18,14 @@ from fairseq.trainer import Trainer
 from torch.overrides import TorchFunctionMode
 
 import fairseq_tpu
-from fairseq_tpu import job
-from fairseq_tpu.batching.search_shapes import SearchShape
-from fairseq_tpu.modules.places import Substitution, registered_places
+from fairseq_tpu.config import job
+from fairseq_tpu.data.batching.search_shapes import SearchShape
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.step.building import fillers, graphs_of
 from fairseq_tpu.step.update import GRADIENT, WHOLE_UPDATE
 from fairseq_tpu.training import launch
 from fairseq_tpu.training.xla_trainer import XlaTrainer
+from fairseq_tpu.user_code.places import Substitution, registered_places
 from fairseq_tpu.xla.exports import Exported, ExportingDevices
 from fairseq_tpu.xla.hosts import Hosts
 
@@ -82,13 +82,15 @@ class _Tracer(XlaTrainer):
             self.move_to_devices()
         choice = self.builder.choices[0]
         usage = choice.planner.usage(choice.layout)
-        shapes = sorted(usage.turns, key=lambda shape: (shape.slots, shape.lengths), reverse=True)
+        shapes = sorted(
+            usage.micro_steps, key=lambda shape: (shape.slots, shape.lengths), reverse=True
+        )
         assert self.train_iterator is not None
         report: dict[str, Any] = {
             "replicas": self.replicas,
             "max_tokens": self.cfg.dataset.max_tokens,
             "update_freq": self.cfg.optimization.update_freq[0],
-            "turns": -(-self.replicas // self.devices.count),
+            "micro_steps": -(-self.replicas // self.devices.count),
             "steps_per_epoch": len(self.train_iterator),
             "real_share": usage.real_share,
             "real_share_with_filler": usage.real_share_with_filler,
@@ -97,7 +99,7 @@ class _Tracer(XlaTrainer):
                     "shape": str(shape),
                     "rows": shape.rows,
                     "length": max(shape.lengths),
-                    "steps": usage.turns[shape],
+                    "steps": usage.micro_steps[shape],
                 }
                 for shape in shapes
             ],
@@ -136,7 +138,7 @@ class _Tracer(XlaTrainer):
                 for shape in sorted(set(decoding.search.shapes_for(sentences)) - seen):
                     seen.add(shape)
                     self.devices.exported.clear()
-                    decoding.search.rehearse(sentences, shape)
+                    decoding.search.dry_run(sentences, shape)
                     for exported in self.devices.exported:
                         graph = self._kept(
                             exported, f"{exported.name} {shape}", f"generation{len(graphs)}"
@@ -151,7 +153,7 @@ class _Tracer(XlaTrainer):
         training, *validation = self.builder.choices
         for number, (_, filler) in enumerate(graphs_of(self.devices, training)):
             self.get_model().train()
-            self.updater.update([self.forward.upload(filler)], rehearsal=True)
+            self.updater.update([self.forward.upload(filler)], dry_run=True)
             # A graph with a branch for each shape goes by the largest, which is traced last.
             entries[shape := str(filler.shapes[0])]["model_flops"] = static.flops
             for exported in self.devices.exported:
@@ -167,7 +169,7 @@ class _Tracer(XlaTrainer):
             # Without a backward pass, only a much larger batch can need more memory.
             if largest.slots > 2 * max(shape.slots for shape in training.layout.shapes):
                 self.get_model().eval()
-                self.forward.start_evaluation(self.forward.upload(filler).turns[0])
+                self.forward.start_evaluation(self.forward.upload(filler).micro_steps[0])
                 graphs.append(self._kept(self.devices.exported[0], "validation", "validation"))
         weights, state = self.forward.weights, self.updater.optimizer.state
         slots = self._bytes(state.slots, state.stacks.splits)

@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.prepared_folder import new_folder
+from fairseq_tpu.files.prepared_folder import new_folder
+from fairseq_tpu.files.text_files import find
 from fairseq_tpu.preparing.columns import Columns, Places, choose, follow
 from fairseq_tpu.preparing.encoder import Encoder, TextJob
 from fairseq_tpu.preparing.examples import Examples, read_examples
 from fairseq_tpu.preparing.inputs import open_inputs
 from fairseq_tpu.preparing.labels import write_classes, write_scores
 from fairseq_tpu.preparing.table import open_table
-from fairseq_tpu.text_files import find
 
 
 def _check_header(train: Examples, places: Places, columns: Columns) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.json_lines import is_json, records
+from fairseq_tpu.files.json_lines import is_json, records
 from fairseq_tpu.preparing.inputs import Input, open_inputs
 
 _LANGUAGE_KEYS = ("lang", "language")

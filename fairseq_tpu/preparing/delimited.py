@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.text_files import LONGEST_LINE
+from fairseq_tpu.files.text_files import LONGEST_LINE
 
 Row = tuple[int, list[str]]
 """The number of its first line, and its fields."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
-from fairseq_tpu.text_files import all_lines
+from fairseq_tpu.files.text_files import all_lines
 
 
 @dataclass(frozen=True)

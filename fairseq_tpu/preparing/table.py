@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.json_lines import is_json, records
+from fairseq_tpu.files.json_lines import is_json, records
+from fairseq_tpu.files.text_files import LONGEST_LINE
 from fairseq_tpu.preparing import glue
 from fairseq_tpu.preparing.delimited import Row, bare_rows, quoted_rows, tabs_are_quoted
 from fairseq_tpu.preparing.inputs import Input
-from fairseq_tpu.text_files import LONGEST_LINE
 
 _DELIMITERS = "\t;,|"
 """The first of those that fit alike is taken: in `good;0,5`, the comma is a decimal one."""

@@ -6,13 +6,13 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fairseq_tpu import json_lines
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.files import json_lines
+from fairseq_tpu.files.prepared_folder import new_folder
+from fairseq_tpu.files.text_files import find, look_for, read_lines
 from fairseq_tpu.hub.tokenizer_files import LANGUAGES, MODEL
-from fairseq_tpu.prepared_folder import new_folder
 from fairseq_tpu.preparing.corpus import Wanted, aligned, survey
 from fairseq_tpu.preparing.encoder import Encoder, TextJob
-from fairseq_tpu.text_files import find, look_for, read_lines
 
 
 def _warn_of_missing_tags(model: Path | None, languages: set[str]) -> None:

@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import IO, Any
 
+from fairseq_tpu.config.options import GROUP
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.options import GROUP
 from fairseq_tpu.saving import storage
 
 _BEFORE_ZIP = b"\x80\x02"

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from omegaconf import OmegaConf
 
+from fairseq_tpu.config.options import GROUP
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.options import GROUP
 from fairseq_tpu.saving import storage
 
 _FUSED = [
@@ -59,7 +59,7 @@ def drop_fused_copies(weights: dict[str, Any]) -> None:
         del weights[name]
 
 
-class _Rehearsal(pickle.Pickler):
+class _DryRun(pickle.Pickler):
     def __init__(self) -> None:
         super().__init__(io.BytesIO(), protocol=2)
         self.sizes: dict[int, int] = {}
@@ -73,7 +73,7 @@ class _Rehearsal(pickle.Pickler):
 
 def _culprit(node: Any, path: str) -> str | None:
     try:
-        _Rehearsal().dump(node)
+        _DryRun().dump(node)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         children = vars(node) if isinstance(node, Namespace) else node
         for key, child in children.items() if isinstance(children, dict) else ():
@@ -87,9 +87,9 @@ def check_can_save(state: dict[str, Any], save_dir: str) -> None:
     """Find out before the first update what the first save would."""
     if culprit := _culprit(state, "checkpoint"):
         raise UsageError(f"this job could not save: {culprit}. Keep plain data there.")
-    rehearsal = _Rehearsal()
-    rehearsal.dump(state)
-    needed, folder = sum(rehearsal.sizes.values()), storage.on_disk(save_dir)
+    dry_run = _DryRun()
+    dry_run.dump(state)
+    needed, folder = sum(dry_run.sizes.values()), storage.on_disk(save_dir)
     if folder and (free := shutil.disk_usage(folder).free) < needed:
         raise UsageError(
             f"--save-dir {save_dir} has {free / 2**20:,.0f} MiB free, and a checkpoint takes at "

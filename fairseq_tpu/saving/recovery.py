@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from fairseq_tpu.config.options import flag_name
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.options import flag_name
 from fairseq_tpu.saving import storage
 from fairseq_tpu.saving.catalog import Header, Saved, checkpoints_in, refuse_other_formats
 

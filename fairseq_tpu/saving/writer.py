@@ -20,7 +20,7 @@ class SaveError(UsageError):
 
 
 @dataclass(frozen=True)
-class Place:
+class IteratorPosition:
     """Where an epoch's iterator stood. To fairseq's saving, it is that iterator."""
 
     epoch: int
@@ -28,7 +28,7 @@ class Place:
     state: dict[str, Any]
 
     @classmethod
-    def of(cls, iterator: Any) -> "Place":
+    def of(cls, iterator: Any) -> "IteratorPosition":
         return cls(iterator.epoch, iterator.end_of_epoch(), iterator.state_dict())
 
     def end_of_epoch(self) -> bool:
@@ -111,7 +111,7 @@ def in_background(stock_save: Callable[..., None]) -> Callable[..., None]:
             return
         trainer.consolidate_optimizer()
         if trainer.should_save_checkpoint_on_current_rank:
-            frozen = _frozen(trainer), Place.of(epoch_itr)
+            frozen = _frozen(trainer), IteratorPosition.of(epoch_itr)
             trainer.writer.start(lambda: stock_save(cfg, *frozen, val_loss), cfg.save_dir)
         elif trainer.always_call_state_dict_during_save_checkpoint:
             trainer.state_dict()

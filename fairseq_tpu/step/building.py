@@ -9,25 +9,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from fairseq_tpu.batching.layout import Kind
-from fairseq_tpu.batching.shapes import Shape
+from fairseq_tpu.config.job import XlaSettings, lookup
+from fairseq_tpu.config.options import PluginConfig
 from fairseq_tpu.criterions.objective import Objective
+from fairseq_tpu.data.batching.layout import Kind
+from fairseq_tpu.data.batching.shapes import Shape
+from fairseq_tpu.data.feeding.groups import Group, GroupMaker, MicroBatch
+from fairseq_tpu.data.feeding.planner import Planner
 from fairseq_tpu.errors import Reasons, UnsupportedError, UsageError
 from fairseq_tpu.family import make_static
-from fairseq_tpu.feeding.groups import Group, GroupMaker, Turn
-from fairseq_tpu.feeding.planner import Planner
-from fairseq_tpu.job import XlaSettings, lookup
 from fairseq_tpu.modules.dropout import Rates
 from fairseq_tpu.modules.static_model import Allows, Settings
 from fairseq_tpu.operations.conditions import Conditions
 from fairseq_tpu.optim.rules import Rule
-from fairseq_tpu.options import PluginConfig
-from fairseq_tpu.step.blame import explained, users_line
 from fairseq_tpu.step.choosing import LayoutChoice, Moments
 from fairseq_tpu.step.device_state import ModelState, Spread, Weights
 from fairseq_tpu.step.forward import Forward, Knobs
 from fairseq_tpu.step.probe import Hooks, Probe
-from fairseq_tpu.step.snapshot import Snapshot
+from fairseq_tpu.user_code.blame import explained, users_line
+from fairseq_tpu.user_code.snapshot import Snapshot
 from fairseq_tpu.xla.devices import Devices
 from fairseq_tpu.xla.diagnostics import silenced
 from fairseq_tpu.xla.program import Named, Policy
@@ -184,7 +184,7 @@ class Builder:
             settings, packed=bool(packed), longest_example=max(reaches, default=None)
         )
         self._make_static(replace(settings, longest=max(longest, self.longest)))
-        one_graph = self.settings.one_graph and layouts[0].is_one_turn
+        one_graph = self.settings.one_graph and layouts[0].is_one_micro_step
         self.settings = replace(self.settings, one_graph=one_graph)
         return reasons
 
@@ -195,10 +195,10 @@ class Builder:
         if self.settings.recompute and not static.recomputed:
             logger.warning("--checkpoint-activations has no effect on this model")
         static.separate.move_to(self.devices, self.options.tpu_model_parallel_group_len, policy)
-        turns = -(-self.replicas // self.devices.count)
+        micro_steps = -(-self.replicas // self.devices.count)
         job = self.settings if self.rules else replace(self.settings, shard_optimizer=False)
         spread = Spread.of(job, static, self.devices)
-        weights = Weights(static, self.devices, spread, self.rules, turns)
+        weights = Weights(static, self.devices, spread, self.rules, micro_steps)
         forward = Forward(static, self.objective, weights, self.replicas, policy, self.conditions)
         forward.num_updates = updates
         for choice in self.choices if forward.has_own_code else ():
@@ -210,11 +210,11 @@ class Builder:
     def _trace_once(self, forward: Forward, choice: LayoutChoice) -> None:
         """What reads the host shows here, before anything is compiled."""
         training = choice.planner.training
-        (turn,) = forward.upload(next(fillers(self.devices, choice))[1]).turns
-        gates = {"gates": np.ones((forward.lanes, len(forward.static.gates)))}
+        (micro_step,) = forward.upload(next(fillers(self.devices, choice))[1]).micro_steps
+        gates = {"gates": np.ones((forward.replica_slots, len(forward.static.gates)))}
         knobs = forward.knobs(**gates if forward.static.gates else {})
 
-        def score(state: ModelState, batch: Turn, knobs: Knobs) -> Named:
+        def score(state: ModelState, batch: MicroBatch, knobs: Knobs) -> Named:
             with forward.on_one_replica(forward.gathered(state), batch, knobs, training) as replica:
                 loss = forward.score(replica)["loss"]
                 if loss.requires_grad:
@@ -224,5 +224,5 @@ class Builder:
         with Snapshot([*forward.static.roots(), self.task]), silenced():
             self.model.train(training)
             self.objective.criterion.train(training)
-            arguments = {"state": forward.weights.state(), "batch": turn, "knobs": knobs}
+            arguments = {"state": forward.weights.state(), "batch": micro_step, "knobs": knobs}
             forward.policy.program("a trial", score, self.devices).trace(arguments)

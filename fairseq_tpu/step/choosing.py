@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Sequence
 
-from fairseq_tpu.batching.layout import Kind, Layout
 from fairseq_tpu.criterions.objective import Objective
+from fairseq_tpu.data.batching.layout import Kind, Layout
+from fairseq_tpu.data.feeding.planner import MOST_SHAPES, Planner
 from fairseq_tpu.errors import UnsupportedError, UsageError
-from fairseq_tpu.feeding.planner import MOST_SHAPES, Planner
 from fairseq_tpu.modules.static_model import Allows, StaticModel
 from fairseq_tpu.step.probe import Finding, Probe
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fairseq_tpu.job import XlaSettings
+from fairseq_tpu.config.job import XlaSettings
 from fairseq_tpu.modules.precision import read_in_bf16
 from fairseq_tpu.modules.static_model import StaticModel
 from fairseq_tpu.optim.rules import Rule, Slots
@@ -51,8 +51,8 @@ class ModelState(NamedTuple):
 class Weights:
     """Stacks of trained weights, and then the fixed tensors.
 
-    Each of those is a holder. A model may change a fixed tensor, and each replica then has its own
-    value, as on GPUs. XLA is told that all have the same, so a download gives replica 0's.
+    Each of those is a device buffer. A model may change a fixed tensor, and each replica then has
+    its own value, as on GPUs. XLA is told that all have the same, so a download gives replica 0's.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class Weights:
         devices: Devices,
         spread: Spread = Spread.WHOLE,
         rules: Sequence[Rule] = (),
-        turns: int = 1,
+        micro_steps: int = 1,
     ) -> None:
         self.devices = devices
         self.host_trained: list[Tensor] = list(static.trained())
@@ -86,7 +86,7 @@ class Weights:
         self._stack_of = {n: place for place, group in enumerate(self.stacks.groups) for n in group}
         self.trained = self.stacks.upload(self.host_trained)
         fixed = devices.upload(self.host_fixed)
-        self.fixed = [list(fixed) for _ in range(turns)]
+        self.fixed = [list(fixed) for _ in range(micro_steps)]
         """For each of the replicas that a device works through in turn."""
         self._changed: set[int] = set()
         self.separate = static.separate
@@ -98,8 +98,10 @@ class Weights:
     def changed_fixed(self) -> list[Tensor]:
         return [self.host_fixed[index] for index in sorted(self._changed)]
 
-    def state(self, turn: int = 0) -> ModelState:
-        return ModelState(self.copies or self.trained, self.fixed[turn], self.separate.tensors)
+    def state(self, micro_step: int = 0) -> ModelState:
+        return ModelState(
+            self.copies or self.trained, self.fixed[micro_step], self.separate.tensors
+        )
 
     def gather(self, stacks: Mapping[int, Tensor]) -> dict[int, Tensor]:
         """In a trace: sharded stacks by their places, each whole and rounded before it travels."""
@@ -112,27 +114,27 @@ class Weights:
         }
         return lay_out({**stacks, **leave(rounded)})
 
-    def holder_of(self, index: int) -> int:
+    def buffer_of(self, index: int) -> int:
         """For an index among the trained and then the fixed tensors."""
         return self._stack_of.get(index, index - self.stacks.count + len(self.trained))
 
-    def holders(self, state: ModelState) -> dict[int, Any]:
+    def buffers(self, state: ModelState) -> dict[int, Any]:
         return dict(enumerate([*state.trained, *state.fixed]))
 
-    def whole(self, holders: Mapping[int, Tensor]) -> dict[int, Tensor]:
-        """In a trace: the same holders, none of them in shards."""
+    def whole(self, buffers: Mapping[int, Tensor]) -> dict[int, Tensor]:
+        """In a trace: the same device buffers, none of them in shards."""
         splits = dict(enumerate(self.splits))
         return {
-            **holders,
-            **self.gather({n: x for n, x in holders.items() if splits.get(n) is not None}),
+            **buffers,
+            **self.gather({n: x for n, x in buffers.items() if splits.get(n) is not None}),
         }
 
-    def members(self, holder: int, whole: Tensor) -> dict[int, Tensor]:
-        """In a trace: one replica's view of each tensor in a holder, by its index."""
+    def members(self, buffer: int, whole: Tensor) -> dict[int, Tensor]:
+        """In a trace: one replica's view of each tensor in a device buffer, by its index."""
         stacks, local = self.stacks, enter(whole)
-        if (fixed := holder - len(self.trained)) >= 0:
+        if (fixed := buffer - len(self.trained)) >= 0:
             return {stacks.count + fixed: local}
-        group = stacks.groups[holder]
+        group = stacks.groups[buffer]
         local = local.to(self.host_trained[group[0]].dtype)
         members = local.unbind() if len(group) > 1 else [local]
         return {index: member.detach() for index, member in zip(group, members, strict=True)}
@@ -143,7 +145,7 @@ class Weights:
         return [found[index] for index in range(len(found))]
 
     def leave(self, members: Mapping[int, Sequence[Tensor]]) -> dict[int, Tensor]:
-        """In a trace: the holders of these members, each lying as it did."""
+        """In a trace: the device buffers of these members, each lying as it did."""
         joined = {
             n: torch.stack([*tensors]) if len(tensors) > 1 else tensors[0]
             for n, tensors in members.items()
@@ -151,25 +153,25 @@ class Weights:
         splits = dict(enumerate(self.stacks.splits))
         return lay_out({n: Placed(x, splits.get(n)) for n, x in leave(joined, None).items()})
 
-    def replace(self, changed: Mapping[int, Array], turn: int) -> None:
-        for holder, array in changed.items():
-            if (fixed := holder - len(self.trained)) >= 0:
-                self.fixed[turn][fixed] = array
+    def replace(self, changed: Mapping[int, Array], micro_step: int) -> None:
+        for buffer, array in changed.items():
+            if (fixed := buffer - len(self.trained)) >= 0:
+                self.fixed[micro_step][fixed] = array
                 self._changed.add(fixed)
-            elif turn == 0:
-                self.trained[holder] = array
+            elif micro_step == 0:
+                self.trained[buffer] = array
 
     def change(
-        self, holders: Sequence[int], run: Callable[[dict[int, Array]], dict[int, Array]]
+        self, buffers: Sequence[int], run: Callable[[dict[int, Array]], dict[int, Array]]
     ) -> None:
-        """Give `run` those holders, once for all replicas that have the same."""
-        states = (self.holders(self.state(turn)) for turn in range(len(self.fixed)))
-        views = [{holder: state[holder] for holder in holders} for state in states]
+        """Give `run` those device buffers, once for all replicas that have the same."""
+        states = (self.buffers(self.state(micro_step)) for micro_step in range(len(self.fixed)))
+        views = [{buffer: state[buffer] for buffer in buffers} for state in states]
         done: dict[tuple[int, ...], dict[int, Array]] = {}
-        for turn, arrays in enumerate(views):
+        for micro_step, arrays in enumerate(views):
             if (key := tuple(map(id, arrays.values()))) not in done:
                 done[key] = run(arrays)
-            self.replace(done[key], turn)
+            self.replace(done[key], micro_step)
 
     def copy_to_host(self, everything: bool = False) -> None:
         """The host's tensors get new memory; a checkpoint that is being written keeps its own."""
@@ -193,8 +195,8 @@ class Weights:
             self.trained = self.stacks.upload(self.host_trained)
         for index in (index for index in changed if index >= count):
             (tensor,) = self.devices.upload([now[index]])
-            for turn in range(len(self.fixed)):
-                self.replace({self.holder_of(index): tensor}, turn)
+            for micro_step in range(len(self.fixed)):
+                self.replace({self.buffer_of(index): tensor}, micro_step)
 
 
 class OptimizerState:

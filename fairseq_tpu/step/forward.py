@@ -9,20 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fairseq_tpu.batching.shapes import round_up
 from fairseq_tpu.criterions.objective import Objective
 from fairseq_tpu.criterions.own_step import OwnStep
+from fairseq_tpu.data.batching.shapes import round_up
+from fairseq_tpu.data.feeding.groups import Group, MicroBatch, unpack_counts
+from fairseq_tpu.data.sources.source import COUNTS
 from fairseq_tpu.errors import UnsupportedError
-from fairseq_tpu.feeding.groups import Group, Turn, unpack_counts
 from fairseq_tpu.modules.static_model import Allows, StaticModel
 from fairseq_tpu.operations.conditions import Conditions
 from fairseq_tpu.step.device_state import ModelState, Weights
-from fairseq_tpu.step.guards import Guards
 from fairseq_tpu.step.logged import Logged, Template
-from fairseq_tpu.step.reads import Reads
 from fairseq_tpu.step.scoring import CHECKS, score
-from fairseq_tpu.step.snapshot import Snapshot
-from fairseq_tpu.tasks.source import COUNTS
+from fairseq_tpu.user_code.guards import Guards
+from fairseq_tpu.user_code.reads import Reads
+from fairseq_tpu.user_code.snapshot import Snapshot
 from fairseq_tpu.xla.nests import map_arrays
 from fairseq_tpu.xla.program import Named, Policy
 from fairseq_tpu.xla.splits import Placed
@@ -41,7 +41,7 @@ class Replica:
     """What it has of the separate weights."""
     batch: dict[str, Any]
     changed: dict[int, Tensor] = field(default_factory=dict)
-    """By its holder, each fixed tensor that the forward pass has changed."""
+    """By its device buffer, each fixed tensor that the forward pass has changed."""
     logged: Logged | None = None
     scores: dict[str, Any] = field(default_factory=dict)
 
@@ -59,10 +59,10 @@ class Forward:
         self.conditions, checks = conditions, CHECKS if static.has_own_code else ()
         self.static, self.objective, self.weights = static, objective, weights
         self.devices, self.replicas, self.policy = weights.devices, replicas, policy
-        self.lanes = round_up(replicas, self.devices.count)
-        """The replicas, and after them the devices that idle in a step's last turn."""
+        self.replica_slots = round_up(replicas, self.devices.count)
+        """The replicas, and after them the devices that idle in a step's last micro-step."""
         self.columns = tuple(dict.fromkeys((*objective.statistics, *COUNTS, "teraflops", *checks)))
-        """What a tally holds for each replica."""
+        """What the metric sums hold for each replica."""
         self.has_own_code = static.has_own_code
         """Then the trainer runs the model's hooks, on the original."""
         self._has_effects: set[bool] = set()
@@ -73,7 +73,7 @@ class Forward:
         self._evaluate = policy.program("validation", self._trace_validation, self.devices)
 
     def upload(self, group: Group) -> Group:
-        group.turns = list(map(self.devices.upload_rows, group.turns))
+        group.micro_steps = list(map(self.devices.upload_rows, group.micro_steps))
         return group
 
     def knobs(self, **others: np.ndarray) -> Knobs:
@@ -82,11 +82,11 @@ class Forward:
         }
         return {k: torch.from_numpy(x.astype(np.float32)) for k, x in (values | others).items()}
 
-    def turn_of(self, replicas: Any) -> int:
+    def micro_step_of(self, replicas: Any) -> int:
         """Which of a device's replicas these are."""
         return min(replicas) // self.devices.count
 
-    def _own_batch(self, inputs: Turn, knobs: Knobs) -> dict[str, Tensor]:
+    def _own_batch(self, inputs: MicroBatch, knobs: Knobs) -> dict[str, Tensor]:
         batch = map_arrays(lambda rows: rows[0], enter(inputs, 0)) | enter(knobs)
         if "gates" in batch:
             batch["gates"] = batch["gates"].index_select(0, batch["replica"][None])[0]
@@ -102,12 +102,12 @@ class Forward:
 
     @contextlib.contextmanager
     def on_one_replica(
-        self, state: ModelState, inputs: Turn, knobs: Knobs, training: bool
+        self, state: ModelState, inputs: MicroBatch, knobs: Knobs, training: bool
     ) -> Iterator[Replica]:
         """In a trace: give the model one replica's weights. None of `state` may be in shards."""
         static, weights = self.static, self.weights
         count, originals = weights.stacks.count, weights.host_trained + weights.host_fixed
-        tensors = weights.on_one_device(weights.holders(state))
+        tensors = weights.on_one_device(weights.buffers(state))
         tensors[count:] = (
             [x.clone() for x in tensors[count:]] if self.has_own_code else tensors[count:]
         )
@@ -141,7 +141,7 @@ class Forward:
             self.magnitudes = guards.magnitudes if training else self.magnitudes
 
     def restorer(self, training: bool, always: bool = False) -> Callable[[], None]:
-        """For each turn of a step, since all replicas begin it with the same Python values.
+        """For each micro-step of a step, since all replicas begin it with the same Python values.
 
         Unless `always`, it does nothing for code that has changed none in its latest trace.
         """
@@ -167,7 +167,7 @@ class Forward:
             if index < weights.stacks.count:
                 raise UnsupportedError("its forward pass changes a weight that is being trained")
             old = enter(state.fixed[index - weights.stacks.count])
-            replica.changed[weights.holder_of(index)] = torch.where(real > 0, new.detach(), old)
+            replica.changed[weights.buffer_of(index)] = torch.where(real > 0, new.detach(), old)
         if self.objective.logs:
             replica.logged = Template.pack(replica.scores["logged"], real)
 
@@ -184,47 +184,56 @@ class Forward:
         replica.scores["teraflops"] = replica.scores["real_share"] * (static.flops / 1e12)
         return replica.scores
 
-    def tally(self, scores: dict[str, Tensor]) -> Tensor:
+    def metric_sums(self, scores: dict[str, Tensor]) -> Tensor:
         """In a trace: [1, replica, column], zero but for this device's replica."""
         row = torch.stack([scores[name].detach().float().reshape(()) for name in self.columns])
         replica = scores["replica"]
-        is_this_lane = (
-            torch.arange(self.lanes, dtype=replica.dtype, device=replica.device) == replica
+        is_this_replica = (
+            torch.arange(self.replica_slots, dtype=replica.dtype, device=replica.device) == replica
         )
-        return torch.where(is_this_lane[None, :, None], row, 0.0)
+        return torch.where(is_this_replica[None, :, None], row, 0.0)
 
-    def _trace_validation(self, state: ModelState, batch: Turn, knobs: Knobs) -> Named:
+    def _trace_validation(self, state: ModelState, batch: MicroBatch, knobs: Knobs) -> Named:
         with self.on_one_replica(self.gathered(state), batch, knobs, training=False) as replica:
             scores = self.score(replica)
         details = [scores[name][None] for name in self.objective.details]
-        changed = {holder: Placed(x, None) for holder, x in replica.changed.items()}
+        changed = {buffer: Placed(x, None) for buffer, x in replica.changed.items()}
         logs = replica.logged.arrays if replica.logged else []
-        tally, details, changed, logs = leave((self.tally(scores), details, changed, logs))
+        metric_sums, details, changed, logs = leave(
+            (self.metric_sums(scores), details, changed, logs)
+        )
         logged = replica.logged and replica.logged._replace(arrays=lay_out(logs))
-        return {"tally": tally.sum(dim=0), "details": details, "changed": changed, "logged": logged}
+        return {
+            "metric_sums": metric_sums.sum(dim=0),
+            "details": details,
+            "changed": changed,
+            "logged": logged,
+        }
 
-    def start_evaluation(self, batch: Turn, turn: int = 0) -> Named:
-        arguments = {"state": self.weights.state(turn), "batch": batch, "knobs": self.knobs()}
+    def start_evaluation(self, batch: MicroBatch, micro_step: int = 0) -> Named:
+        arguments = {"state": self.weights.state(micro_step), "batch": batch, "knobs": self.knobs()}
         outputs = self._evaluate(arguments)
-        self.weights.replace(outputs["changed"], turn)
+        self.weights.replace(outputs["changed"], micro_step)
         return outputs
 
-    def evaluate(self, batch: Turn, turn: int = 0) -> tuple[np.ndarray, list[Tensor], list[Any]]:
-        """The tally, the objective's details with a first axis of devices, and its own logs."""
-        outputs = self.start_evaluation(batch, turn)
-        tally, logged = self.devices.download((outputs["tally"], outputs["logged"]))
+    def evaluate(
+        self, batch: MicroBatch, micro_step: int = 0
+    ) -> tuple[np.ndarray, list[Tensor], list[Any]]:
+        """The metric sums, the objective's details with a first axis of devices, and its logs."""
+        outputs = self.start_evaluation(batch, micro_step)
+        metric_sums, logged = self.devices.download((outputs["metric_sums"], outputs["logged"]))
         details = list(map(self.devices.download_rows, outputs["details"]))
-        return tally.double().numpy(), details, logged.unpack() if logged else []
+        return metric_sums.double().numpy(), details, logged.unpack() if logged else []
 
     def validation_has_changed(self) -> bool:
         """Whether any value may be other than when it was traced. The model must be in `eval`."""
         return self.weights.has_changed_state or self._evaluate.is_outdated()
 
-    def totals(self, tally: np.ndarray) -> dict[str, float]:
+    def totals(self, metric_sums: np.ndarray) -> dict[str, float]:
         """It raises if a condition has failed on the devices."""
         if self.has_own_code:
-            self.conditions.require_all(*tally[:, -len(CHECKS) :].T)
-        return dict(zip(self.columns, tally.sum(axis=0).tolist(), strict=True))
+            self.conditions.require_all(*metric_sums[:, -len(CHECKS) :].T)
+        return dict(zip(self.columns, metric_sums.sum(axis=0).tolist(), strict=True))
 
     def logging_outputs(self, totals: dict[str, float], logs: list[Any]) -> list[dict[str, Any]]:
         """As from a stock criterion."""

@@ -9,21 +9,21 @@ import torch
 from torch import Tensor
 
 from fairseq_tpu.criterions.token_loss import RunningSums
-from fairseq_tpu.feeding.groups import Turn
+from fairseq_tpu.data.feeding.groups import MicroBatch
 from fairseq_tpu.step.device_state import ModelState
 from fairseq_tpu.step.forward import Forward, Knobs, Replica
 from fairseq_tpu.step.logged import Logged
-from fairseq_tpu.xla import chance
+from fairseq_tpu.xla import rng
 from fairseq_tpu.xla.splits import Placed
 from fairseq_tpu.xla.tracing import enter, lay_out, leave_one_of
 
 
 class Sums(NamedTuple):
-    """Over an update's earlier turns: for each replica, or for all if the weight is sharded."""
+    """Over an update's earlier micro-steps: for each replica, or for all if sharded."""
 
     gradients: list[Any]
     """Of each stack."""
-    tally: Any
+    metric_sums: Any
 
 
 @dataclass
@@ -31,7 +31,7 @@ class _Branch:
     replica: Replica
     gradients: list[Tensor | None]
     """Of each stack, with a first axis for the devices."""
-    tally: Tensor
+    metric_sums: Tensor
     of_tables: dict[str, Tensor]
     reached: np.ndarray
     """Which weights get a gradient."""
@@ -39,10 +39,10 @@ class _Branch:
 
 @dataclass
 class Joined:
-    """What the replicas have found. `gradients` and `tally` have a first axis for the devices."""
+    """What the replicas found. `gradients` and `metric_sums` have a first axis of devices."""
 
     gradients: list[Tensor | None]
-    tally: Tensor
+    metric_sums: Tensor
     reached: list[np.ndarray]
     """For each branch."""
     by_products: dict[str, Any]
@@ -71,10 +71,10 @@ class Gradients:
         return places
 
     def _branch(
-        self, state: ModelState, batch: Turn, knobs: Knobs, earlier: Callable[[], Sums]
+        self, state: ModelState, batch: MicroBatch, knobs: Knobs, earlier: Callable[[], Sums]
     ) -> _Branch:
         forward, stacks = self._forward, self._weights.stacks
-        chance.restart()  # As if it were a graph of its own.
+        rng.restart()  # As if it were a graph of its own.
         so_far = earlier()
         with forward.on_one_replica(state, batch, knobs, training=True) as replica:
             places, sums = self._offer(replica, so_far.gradients), replica.batch["running_sums"]
@@ -94,7 +94,7 @@ class Gradients:
         return _Branch(
             replica,
             list(map(added, stacks.join(of_weights), totals)),
-            added(forward.tally(scores)[0], so_far.tally),
+            added(forward.metric_sums(scores)[0], so_far.metric_sums),
             {name: next(rest)[None] for name in replica.looked_up},
             np.array([gradient is not None for gradient in of_weights]),
         )
@@ -104,15 +104,17 @@ class Gradients:
         if sums is None or is_first is None:
             return Sums([None] * len(self._weights.splits), None)
         pairs = zip(sums.gradients, self._weights.splits, strict=True)
-        local = enter(Sums([x if split is None else None for x, split in pairs], sums.tally), 0)
+        local = enter(
+            Sums([x if split is None else None for x, split in pairs], sums.metric_sums), 0
+        )
         first = enter(is_first)
         gradients = [x if x is None else torch.where(first, 0.0, x) for x in local.gradients]
-        return Sums(gradients, torch.where(first, 0.0, local.tally))
+        return Sums(gradients, torch.where(first, 0.0, local.metric_sums))
 
     def trace(
         self,
         state: ModelState,
-        batches: list[Turn],
+        batches: list[MicroBatch],
         branch: Tensor | None,
         knobs: Knobs,
         sums: Sums | None = None,
@@ -135,7 +137,7 @@ class Gradients:
             "of_tables": joined["of_tables"],
         }
         reached = [traced.reached for traced in branches]
-        return Joined(joined["gradients"], joined["tally"], reached, by_products)
+        return Joined(joined["gradients"], joined["metric_sums"], reached, by_products)
 
     def _outputs(
         self, traced: _Branch, branches: list[_Branch], state: ModelState
@@ -147,8 +149,8 @@ class Gradients:
             for place, gradient in enumerate(other.gradients):
                 if gradient is not None and gradients[place] is None:
                     gradients[place] = torch.zeros_like(gradient)
-            for holder in other.replica.changed.keys() - changed.keys():
-                changed[holder] = enter(state.fixed[holder - first_fixed])
+            for buffer in other.replica.changed.keys() - changed.keys():
+                changed[buffer] = enter(state.fixed[buffer - first_fixed])
         logs = [
             [x if other is traced else torch.zeros_like(x) for x in other.replica.logged.arrays]
             for other in branches
@@ -156,8 +158,8 @@ class Gradients:
         ]
         return {
             "gradients": gradients,
-            "tally": traced.tally,
+            "metric_sums": traced.metric_sums,
             "of_tables": traced.of_tables,
-            "changed": {holder: Placed(x, None) for holder, x in changed.items()},
+            "changed": {buffer: Placed(x, None) for buffer, x in changed.items()},
             "logs": logs,
         }

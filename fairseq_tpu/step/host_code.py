@@ -21,8 +21,8 @@ from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.modules.static_model import StaticModel
 from fairseq_tpu.operations.one_device import GET_DATA, SET_DATA, Aliases, is_device
 from fairseq_tpu.patches import replaced
-from fairseq_tpu.step.blame import users_line
 from fairseq_tpu.step.device_state import Weights
+from fairseq_tpu.user_code.blame import users_line
 from fairseq_tpu.xla.devices import Array
 from fairseq_tpu.xla.program import Named, Policy
 from fairseq_tpu.xla.tracing import enter, tracing_device, watch
@@ -67,7 +67,7 @@ def _play(tape: Sequence[_Operation], values: dict[_Ref, Tensor], device: torch.
 
 
 class _NeedsValues(BaseException):
-    """Ends a rehearsal, which must change no tensor."""
+    """Ends a dry run, which must change no tensor."""
 
 
 class HostCode(TorchFunctionMode):
@@ -78,7 +78,7 @@ class HostCode(TorchFunctionMode):
         self._refs = {id(tensor): _Ref("state", n) for n, tensor in enumerate(self._state)}
         self._places = [place for place in static.places() if id(place[2]) in self._refs]
         self._program = policy.program("the model's own updates", self._trace, weights.devices)
-        self._rehearsal = self._warned = False
+        self._is_dry_run = self._warned = False
         self._start()
 
     def _start(self) -> None:
@@ -91,11 +91,11 @@ class HostCode(TorchFunctionMode):
 
     @contextlib.contextmanager
     def running(
-        self, seed: Sequence[int], rehearsal: bool = False, compiling: bool = True
+        self, seed: Sequence[int], dry_run: bool = False, compiling: bool = True
     ) -> Iterator[None]:
-        """A rehearsal compiles the graphs, and changes no tensor."""
-        self._rehearsal, self._compiling = rehearsal, compiling
-        self._chance, new_weight = np.random.default_rng(seed), torch.nn.Parameter.__new__
+        """A dry run compiles the graphs, and changes no tensor."""
+        self._is_dry_run, self._compiling = dry_run, compiling
+        self._rng, new_weight = np.random.default_rng(seed), torch.nn.Parameter.__new__
 
         def with_values(kind: Any, data: Any = None, *args: Any, **kwargs: Any) -> Any:
             """torch wraps `data` without telling any mode, as in a `deepcopy` of a module."""
@@ -189,7 +189,7 @@ class HostCode(TorchFunctionMode):
         )
 
     def _go_on_the_host(self) -> None:
-        if self._rehearsal:
+        if self._is_dry_run:
             raise _NeedsValues
         if not self._warned:
             self._warned = True
@@ -233,22 +233,22 @@ class HostCode(TorchFunctionMode):
     def _run_on_devices(self) -> None:
         weights, tape = self._weights, self._tape
         refs = {x for operation in tape for x in operation.leaves if isinstance(x, _Ref)}
-        holders = sorted({weights.holder_of(x.index) for x in refs if x.kind == "state"})
-        seed = int(self._chance.integers(2**62))
+        buffers = sorted({weights.buffer_of(x.index) for x in refs if x.kind == "state"})
+        seed = int(self._rng.integers(2**62))
         variant = tuple(operation.func for operation in tape)
 
-        def run(holders: dict[int, Array]) -> dict[int, Array]:
-            arguments = {"holders": holders, "constants": self._constants}
+        def run(buffers: dict[int, Array]) -> dict[int, Array]:
+            arguments = {"buffers": buffers, "constants": self._constants}
             changed = self._program(arguments, seed=seed, variant=variant)["changed"]
-            return {} if self._rehearsal else changed
+            return {} if self._is_dry_run else changed
 
-        weights.change(holders, run)
+        weights.change(buffers, run)
 
-    def _trace(self, holders: dict[int, Tensor], constants: list[Tensor]) -> Named:
+    def _trace(self, buffers: dict[int, Tensor], constants: list[Tensor]) -> Named:
         weights, tape = self._weights, self._tape
         members = {
-            holder: {n: x.clone() for n, x in weights.members(holder, whole).items()}
-            for holder, whole in weights.whole(holders).items()
+            buffer: {n: x.clone() for n, x in weights.members(buffer, whole).items()}
+            for buffer, whole in weights.whole(buffers).items()
         }
         values = {_Ref("state", n): x for tensors in members.values() for n, x in tensors.items()}
         values |= {_Ref("constant", n): x for n, x in enumerate(enter(constants))}

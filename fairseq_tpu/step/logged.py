@@ -53,7 +53,7 @@ class Template:
 
 
 class Logged(NamedTuple):
-    """A turn's logging outputs, packed."""
+    """A micro-step's logging outputs, packed."""
 
     template: Template
     arrays: list[Any]

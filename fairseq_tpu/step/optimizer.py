@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fairseq_tpu.job import XlaSettings
+from fairseq_tpu.config.job import XlaSettings
 from fairseq_tpu.optim.rules import Rule
 from fairseq_tpu.step.device_state import OptimizerState
 from fairseq_tpu.step.forward import Forward
@@ -32,7 +32,7 @@ class StepInputs(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    tally: Any
+    metric_sums: Any
     norm: Any
     rate: Any
     """The first learning rate times the gradient's scale, or 0 if the update is skipped."""
@@ -66,13 +66,13 @@ class OptimizerStep:
         return repr([rule.settings() for rule in self._rules])
 
     def trace(
-        self, grads: list[Tensor], tally: Tensor, old: Stepped, inputs: StepInputs
+        self, grads: list[Tensor], metric_sums: Tensor, old: Stepped, inputs: StepInputs
     ) -> dict[str, Any]:
-        """From each stack's gradient and the tally, both summed over the replicas."""
+        """From each stack's gradient and the metric sums, both summed over the replicas."""
         traced = self._settings()
         watch(lambda: None if self._settings() == traced else "a setting of the optimizer")
-        grads, tally = lay_out((list(map(Placed, grads, self.state.splits)), tally))
-        sample_size = tally[:, self._size_column].sum()
+        grads, metric_sums = lay_out((list(map(Placed, grads, self.state.splits)), metric_sums))
+        sample_size = metric_sums[:, self._size_column].sum()
         scale = 1 / torch.where(sample_size > 0, sample_size, 1.0)
         norm = torch.stack([(grad * grad).sum() for grad in grads]).sum().sqrt() * scale
         if self._clip_norm > 0:
@@ -90,7 +90,7 @@ class OptimizerStep:
             old.steps + active.int(),
             [],
         )
-        new, outcome = lay_out((new, Outcome(tally, norm[None], rate)))
+        new, outcome = lay_out((new, Outcome(metric_sums, norm[None], rate)))
         copies = self._weights.gather(dict(enumerate(new.weights))) if old.copies else {}
         return {"stepped": new._replace(copies=list(copies.values())), "outcome": outcome}
 

@@ -12,25 +12,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fairseq_tpu.batching.layout import Kind
-from fairseq_tpu.batching.shapes import Shape, sizes_of
-from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.criterions.objective import Objective
+from fairseq_tpu.data.batching.layout import Kind
+from fairseq_tpu.data.batching.shapes import Shape, sizes_of
+from fairseq_tpu.data.batching.steps import Batch
+from fairseq_tpu.data.feeding.groups import unpack_counts, with_counts
+from fairseq_tpu.data.feeding.survey import Survey
+from fairseq_tpu.data.sources.source import Sample
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.family import make_static
-from fairseq_tpu.feeding.groups import unpack_counts, with_counts
-from fairseq_tpu.feeding.survey import Survey
 from fairseq_tpu.modules import dropout
-from fairseq_tpu.modules.foreign import is_foreign, is_foreign_file
 from fairseq_tpu.modules.static_model import Allows, Settings
 from fairseq_tpu.operations.conditions import Conditions, Site, line_at
 from fairseq_tpu.operations.names import spans_as_tensors
 from fairseq_tpu.step import differences, scoring
-from fairseq_tpu.step.blame import Outputs
 from fairseq_tpu.step.differences import Result
-from fairseq_tpu.step.snapshot import Snapshot
-from fairseq_tpu.step.stand_ins import SPANS, Dropout, Smoothed, WithoutChance
-from fairseq_tpu.tasks.source import Sample
+from fairseq_tpu.step.stand_ins import SPANS, Dropout, FixedNoise, Smoothed
+from fairseq_tpu.user_code.blame import Outputs
+from fairseq_tpu.user_code.foreign import is_foreign, is_foreign_file
+from fairseq_tpu.user_code.snapshot import Snapshot
 from fairseq_tpu.xla.nests import map_arrays
 
 _MANY_ROWS, _MANY_ROWS_SLOTS, _SKIPPING = 12, 2048, 6
@@ -352,7 +352,7 @@ class Probe:
         """For one batch."""
         stand_in = Dropout(tells_passes_apart=not self._is_tested)
         torch.manual_seed(0)
-        noise = WithoutChance(self._span)
+        noise = FixedNoise(self._span)
         with stand_in.standing_in(), Smoothed() if self._is_tested else noise as mode:
             yield mode
         self._has_drawn |= bool(noise.draws)

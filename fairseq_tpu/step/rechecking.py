@@ -11,11 +11,11 @@ from torch import Tensor
 
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.step.forward import Forward
-from fairseq_tpu.step.guards import magnitudes
+from fairseq_tpu.user_code.guards import magnitudes
 
 
 class LayoutChanged(UnsupportedError):
-    """The step has to be laid out again. That is too late once one of its turns has run."""
+    """The step has to be laid out again. That is too late once one of its micro-steps has run."""
 
 
 def _by_place(tensors: Mapping[int, Tensor]) -> dict[Any, float]:

@@ -8,13 +8,13 @@ import torch
 from torch.utils import _pytree as pytree
 
 from fairseq_tpu.criterions.objective import Objective
+from fairseq_tpu.data.sources.source import COUNTS
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.modules.static_model import StaticModel
 from fairseq_tpu.operations import names
 from fairseq_tpu.operations.conditions import Conditions
 from fairseq_tpu.operations.selection import kept_of
 from fairseq_tpu.operations.table import Rewrites
-from fairseq_tpu.tasks.source import COUNTS
 
 CHECKS = ("failed_checks", "numbers_of_checks")
 

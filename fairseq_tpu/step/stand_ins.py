@@ -1,6 +1,6 @@
-"""What the probe has in the place of chance: the same at any padding, and other at each pass.
+"""What the probe has for random draws: the same at any padding, and different at each pass.
 
-With chance merely switched off, a term that compares two passes would be zero, and could count
+With noise merely switched off, a term that compares two passes would be zero, and could count
 padding unseen.
 """
 
@@ -19,7 +19,7 @@ from torch import Tensor
 from fairseq_tpu.operations.conditions import Site, calling_site
 from fairseq_tpu.operations.one_device import OnOneDevice
 from fairseq_tpu.patches import replaced
-from fairseq_tpu.step.blame import users_line
+from fairseq_tpu.user_code.blame import users_line
 
 _DROPOUTS = [
     f"{kind}dropout{in_place}"
@@ -32,7 +32,7 @@ _NOISES = (
 )
 _COINS = (torch.bernoulli, Tensor.bernoulli, Tensor.bernoulli_)
 SPANS = ((0.05, 0.95), (1e-4, 1e-3), (0.999, 0.9999))
-"""Of the stand-in for noise. The last two open and shut every gate that chance would work."""
+"""Of the stand-in for noise. The last two open and shut every gate that is drawn at random."""
 _GOLDEN = (math.sqrt(5) - 1) / 2
 """Its multiples spread most evenly over a circle."""
 
@@ -107,7 +107,7 @@ class Smoothed(OnOneDevice):
         return func(*args, **kwargs)
 
 
-class WithoutChance(Smoothed):
+class FixedNoise(Smoothed):
     """Noise follows from the last axis, and from how often its line of code has drawn before."""
 
     def __init__(self, span: tuple[float, float]) -> None:

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fairseq_tpu.feeding.groups import Group, Turn
-from fairseq_tpu.job import XlaSettings
+from fairseq_tpu.config.job import XlaSettings
+from fairseq_tpu.data.feeding.groups import Group, MicroBatch
 from fairseq_tpu.modules.layer_drop import draw_gates
 from fairseq_tpu.optim.rules import Rule
 from fairseq_tpu.step.branches import Branches, Run
@@ -42,7 +42,7 @@ class Added:
 class Report(NamedTuple):
     """What an update has to tell."""
 
-    tally: Any
+    metric_sums: Any
     norm: Any
     logged: list[list[Logged]]
     """For each run of a graph, that of each branch."""
@@ -68,7 +68,7 @@ Around = Callable[[Callable[[], None]], dict[str, Any]]
 class _Progress:
     """Of one update."""
 
-    is_rehearsal: bool
+    is_dry_run: bool
     is_one_step: bool
     active: np.ndarray
     """Which weights have got a gradient."""
@@ -121,29 +121,29 @@ class Updater:
             else devices.zeros(shape, split)
             for shape, split in zip(weights.stacks.shapes, weights.splits, strict=True)
         ]
-        tally = devices.zeros((devices.count, forward.lanes, len(forward.columns)), 0)
-        return Sums(gradients, tally)
+        metric_sums = devices.zeros((devices.count, forward.replica_slots, len(forward.columns)), 0)
+        return Sums(gradients, metric_sums)
 
     def update(
-        self, groups: Sequence[Group], rehearsal: bool = False, around: Around | None = None
+        self, groups: Sequence[Group], dry_run: bool = False, around: Around | None = None
     ) -> Report:
-        """A rehearsal runs the same graphs and changes no weight."""
+        """A dry run runs the same graphs and changes no weight."""
         static, number = self.forward.static, self.forward.num_updates
         generator = torch.Generator().manual_seed(self._seed + number) if static.gates else None
         active = np.full(self.weights.stacks.count, self._zero_for_missing)
-        progress, added = _Progress(rehearsal, len(groups) == 1, active), list[Added]()
+        progress, added = _Progress(dry_run, len(groups) == 1, active), list[Added]()
         for step, group in enumerate(groups):
             work = functools.partial(self._work, progress, step, group, generator)
             entries = around(work) if around else work() or {}
             added += [Added(entries)] * (len(progress.done) - len(added))
-        outcome = progress.outcome or self._apply(active & (not rehearsal))
+        outcome = progress.outcome or self._apply(active & (not dry_run))
         for run, outputs in progress.done:
             if outputs["of_tables"]:
                 self.weights.separate.update(run.batches[0], outputs["of_tables"], outcome.rate)
-        if not rehearsal:
+        if not dry_run:
             self.optimizer.finish_update()
         logged = [outputs["logged"] for _, outputs in progress.done]
-        return Report(outcome.tally, outcome.norm, logged, added)
+        return Report(outcome.metric_sums, outcome.norm, logged, added)
 
     def _work(
         self, progress: _Progress, step: int, group: Group, generator: torch.Generator | None
@@ -174,11 +174,11 @@ class Updater:
             # fairseq's replicas all draw from one seed. Regrouped examples have no replica.
             regrouped = place and group.kind is not None and group.kind.regroups
             seed = self._seed_of(number, step, place) if regrouped else self._seed_of(number, step)
-            turn = forward.turn_of(run.replicas)
-            state = self.weights.state(turn)
+            micro_step = forward.micro_step_of(run.replicas)
+            state = self.weights.state(micro_step)
             arguments: Named = {"batches": run.batches, "branch": run.branch, "knobs": knobs}
             if self._one_graph and progress.is_one_step and len(runs) == 1:
-                may_change = (progress.active | ~dropped) & (not progress.is_rehearsal)
+                may_change = (progress.active | ~dropped) & (not progress.is_dry_run)
                 arguments |= {"others": state._replace(trained=[])}
                 arguments |= {"inputs": self.optimizer.inputs(may_change)}
                 outputs = self._whole(arguments, {"stepped": self.optimizer.stepped()}, seed, phase)
@@ -190,8 +190,8 @@ class Updater:
                 self.sums = outputs.pop("sums")
                 for branch in run.taken():  # Like fairseq, leave a weight alone without a gradient.
                     progress.active[outputs["reached"][branch] & ~dropped] = True
-            if not progress.is_rehearsal:
-                self.weights.replace(outputs["changed"], turn)
+            if not progress.is_dry_run:
+                self.weights.replace(outputs["changed"], micro_step)
             progress.done.append((run, outputs))
 
     def _apply(self, active: np.ndarray) -> Outcome:
@@ -209,14 +209,14 @@ class Updater:
         if generator is None:
             return self.forward.knobs(), np.False_
         gates = draw_gates(self.forward.static.gates, generator, self.forward.replicas)
-        of_lanes = np.resize(gates, (self.forward.lanes, gates.shape[1]))
-        return self.forward.knobs(gates=of_lanes), self._gated[~gates.any(axis=0)].any(axis=0)
+        of_slots = np.resize(gates, (self.forward.replica_slots, gates.shape[1]))
+        return self.forward.knobs(gates=of_slots), self._gated[~gates.any(axis=0)].any(axis=0)
 
     def _trace_update(
         self,
         stepped: Stepped,
         others: ModelState,
-        batches: list[Turn],
+        batches: list[MicroBatch],
         branch: Tensor | None,
         knobs: Knobs,
         inputs: StepInputs,
@@ -232,14 +232,14 @@ class Updater:
             torch.zeros_like(stack) if parts is None else parts.sum(dim=0)
             for stack, parts in zip(stepped.weights, found.gradients, strict=True)
         ]
-        outputs = self.optimizer.trace(totals, found.tally.sum(dim=0), stepped, inputs)
+        outputs = self.optimizer.trace(totals, found.metric_sums.sum(dim=0), stepped, inputs)
         return outputs | found.by_products
 
     def _trace_gradient(
         self,
         sums: Sums,
         state: ModelState,
-        batches: list[Turn],
+        batches: list[MicroBatch],
         branch: Tensor | None,
         knobs: Knobs,
         is_first: Tensor,
@@ -256,11 +256,14 @@ class Updater:
                 found.gradients, sums.gradients, self.weights.splits, strict=True
             )
         ]
-        return {"sums": Sums(gradients, found.tally), "reached": found.reached} | found.by_products
+        return {
+            "sums": Sums(gradients, found.metric_sums),
+            "reached": found.reached,
+        } | found.by_products
 
     def _trace_step(self, stepped: Stepped, sums: Sums, inputs: StepInputs) -> Named:
         totals = [
             total.sum(dim=0) if split is None else total
             for total, split in zip(sums.gradients, self.weights.splits, strict=True)
         ]
-        return self.optimizer.trace(totals, sums.tally.sum(dim=0), stepped, inputs)
+        return self.optimizer.trace(totals, sums.metric_sums.sum(dim=0), stepped, inputs)

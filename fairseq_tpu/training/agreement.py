@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from omegaconf import OmegaConf
 
-from fairseq_tpu.batching.layout import Layout
+from fairseq_tpu.config.options import GROUP, flag_name
+from fairseq_tpu.data.batching.layout import Layout
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.options import GROUP, flag_name
 from fairseq_tpu.saving import storage
 from fairseq_tpu.xla.hosts import Hosts
 

@@ -14,25 +14,25 @@ from fairseq.distributed import utils as distributed_utils
 from fairseq.logging import metrics
 from fairseq.trainer import Trainer
 
-from fairseq_tpu.batching.deal import Dealing
-from fairseq_tpu.batching.layout import Layout
-from fairseq_tpu.batching.shapes import Census
-from fairseq_tpu.batching.steps import Steps
+from fairseq_tpu.config.job import options_of
+from fairseq_tpu.config.options import GROUP
+from fairseq_tpu.data.batching.custom_batches import CustomBatching
+from fairseq_tpu.data.batching.layout import Layout
+from fairseq_tpu.data.batching.shapes import LengthHistogram
+from fairseq_tpu.data.batching.steps import Steps
+from fairseq_tpu.data.feeding.ahead import Ahead
+from fairseq_tpu.data.feeding.groups import Group, GroupMaker
+from fairseq_tpu.data.feeding.iterator import Feed, GroupIterator
+from fairseq_tpu.data.feeding.loader import Loader
+from fairseq_tpu.data.feeding.planner import Planner
+from fairseq_tpu.data.feeding.schedule import Schedule
+from fairseq_tpu.data.feeding.stock_batches import Batching, stock_steps
+from fairseq_tpu.data.feeding.survey import Survey, Surveyor
+from fairseq_tpu.data.feeding.workers import Workers
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.family import adopt, runs_as_written
-from fairseq_tpu.feeding.ahead import Ahead
-from fairseq_tpu.feeding.groups import Group, GroupMaker
-from fairseq_tpu.feeding.iterator import Feed, GroupIterator
-from fairseq_tpu.feeding.loader import Loader
-from fairseq_tpu.feeding.planner import Planner
-from fairseq_tpu.feeding.schedule import Schedule
-from fairseq_tpu.feeding.stock_batches import Batching, stock_steps
-from fairseq_tpu.feeding.survey import Survey, Surveyor
-from fairseq_tpu.feeding.workers import Workers
-from fairseq_tpu.job import options_of
 from fairseq_tpu.modules import dropout
 from fairseq_tpu.optim.stock_state import adopt_optimizer_state
-from fairseq_tpu.options import GROUP
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.saving import dictionaries
 from fairseq_tpu.saving.contents import (
@@ -72,9 +72,9 @@ class BaseTrainer(Trainer):
             self.cfg, self.options, task, model, self.replicas, self.reads_whole_samples()
         )
         self.train_iterator: GroupIterator | None = None
-        self._dealing: Dealing | None = None
+        self._custom_batching: CustomBatching | None = None
         """For batches of our own. A resumed epoch may keep an older one."""
-        self._censuses: list[Census] = []
+        self._histograms: list[LengthHistogram] = []
         self._ahead: Ahead[Schedule] | None = None
         self._valid_feed: Feed | None = None
         self._valid_steps: dict[str, tuple[Survey, Steps]] = {}
@@ -226,9 +226,9 @@ class BaseTrainer(Trainer):
         self.train_iterator = self.epoch_iterator = iterator
         return iterator
 
-    def _training_censuses(self, survey: Survey, epoch: int) -> list[Census]:
-        self._censuses = self._censuses or self.surveyor.training_censuses(survey, epoch)
-        return self._censuses
+    def _training_histograms(self, survey: Survey, epoch: int) -> list[LengthHistogram]:
+        self._histograms = self._histograms or self.surveyor.training_histograms(survey, epoch)
+        return self._histograms
 
     def training_planner(self, devices: int, may_branch: bool = False) -> Planner:
         assert self.train_iterator is not None
@@ -236,7 +236,7 @@ class BaseTrainer(Trainer):
         epochs = {id(steps): (survey, steps) for steps in (schedule.steps, schedule.whole_epoch)}
         return Planner(
             list(epochs.values()),
-            Census.mean_of(self._training_censuses(survey, schedule.epoch)),
+            LengthHistogram.mean_of(self._training_histograms(survey, schedule.epoch)),
             self.surveyor.limits(survey, training=True),
             devices,
             self.options.num_batch_buckets,
@@ -250,10 +250,12 @@ class BaseTrainer(Trainer):
         )
 
     def _schedule(self, survey: Survey, epoch: int) -> Schedule:
-        if self.surveyor.deals and self._dealing is None:
-            censuses = self._training_censuses(survey, epoch)
-            self._dealing = self.surveyor.dealing([survey], censuses, training=True)
-        return Schedule(self.surveyor, survey, epoch, self._dealing)
+        if self.surveyor.has_custom_batches and self._custom_batching is None:
+            histograms = self._training_histograms(survey, epoch)
+            self._custom_batching = self.surveyor.custom_batching(
+                [survey], histograms, training=True
+            )
+        return Schedule(self.surveyor, survey, epoch, self._custom_batching)
 
     def _check_first(self, schedule: Schedule) -> None:
         if not len(schedule.steps):
@@ -261,7 +263,11 @@ class BaseTrainer(Trainer):
                 "--skip-remainder-batch or --grouped-shuffling leaves no step in an epoch, since "
                 f"the data has too few batches for {self.replicas} replicas; drop the flag"
             )
-        if not self.surveyor.deals and schedule.keeps_batches and self.cfg.dataset.curriculum:
+        if (
+            not self.surveyor.has_custom_batches
+            and schedule.keeps_batches
+            and self.cfg.dataset.curriculum
+        ):
             logger.warning(
                 "as in fairseq 0.12.2, --curriculum keeps the order in every epoch; add "
                 "--update-epoch-batch-itr to shuffle the later ones"
@@ -272,7 +278,7 @@ class BaseTrainer(Trainer):
         schedule = self.train_iterator.schedule
         rounded = math.floor if self.cfg.optimization.skip_remainder_batch else math.ceil
         updates = f"{rounded(len(schedule.whole_epoch) / schedule.update_freq)} updates per epoch"
-        if self.surveyor.deals:
+        if self.surveyor.has_custom_batches:
             of_stock = rounded(schedule.count_stocks_steps() / schedule.update_freq)
             return f"{updates}, where stock fairseq makes {of_stock}; schedules count updates"
         return f"{updates}, each with the examples that fairseq gives {self.replicas} replicas"
@@ -306,7 +312,7 @@ class BaseTrainer(Trainer):
             epoch = now.epoch + 1
             survey = self.surveyor.foresee(now.survey, epoch)
             # To batch a data set, fairseq sets its epoch, which would change this one's noise.
-            if survey is None or (survey is now.survey and not self.surveyor.deals):
+            if survey is None or (survey is now.survey and not self.surveyor.has_custom_batches):
                 return None
             schedule = self._schedule(survey, epoch)
             schedule.steps  # noqa: B018 (that is the work)

@@ -9,12 +9,12 @@ from typing import Any
 
 from fairseq import utils
 
-from fairseq_tpu.batching.shapes import Limits
+from fairseq_tpu.config.job import options_of
+from fairseq_tpu.data.batching.shapes import Limits
 from fairseq_tpu.generation import generator as standing_in
 from fairseq_tpu.generation.engine import Engine
 from fairseq_tpu.generation.resident import Resident
 from fairseq_tpu.generation.rules import Rules, tags_in_output
-from fairseq_tpu.job import options_of
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.step.forward import Forward
 from fairseq_tpu.training.task_hooks import own_hooks

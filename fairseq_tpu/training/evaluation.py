@@ -12,22 +12,22 @@ from fairseq.criterions.cross_entropy import CrossEntropyCriterion
 from fairseq.logging import metrics, progress_bar
 from torch import Tensor
 
-from fairseq_tpu.batching.deal import deal_out
-from fairseq_tpu.batching.steps import Steps
+from fairseq_tpu.config.job import XlaSettings, options_of, set_everywhere
 from fairseq_tpu.criterions.cross_entropy import TokenScores
 from fairseq_tpu.criterions.objective import Objective
+from fairseq_tpu.data.batching.custom_batches import make_custom_steps
+from fairseq_tpu.data.batching.steps import Steps
+from fairseq_tpu.data.feeding.groups import Group
+from fairseq_tpu.data.feeding.iterator import Feed
+from fairseq_tpu.data.feeding.loader import Loader
+from fairseq_tpu.data.feeding.planner import Planner
+from fairseq_tpu.data.feeding.stock_batches import Batching, stock_steps
+from fairseq_tpu.data.feeding.survey import Survey, Surveyor
+from fairseq_tpu.data.sources.context_window import Windows
 from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.family import objective_for
-from fairseq_tpu.feeding.groups import Group
-from fairseq_tpu.feeding.iterator import Feed
-from fairseq_tpu.feeding.loader import Loader
-from fairseq_tpu.feeding.planner import Planner
-from fairseq_tpu.feeding.stock_batches import Batching, stock_steps
-from fairseq_tpu.feeding.survey import Survey, Surveyor
-from fairseq_tpu.job import XlaSettings, options_of, set_everywhere
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.step.building import Builder, group_maker_for
-from fairseq_tpu.tasks.context_window import Windows
 from fairseq_tpu.training.bleu import Bleu, wants_bleu
 from fairseq_tpu.training.task_hooks import own_hooks
 from fairseq_tpu.training.validation import validate_group
@@ -53,11 +53,16 @@ class _Evaluator:
         self.surveyor = Surveyor(cfg, self.options, task, model, self.replicas, objective.logs)
 
     def _steps_of(self, surveys: Sequence[Survey]) -> list[Steps]:
-        if not self.surveyor.deals:
+        if not self.surveyor.has_custom_batches:
             batching = Batching.for_validation(self.cfg, self.replicas)
             return [stock_steps(self.task, survey, batching, epoch=1) for survey in surveys]
-        dealing = self.surveyor.dealing(surveys, [x.census() for x in surveys], training=False)
-        return [deal_out(survey.examples, survey.lengths, dealing, None) for survey in surveys]
+        custom_batching = self.surveyor.custom_batching(
+            surveys, [x.histogram() for x in surveys], training=False
+        )
+        return [
+            make_custom_steps(survey.examples, survey.lengths, custom_batching, None)
+            for survey in surveys
+        ]
 
     def start(self, job: Any, surveys: Sequence[Survey], longest: int = 0) -> None:
         splits = list(zip(surveys, self._steps_of(surveys), strict=True))
@@ -151,7 +156,10 @@ class _ScoredText:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for group in self._groups:
             samples = [
-                x for samples_of_turn in group.samples for x in samples_of_turn.values() if x
+                x
+                for samples_of_micro_step in group.samples
+                for x in samples_of_micro_step.values()
+                if x
             ]
             yield {
                 "net_input": None,
@@ -162,8 +170,8 @@ class _ScoredText:
 
     def _hypotheses(self, group: Group) -> Iterator[list[dict[str, Tensor]]]:
         pad = self._forward.objective.criterion.padding_idx
-        for turn, samples in zip(group.turns, group.samples, strict=True):
-            _, (nll,), _ = self._forward.evaluate(turn)
+        for micro_step, samples in zip(group.micro_steps, group.samples, strict=True):
+            _, (nll,), _ = self._forward.evaluate(micro_step)
             for sample, of_device in zip(samples.values(), nll, strict=True):
                 for target, row in zip(sample["target"] if sample else (), of_device, strict=False):
                     scored = (target != pad).nonzero()[:, 0]

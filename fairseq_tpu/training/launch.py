@@ -15,7 +15,7 @@ from omegaconf import DictConfig
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 import fairseq_tpu
-from fairseq_tpu import job
+from fairseq_tpu.config import job
 from fairseq_tpu.errors import Reasons, Refusal, UnsupportedError, without_traceback
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.saving.lock import lock_save_dir

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from fairseq_tpu import notices
+from fairseq_tpu.config import notices
 from fairseq_tpu.xla import diagnostics, runtime
 
 logger = logging.getLogger("fairseq_tpu")

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import distributed
 
-from fairseq_tpu.job import XlaSettings
+from fairseq_tpu.config.job import XlaSettings
 from fairseq_tpu.saving.lock import Lock
 from fairseq_tpu.xla.devices import Devices
 from fairseq_tpu.xla.hosts import Hosts

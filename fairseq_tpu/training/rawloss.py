@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from fairseq_tpu.options import PluginConfig
+from fairseq_tpu.config.options import PluginConfig
 from fairseq_tpu.training.output import copy_to_log_files, write_whole
 
 

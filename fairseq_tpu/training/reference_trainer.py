@@ -11,10 +11,10 @@ from fairseq.distributed import utils as distributed_utils
 from fairseq.tasks import FairseqTask
 from fairseq.trainer import Trainer
 
-from fairseq_tpu.batching.steps import Batch
+from fairseq_tpu.config.job import uses_legacy_ddp
+from fairseq_tpu.data.batching.steps import Batch
+from fairseq_tpu.data.feeding.groups import Group, GroupMaker
 from fairseq_tpu.errors import UnsupportedError
-from fairseq_tpu.feeding.groups import Group, GroupMaker
-from fairseq_tpu.job import uses_legacy_ddp
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.training import rawloss
 from fairseq_tpu.training.base_trainer import BaseTrainer
@@ -149,7 +149,9 @@ class ReferenceTrainer(BaseTrainer):
             return loss, size, logged
 
         with replaced(self.task, "valid_step", step):
-            for replica, batch in (pair for turn in sample.samples for pair in turn.items()):
+            for replica, batch in (
+                pair for micro_step in sample.samples for pair in micro_step.items()
+            ):
                 if batch is not None or self.data_parallel_world_size > 1:
                     with self._buffers.of(replica):
                         super().valid_step(batch, raise_oom)

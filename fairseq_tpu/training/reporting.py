@@ -8,8 +8,8 @@ from typing import Any
 
 from fairseq.logging import metrics
 
-from fairseq_tpu.chips import peak_flops
-from fairseq_tpu.options import PluginConfig
+from fairseq_tpu.config.options import PluginConfig
+from fairseq_tpu.machine.chips import peak_flops
 from fairseq_tpu.step.forward import Forward
 from fairseq_tpu.step.update import Report
 from fairseq_tpu.training import rawloss
@@ -64,15 +64,19 @@ class Reporter:
 
     def _log(self, update: int, report: Report) -> bool:
         """Returns whether the update was made."""
-        forward, tally, norm = self._forward, report.tally.double().numpy(), report.norm[0]
+        forward, metric_sums, norm = (
+            self._forward,
+            report.metric_sums.double().numpy(),
+            report.norm[0],
+        )
         if self._devices.host == 0:
-            lanes = slice(forward.replicas if self._options.rawloss_per_replica else None)
+            replica_slots = slice(forward.replicas if self._options.rawloss_per_replica else None)
             losses, sizes = (
-                tally[lanes, forward.columns.index(name)].tolist()
+                metric_sums[replica_slots, forward.columns.index(name)].tolist()
                 for name in ("loss", "sample_size")
             )
             rawloss.print_update(self._options, update, losses, sizes, "xla:0")
-        totals = forward.totals(tally)
+        totals = forward.totals(metric_sums)
         self._summary.totals.update(totals)
         self._log_flops(totals["teraflops"])
         if math.isfinite(norm) and totals["sample_size"]:

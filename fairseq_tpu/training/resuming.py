@@ -18,12 +18,12 @@ from fairseq.dataclass import configs
 from fairseq.distributed import utils as distributed_utils
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from fairseq_tpu.config.options import GROUP
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.options import GROUP
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.saving import recovery, storage
 from fairseq_tpu.saving.contents import plain_config
-from fairseq_tpu.saving.writer import Place
+from fairseq_tpu.saving.writer import IteratorPosition
 
 logger = logging.getLogger(__name__)
 
@@ -124,7 +124,7 @@ def _keep_count(trainer: Any, path: str) -> None:
         trainer.set_num_updates(last["num_updates"])
 
 
-def _finish_validation(trainer: Any, place: Place) -> None:
+def _finish_validation(trainer: Any, place: IteratorPosition) -> None:
     logger.info("making up for the validation that the stop cut short")
     trainer.start()
     subsets = trainer.cfg.dataset.valid_subset.split(",")
@@ -177,7 +177,7 @@ def _go_on(trainer: Any, extra_state: dict[str, Any]) -> None:
             trainer.lr_step(place["epoch"] - 1, loss)
     if stored["validation_due"]:
         epoch, at_end = stored["validation_due"]
-        trainer.stopper.place = Place(epoch, at_end, extra_state["train_iterator"])
+        trainer.stopper.place = IteratorPosition(epoch, at_end, extra_state["train_iterator"])
         _finish_validation(trainer, trainer.stopper.place)
 
 

@@ -13,9 +13,9 @@ from typing import Any
 
 from fairseq import checkpoint_utils
 
+from fairseq_tpu.data.feeding.worker_pool import STOP_SIGNALS
 from fairseq_tpu.errors import FailedCheck, UsageError
-from fairseq_tpu.feeding.worker_pool import STOP_SIGNALS
-from fairseq_tpu.saving.writer import Place, SaveError
+from fairseq_tpu.saving.writer import IteratorPosition, SaveError
 from fairseq_tpu.xla.hosts import LOST_HOST
 
 logger = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class Stopper:
         self._alone = trainer.data_parallel_world_size == 1
         self._timeout = trainer.cfg.distributed_training.heartbeat_timeout * self._alone
         self.request = StopRequest()
-        self.place: Place | None = None
+        self.place: IteratorPosition | None = None
         """Where the last update ended; the iterator runs ahead of it. None within one."""
         self.validating = False
         self.stopping = False
@@ -97,7 +97,7 @@ class Stopper:
         self.stop_if_asked()
         self.place = None
         yield
-        self.place = Place.of(self._trainer.epoch_iterator)
+        self.place = IteratorPosition.of(self._trainer.epoch_iterator)
 
     def stop_if_asked(self) -> None:
         """Called before each update, and before each batch of a validation."""

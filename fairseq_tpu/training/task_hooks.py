@@ -11,7 +11,7 @@ from torch import nn
 
 from fairseq_tpu.errors import UnsupportedError, untouchable
 from fairseq_tpu.patches import replaced
-from fairseq_tpu.step.late_state import aside
+from fairseq_tpu.user_code.late_state import aside
 
 _READ = (FairseqTask, TranslationTask, AudioFinetuningTask)
 _HOOKS = ("train_step", "valid_step", "optimizer_step", "begin_epoch", "begin_valid_epoch")

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from torch.utils import _pytree as pytree
 
-from fairseq_tpu.feeding.groups import Group
+from fairseq_tpu.data.feeding.groups import Group
+from fairseq_tpu.data.sources.source import Source
 from fairseq_tpu.step.forward import Forward
-from fairseq_tpu.tasks.source import Source
 from fairseq_tpu.xla.hosts import Hosts
 
 Validated = tuple[list[dict[str, Any]], float]
@@ -18,22 +18,22 @@ def validate_group(
     forward: Forward, group: Group, hosts: Hosts, counted: dict[str, Any] | None = None
 ) -> Validated:
     """`counted` is this host's part of further statistics."""
-    tally: Any = 0
+    metric_sums: Any = 0
     logs: list[Any] = []
     on_host = [counted or {}]
     if forward.has_own_code:
         forward.static.original.eval()
         forward.objective.criterion.eval()
     restore = forward.restorer(training=False)
-    for turn, samples in zip(group.turns, group.samples, strict=True):
+    for micro_step, samples in zip(group.micro_steps, group.samples, strict=True):
         restore()
-        part, details, own_logs = forward.evaluate(turn, forward.turn_of(samples))
-        tally, logs = tally + part, logs + own_logs
+        part, details, own_logs = forward.evaluate(micro_step, forward.micro_step_of(samples))
+        metric_sums, logs = metric_sums + part, logs + own_logs
         for device, sample in enumerate(samples.values()):
             if sample is not None and details:
                 of_device = [detail[device] for detail in details]
                 on_host.append(forward.objective.host_statistics(sample, of_device))
-    totals = forward.totals(tally)
+    totals = forward.totals(metric_sums)
     outputs = forward.logging_outputs(totals, logs)
     plain = {key: np.asarray(value).tolist() for key, value in _add_up(on_host).items()}
     for first in outputs[:1]:

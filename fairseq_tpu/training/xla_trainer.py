@@ -12,18 +12,17 @@ from typing import Any
 import torch
 from fairseq.logging import metrics
 
-from fairseq_tpu.batching.layout import Layout
+from fairseq_tpu.data.batching.layout import Layout
+from fairseq_tpu.data.feeding.groups import Group, GroupMaker
+from fairseq_tpu.data.feeding.loader import Loader
+from fairseq_tpu.data.feeding.planner import Planner
 from fairseq_tpu.errors import Reasons
 from fairseq_tpu.family import adopt, make_static, objective_for
-from fairseq_tpu.feeding.groups import Group, GroupMaker
-from fairseq_tpu.feeding.loader import Loader
-from fairseq_tpu.feeding.planner import Planner
 from fairseq_tpu.modules import dropout
 from fairseq_tpu.modules.static_model import Settings
 from fairseq_tpu.optim.lookup import rules_for
 from fairseq_tpu.optim.rules import OnHost, Rule
 from fairseq_tpu.patches import replaced
-from fairseq_tpu.step import late_state
 from fairseq_tpu.step.branches import Branches
 from fairseq_tpu.step.building import (
     MANY_UPDATES,
@@ -38,7 +37,6 @@ from fairseq_tpu.step.forward import Forward
 from fairseq_tpu.step.host_code import HostCode
 from fairseq_tpu.step.host_optimizer import step_on_host
 from fairseq_tpu.step.rechecking import Recheck
-from fairseq_tpu.step.snapshot import Snapshot
 from fairseq_tpu.step.update import Report, Updater
 from fairseq_tpu.training.agreement import confirm_same_job, confirm_same_layouts
 from fairseq_tpu.training.base_trainer import BaseTrainer
@@ -49,6 +47,8 @@ from fairseq_tpu.training.reporting import Reporter
 from fairseq_tpu.training.summary import Summary
 from fairseq_tpu.training.task_hooks import TrainStep, check_hooks, own_hooks
 from fairseq_tpu.training.validation import validate_group, validate_on_host
+from fairseq_tpu.user_code import late_state
+from fairseq_tpu.user_code.snapshot import Snapshot
 from fairseq_tpu.xla import diagnostics
 from fairseq_tpu.xla.hosts import Hosts
 
@@ -216,7 +216,7 @@ class XlaTrainer(BaseTrainer):
                 self._host_code = HostCode(forward.static, forward.weights, forward.policy)
         with self._reasons.about(flag_of(self.cfg, "task" if self._own_hooks else "model")):
             if hasattr(self, "forward"):
-                self._rehearse_hooks(compiling=False)
+                self._dry_run_hooks(compiling=False)
             else:  # The run ends here, so the host's model may change.
                 self._step(now, lambda: None)
         self._reasons.raise_any()
@@ -247,7 +247,7 @@ class XlaTrainer(BaseTrainer):
         choice = self.builder.choices[0]
         empty = fillers(self.devices, choice) if choice.layout.side_by_side else ()
         self.updater.branches = Branches(
-            {shape: self.forward.upload(filler).turns[0] for shape, filler in empty}
+            {shape: self.forward.upload(filler).micro_steps[0] for shape, filler in empty}
         )
 
     def _say_what_parity_leaves_out(self) -> None:
@@ -277,7 +277,7 @@ class XlaTrainer(BaseTrainer):
             return group
         return self.forward.upload(self.train_iterator.feed.group(group.step, layout))
 
-    def _rehearse_hooks(self, compiling: bool) -> None:
+    def _dry_run_hooks(self, compiling: bool) -> None:
         """Those of the next two updates, since many do nothing in the first."""
         with Snapshot([*self.forward.static.roots(), self.task]):
             for ahead in (0, 1) if self.forward.has_own_code else ():
@@ -286,22 +286,22 @@ class XlaTrainer(BaseTrainer):
                         self.get_num_updates() + ahead, self._host_code.paused()(lambda: None)
                     )
 
-    def _update(self, groups: list[Group], rehearsal: bool = False) -> Report:
+    def _update(self, groups: list[Group], dry_run: bool = False) -> Report:
         if not self.forward.has_own_code:
-            return self.updater.update(groups, rehearsal)
+            return self.updater.update(groups, dry_run)
 
         def around(work: Callable[[], None]) -> dict[str, Any]:
-            told, self._was_told = self._was_told and not rehearsal, self._was_told and rehearsal
+            told, self._was_told = self._was_told and not dry_run, self._was_told and dry_run
             muted = replaced(self.get_model(), "set_num_updates", int)
             with (
                 muted if told else contextlib.nullcontext(),
-                self._host_code.running(self._hooks_seed(), rehearsal),
+                self._host_code.running(self._hooks_seed(), dry_run),
             ):
                 return self._step(self.forward.num_updates, self._host_code.paused()(work))
 
         # As stock's `_set_seed`, less the GPUs' generators, for which torch formats a stack trace.
         torch.default_generator.manual_seed(self._seed + self.get_num_updates())
-        return self.updater.update(groups, rehearsal, around)
+        return self.updater.update(groups, dry_run, around)
 
     def _count_graphs(self) -> int:
         """Of the start, without those that a user's hooks and a pod's downloads may need."""
@@ -324,8 +324,8 @@ class XlaTrainer(BaseTrainer):
             for shape, filler in graphs_of(self.devices, choice):
                 logger.info("compiling %s for %s", "training" if training else "validation", shape)
                 with Snapshot([*self.forward.static.roots(), self.task]):
-                    self._rehearse(self.forward.upload(filler), training)
-        self._rehearse_hooks(compiling=True)
+                    self._dry_run(self.forward.upload(filler), training)
+        self._dry_run_hooks(compiling=True)
         if self.bleu is not None:
             self.bleu.compile()
         if self._average is not None:
@@ -338,13 +338,13 @@ class XlaTrainer(BaseTrainer):
             self.updater.watch(Recheck(self.forward, self._choose_again), self._in_present_layout)
         self.summary.graphs_at_start, _ = diagnostics.compiles()
 
-    def _rehearse(self, filler: Group, training: bool) -> None:
+    def _dry_run(self, filler: Group, training: bool) -> None:
         if not training:
             validate_group(self.forward, filler, Hosts())
             return
         for number in self._phases():
             self.forward.num_updates = number
-            self.devices.download(self._update([filler], rehearsal=True))
+            self.devices.download(self._update([filler], dry_run=True))
 
     @metrics.aggregate("train")
     def train_step(self, samples: list[Group], raise_oom: bool = False) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import os
 
-from fairseq_tpu.chips import count_tpu_chips
+from fairseq_tpu.machine.chips import count_tpu_chips
 
 if not count_tpu_chips():
     # Otherwise libtpu may ask a cloud metadata server about chips that are not there.

@@ -11,7 +11,7 @@ import torch
 from jax.sharding import Mesh, NamedSharding
 from torch import Tensor
 
-from fairseq_tpu.chips import generation_of
+from fairseq_tpu.machine.chips import generation_of
 from fairseq_tpu.xla.compile_cache import CompileCache
 from fairseq_tpu.xla.composition import Composition
 from fairseq_tpu.xla.diagnostics import METRICS

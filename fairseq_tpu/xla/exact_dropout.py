@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fairseq_tpu.xla import chance, kernels
+from fairseq_tpu.xla import kernels, rng
 
 
 class Mask(NamedTuple):
@@ -25,10 +25,10 @@ class Mask(NamedTuple):
     def draw(cls, columns: int, rate: float, device: torch.device) -> "Mask":
         # Rounded up or down at random, so that the rate is exact.
         limits = (torch.rand(columns, device=device) + 256 * (1 - rate)).floor().int()
-        return cls(chance.new_seed(device), limits)
+        return cls(rng.new_seed(device), limits)
 
     def kept(self, shape: Sequence[int]) -> Tensor:
-        return chance.random_bytes(self.seed, shape).int() < self.limits
+        return rng.random_bytes(self.seed, shape).int() < self.limits
 
 
 def _native_dropout(x: Tensor, rate: float, train: bool | None) -> tuple[Tensor, Tensor]:

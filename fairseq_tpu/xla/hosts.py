@@ -21,8 +21,8 @@ from jax._src import distributed
 from jax._src.clusters import GceTpuCluster, GkeTpuCluster
 from jax._src.lib import _jax
 
+from fairseq_tpu.config.options import PluginConfig
 from fairseq_tpu.errors import Refusal, UsageError
-from fairseq_tpu.options import PluginConfig
 from fairseq_tpu.patches import replaced
 
 logger = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ import sysconfig
 from typing import Any
 from unittest import mock
 
-from fairseq_tpu.chips import count_tpu_chips
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.machine.chips import count_tpu_chips
 
 
 def _preload_libpython() -> None:

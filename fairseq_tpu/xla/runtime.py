@@ -7,9 +7,9 @@ from importlib.util import find_spec
 
 import jax
 
-from fairseq_tpu.chips import count_tpu_chips
+from fairseq_tpu.config.options import PluginConfig
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.options import PluginConfig
+from fairseq_tpu.machine.chips import count_tpu_chips
 from fairseq_tpu.xla.compile_cache import CompileCache
 from fairseq_tpu.xla.devices import Devices
 from fairseq_tpu.xla.hosts import Hosts, meet

@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec
 from torch import Tensor
 
 from fairseq_tpu.errors import UnsupportedError
-from fairseq_tpu.xla import chance, exact_dropout
+from fairseq_tpu.xla import exact_dropout, rng
 from fairseq_tpu.xla.composition import Composition, Move, OnEachDevice, OnWholeArrays, Part
 from fairseq_tpu.xla.diagnostics import blamed_frame, host_operations
 from fairseq_tpu.xla.full_precision import complete_full_precision
@@ -120,7 +120,7 @@ class Trace:
         if self._native._is_placecholder(tensor):
             raise UnsupportedError("it keeps a tensor from an earlier batch; make that a buffer")
         number, (value,) = next(self._numbers), self._native._xla_get_cpu_tensors([tensor])
-        if (stream := chance.stream_of(value)) is None:
+        if (stream := rng.stream_of(value)) is None:
             self.composition.constants[number] = value
         else:
             self.composition.seeds[number] = stream
@@ -191,7 +191,7 @@ _traces: list[Trace] = []
 def tracing(trace: Trace) -> Iterator[None]:
     complete_full_precision()
     exact_dropout.register()
-    chance.restart()
+    rng.restart()
     _traces.append(trace)
     try:
         with torch.autograd.set_multithreading_enabled(False), _without_host_reads():

@@ -14,8 +14,8 @@ from fairseq.data import LanguagePairDataset
 from fairseq.tasks.translation import TranslationTask
 
 import fairseq_tpu
-from fairseq_tpu.tasks.bulk import examples_of
-from fairseq_tpu.tasks.tokens import TokenSource
+from fairseq_tpu.data.sources.bulk import examples_of
+from fairseq_tpu.data.sources.tokens import TokenSource
 from fairseq_tpu.training.base_trainer import BaseTrainer
 from fairseq_tpu.training.xla_trainer import XlaTrainer
 from fairseq_tpu.xla import downloads
@@ -76,7 +76,7 @@ if "COUNT_REPORTS" in os.environ:
     def count(trainer, samples):
         print(
             "reports on the devices:",
-            sum(not torch.is_tensor(update.tally) for _, update in trainer.reporter.pending),
+            sum(not torch.is_tensor(update.metric_sums) for _, update in trainer.reporter.pending),
         )
 
     before(XlaTrainer, "train_step", count)

@@ -56,7 +56,7 @@ def modules_of_searches(folder, searches):
     from fairseq import options, tasks
     from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
-    from fairseq_tpu.batching.shapes import Limits
+    from fairseq_tpu.data.batching.shapes import Limits
     from fairseq_tpu.generation.engine import Engine
     from fairseq_tpu.generation.resident import Resident, rewritten
     from fairseq_tpu.generation.rules import Rules

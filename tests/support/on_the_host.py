@@ -10,10 +10,11 @@ import torch
 from fairseq import options, tasks
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
-from fairseq_tpu import Batch, Shape, UsageError, job
+from fairseq_tpu import Batch, Shape, UsageError
+from fairseq_tpu.config import job
+from fairseq_tpu.data.feeding.groups import unpack_counts, with_counts
+from fairseq_tpu.data.feeding.survey import Surveyor
 from fairseq_tpu.family import make_static, objective_for
-from fairseq_tpu.feeding.groups import unpack_counts, with_counts
-from fairseq_tpu.feeding.survey import Surveyor
 from fairseq_tpu.modules import dropout
 from fairseq_tpu.modules.static_model import Settings
 from fairseq_tpu.operations.conditions import Conditions

@@ -1,6 +1,6 @@
 """Run a function of tensors as one graph. It starts JAX, so use it in a process of its own."""
 
-from fairseq_tpu.options import PluginConfig
+from fairseq_tpu.config.options import PluginConfig
 from fairseq_tpu.xla import runtime
 from fairseq_tpu.xla.program import Policy
 

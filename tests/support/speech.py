@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fairseq_tpu.batching.shapes import Shape
-from fairseq_tpu.batching.steps import Batch
+from fairseq_tpu.data.batching.shapes import Shape
+from fairseq_tpu.data.batching.steps import Batch
 from fairseq_tpu.family import source_for
 from support.commands import reference, train, xla
 from support.comparisons import assert_same_tensors, assert_same_updates, load

@@ -8,15 +8,15 @@ from fairseq.models.transformer_align import TransformerAlignModel
 from fairseq.tasks.translation import TranslationTask
 from torch import Tensor
 
-from fairseq_tpu.batching.padding import pad_to
-from fairseq_tpu.batching.shapes import Shape
-from fairseq_tpu.batching.steps import Batch
 from fairseq_tpu.criterions.cross_entropy import LabelSmoothedCrossEntropy, net_input, scores_of
+from fairseq_tpu.data.batching.padding import pad_to
+from fairseq_tpu.data.batching.shapes import Shape
+from fairseq_tpu.data.batching.steps import Batch
+from fairseq_tpu.data.sources.source import Arrays, Sample, Source
+from fairseq_tpu.data.sources.tokens import TokenSource, token_source
 from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.family import Family
 from fairseq_tpu.modules.static_model import Allows, StaticModel
-from fairseq_tpu.tasks.source import Arrays, Sample, Source
-from fairseq_tpu.tasks.tokens import TokenSource, token_source
 
 
 def _links(sample: Sample) -> np.ndarray:

@@ -6,9 +6,9 @@ from typing import Any
 
 from fairseq.tasks.translation_from_pretrained_bart import TranslationFromPretrainedBARTTask
 
+from fairseq_tpu.data.sources.tokens import TokenSource
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.bart.language_tags import check_languages, stored_languages
-from fairseq_tpu.tasks.tokens import TokenSource
 
 logger = logging.getLogger(__name__)
 

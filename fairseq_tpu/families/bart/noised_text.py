@@ -16,14 +16,14 @@ from fairseq.data import (
 )
 from fairseq.data.indexed_dataset import MMapIndexedDataset
 
-from fairseq_tpu.batching.ragged import Ragged
-from fairseq_tpu.batching.shapes import Census, Shape
-from fairseq_tpu.batching.steps import Batch
+from fairseq_tpu.data.batching.ragged import Ragged
+from fairseq_tpu.data.batching.shapes import LengthHistogram, Shape
+from fairseq_tpu.data.batching.steps import Batch
+from fairseq_tpu.data.sources.bulk import BulkReader, Examples
+from fairseq_tpu.data.sources.mapped import is_plain
+from fairseq_tpu.data.sources.source import Sample
+from fairseq_tpu.data.sources.tokens import TokenSource
 from fairseq_tpu.families.bart.text_noise import Noise
-from fairseq_tpu.tasks.bulk import BulkReader, Examples
-from fairseq_tpu.tasks.mapped import is_plain
-from fairseq_tpu.tasks.source import Sample
-from fairseq_tpu.tasks.tokens import TokenSource
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class NoisedText(FairseqDataset):
         self._epoch = epoch
 
     def draw_sample(self, custom: bool) -> bool:
-        """Our own batches are dealt from a sample of our own. Returns whether it has changed."""
+        """Custom batches are made from a sample of our own. Returns whether it has changed."""
         if self._ratios is None or custom == self._custom_sample:
             return False
         self._custom_sample = custom
@@ -201,11 +201,11 @@ class NoisedSource(TokenSource):
         self._longest_source = (self.ceilings(max_positions) or (2**31 - 1,))[0]
         return self._lengths
 
-    def census(self, lengths: np.ndarray, max_positions: Any) -> Census:
+    def histogram(self, lengths: np.ndarray, max_positions: Any) -> LengthHistogram:
         sizes = np.concatenate(self.dataset.all_sizes())
         usable = sizes <= np.min(max_positions)
         lengths = self._lengths_of(sizes[usable], max_positions)
-        return Census.of(lengths, self.dataset.expected_repeats()[usable])
+        return LengthHistogram.of(lengths, self.dataset.expected_repeats()[usable])
 
     def width_multiple(self) -> None:
         """The noise decides a source's length."""

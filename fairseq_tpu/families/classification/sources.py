@@ -6,13 +6,13 @@ import numpy as np
 from fairseq.data import BaseWrapperDataset
 from fairseq.models.bart import BARTModel
 
-from fairseq_tpu.batching.padding import pad_to
-from fairseq_tpu.batching.shapes import Shape
-from fairseq_tpu.batching.steps import Batch
+from fairseq_tpu.data.batching.padding import pad_to
+from fairseq_tpu.data.batching.shapes import Shape
+from fairseq_tpu.data.batching.steps import Batch
+from fairseq_tpu.data.sources.source import Arrays, Sample, Source
+from fairseq_tpu.data.sources.tokens import TokenSource, token_source
 from fairseq_tpu.errors import UnsupportedError, UsageError
-from fairseq_tpu.modules.foreign import is_foreign
-from fairseq_tpu.tasks.source import Arrays, Sample, Source
-from fairseq_tpu.tasks.tokens import TokenSource, token_source
+from fairseq_tpu.user_code.foreign import is_foreign
 
 _LENGTH_FLAGS = "--max-positions and --shorten-method"
 

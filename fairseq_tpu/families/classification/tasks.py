@@ -14,8 +14,8 @@ from fairseq.tasks.sentence_prediction import SentencePredictionTask
 from fairseq.tasks.sentence_ranking import SentenceRankingTask
 
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.files.text_files import read_lines, whole_number
 from fairseq_tpu.patches import replaced
-from fairseq_tpu.text_files import read_lines, whole_number
 
 Reader = Callable[[str], str | None]
 """From a label's line to that line as fairseq reads it, or None if it is bad."""

@@ -13,12 +13,12 @@ import fairseq
 import torch.distributed as distributed
 from fairseq.models import MODEL_REGISTRY
 
+from fairseq_tpu.data.sources.source import Sample, Source
 from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.families.speech.backbone import Backbone
 from fairseq_tpu.families.speech.sources import ClipSource
 from fairseq_tpu.family import acts_as
 from fairseq_tpu.patches import replaced
-from fairseq_tpu.tasks.source import Sample, Source
 
 NAME = "data2vec_audio"
 _RELEASED = Path(fairseq.__file__).parent / f"examples/data2vec/models/{NAME}.py"

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from fairseq_tpu.arguments import positive
+from fairseq_tpu.config.arguments import positive
 
 
 def _criteo(args: argparse.Namespace) -> None:

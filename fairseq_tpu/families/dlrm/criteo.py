@@ -10,8 +10,8 @@ from tqdm import tqdm
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.dlrm.data import record_type
-from fairseq_tpu.prepared_folder import new_folder
-from fairseq_tpu.text_files import find, read_lines, split_fields, whole_number
+from fairseq_tpu.files.prepared_folder import new_folder
+from fairseq_tpu.files.text_files import find, read_lines, split_fields, whole_number
 
 DENSE, TABLES = 13, 26
 _LINES_AT_ONCE = 100_000

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from fairseq.data import FairseqDataset
 
-from fairseq_tpu.batching.padding import pad_to
-from fairseq_tpu.batching.shapes import Shape
-from fairseq_tpu.batching.steps import Batch
+from fairseq_tpu.data.batching.padding import pad_to
+from fairseq_tpu.data.batching.shapes import Shape
+from fairseq_tpu.data.batching.steps import Batch
+from fairseq_tpu.data.sources.source import Arrays, Sample, Source
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.tasks.source import Arrays, Sample, Source
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fairseq_tpu.batching.shapes import round_up
+from fairseq_tpu.data.batching.shapes import round_up
+from fairseq_tpu.data.feeding.groups import MicroBatch
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.dlrm.bags import BAG_INPUTS, Bags, bag_mask, pool
-from fairseq_tpu.feeding.groups import Turn
 from fairseq_tpu.modules.separate_weights import SeparateWeights
 from fairseq_tpu.modules.static_model import StaticModel, override
 from fairseq_tpu.xla.devices import Array, Devices
@@ -52,7 +52,7 @@ class Tables(SeparateWeights):
         joined = F.pad(joined, (0, self._spare)) if self._spare else joined
         self.tensors = devices.upload([joined], [_COLUMNS])
 
-    def _bags(self, inputs: Turn, split: tuple[str | None]) -> tuple[Tensor, Tensor]:
+    def _bags(self, inputs: MicroBatch, split: tuple[str | None]) -> tuple[Tensor, Tensor]:
         indices, sizes = enter(lay_out([inputs[name] for name in BAG_INPUTS], split), split)
         rows = [
             of_table + start
@@ -60,18 +60,20 @@ class Tables(SeparateWeights):
         ]
         return torch.stack(rows, dim=-2), sizes
 
-    def look_up(self, tensors: Sequence[Tensor], inputs: Turn) -> dict[str, Tensor]:
+    def look_up(self, tensors: Sequence[Tensor], inputs: MicroBatch) -> dict[str, Tensor]:
         """In a trace: the pooled vectors of one replica's bags."""
         columns = pool(enter(tensors[0], _COLUMNS), *self._bags(inputs, (ACROSS_GROUPS,)))
         pooled = lay_out(leave(columns, (ACROSS_GROUPS, None, None, WITHIN_GROUP)), 0)
         return {"pooled": enter(pooled, 0)[0, ..., : self._width].detach()}
 
-    def update(self, turn: Turn, gradients: dict[str, Array], rate: Array) -> None:
-        bags = {name: turn[name] for name in BAG_INPUTS}
+    def update(self, micro_step: MicroBatch, gradients: dict[str, Array], rate: Array) -> None:
+        bags = {name: micro_step[name] for name in BAG_INPUTS}
         arguments = {"bags": bags, "gradient": gradients["pooled"], "rate": rate}
         self.tensors = [self._scatter(arguments, {"table": self.tensors[0]})["table"]]
 
-    def _trace_update(self, table: Tensor, bags: Turn, gradient: Tensor, rate: Tensor) -> Named:
+    def _trace_update(
+        self, table: Tensor, bags: MicroBatch, gradient: Tensor, rate: Tensor
+    ) -> Named:
         """Each group makes every replica's update to its own copy, in the same order."""
         by_columns = (None, None, None, WITHIN_GROUP)
         rows, sizes = self._bags(bags, (None,))

@@ -10,11 +10,11 @@ from fairseq.dataclass import ChoiceEnum, FairseqDataclass
 from fairseq.tasks import FairseqTask, register_task
 from omegaconf import II
 
+from fairseq_tpu.config.options import flag_name
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.dlrm.data import PreparedData, RandomData, RandomRows, RowSource
 from fairseq_tpu.families.dlrm.model import described, sizes_in
-from fairseq_tpu.options import flag_name
-from fairseq_tpu.prepared_folder import read_description
+from fairseq_tpu.files.prepared_folder import read_description
 
 GENERATIONS: Any = ChoiceEnum(["random", "dataset"])
 _VALID_BATCHES = 16

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from fairseq_tpu.arguments import positive
+from fairseq_tpu.config.arguments import positive
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.commands import (
     add_model_flags,

@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from fairseq.models.hubert import HubertCtc, HubertModel
 
-from fairseq_tpu.batching.padding import pad_to
-from fairseq_tpu.batching.shapes import Shape
-from fairseq_tpu.batching.steps import Batch
+from fairseq_tpu.data.batching.padding import pad_to
+from fairseq_tpu.data.batching.shapes import Shape
+from fairseq_tpu.data.batching.steps import Batch
+from fairseq_tpu.data.sources.any_batch import AnySource
+from fairseq_tpu.data.sources.source import Arrays, Sample, Source
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.backbone import Backbone, Frames, frames_of, without_head
 from fairseq_tpu.families.speech.sources import FEWEST_FRAMES, ClipSource, LabelledSource
 from fairseq_tpu.family import acts_as
-from fairseq_tpu.tasks.any_batch import AnySource
-from fairseq_tpu.tasks.source import Arrays, Sample, Source
 
 
 def _in_chunks(sizes: np.ndarray, samples: int, frames: int) -> Frames:

@@ -13,7 +13,7 @@ from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.hubert.features import LayerFeatures, Mfccs
 from fairseq_tpu.families.speech.clips import Clips
 from fairseq_tpu.families.speech.manifests import read_manifest
-from fairseq_tpu.prepared_folder import new_folder
+from fairseq_tpu.files.prepared_folder import new_folder
 
 Features = Mfccs | LayerFeatures
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from fairseq import data
 
-from fairseq_tpu.batching.ragged import Ragged, spread
-from fairseq_tpu.batching.shapes import Shape
-from fairseq_tpu.batching.steps import Batch
-from fairseq_tpu.tasks.bulk import BulkReader, Examples, examples_of
-from fairseq_tpu.tasks.mapped import Reader, is_plain, reader_of
+from fairseq_tpu.data.batching.ragged import Ragged, spread
+from fairseq_tpu.data.batching.shapes import Shape
+from fairseq_tpu.data.batching.steps import Batch
+from fairseq_tpu.data.sources.bulk import BulkReader, Examples, examples_of
+from fairseq_tpu.data.sources.mapped import Reader, is_plain, reader_of
 
 _MASKED = (data.LRUCacheDataset, data.MaskTokensDataset)
 _ENTRIES = {
@@ -57,7 +57,7 @@ def masked_reader(dataset: Any) -> BulkReader | None:
 class _Masker:
     def __init__(self, stock: Any, text: Reader) -> None:
         self._stock, self._text, self._random = stock, text, np.random.RandomState(0)
-        self._chances = (stock.random_token_prob > 0) + (stock.leave_unmasked_prob > 0)
+        self._probabilities = (stock.random_token_prob > 0) + (stock.leave_unmasked_prob > 0)
         """How many numbers stock draws for each word, to settle what becomes of a masked one."""
         if stock.random_token_prob > 0:
             self._ladder = stock.weights.cumsum()
@@ -71,7 +71,7 @@ class _Masker:
         starts = int(stock.mask_prob * words / run + random.random_sample())
         places = random.permutation(words)[:starts]
         runs = random.normal(run, stock.mask_stdev, starts) if stock.mask_stdev > 0 else None
-        return places, runs, random.random_sample(self._chances * words + tokens)
+        return places, runs, random.random_sample(self._probabilities * words + tokens)
 
     def __call__(self, batches: Sequence[Batch], shape: Shape) -> Examples | None:
         stock, indices = self._stock, examples_of(batches)
@@ -99,7 +99,9 @@ class _Masker:
         source[hidden[np.repeat(~kept, sizes)]] = stock.mask_idx
         if replaced.any():
             counts = np.bincount(np.repeat(owners[replaced], sizes[replaced]), None, len(indices))
-            draws = uniform.values[spread(uniform.starts + self._chances * words.lengths, counts)]
+            draws = uniform.values[
+                spread(uniform.starts + self._probabilities * words.lengths, counts)
+            ]
             source[hidden[np.repeat(replaced, sizes)]] = self._ladder.searchsorted(draws, "right")
         tensors = {"src_tokens": source, "target": target}
         return Examples([{n: Ragged(x, text.lengths) for n, x in tensors.items()}], text.lengths)
@@ -121,7 +123,7 @@ class _Masker:
         keep, either = self._stock.leave_unmasked_prob, self._stock.random_token_prob
         either += keep
         spared = uniform[places] < either
-        if self._chances == 2:
+        if self._probabilities == 2:
             kept = spared & (uniform[places + words] < keep / either)
         else:
             kept = spared & (keep > 0)

@@ -8,14 +8,14 @@ import numpy as np
 from fairseq.data import LRUCacheDataset
 from fairseq.tasks.masked_lm import MaskedLMTask
 
-from fairseq_tpu.batching.padding import pad_to
-from fairseq_tpu.batching.shapes import Shape, round_up
-from fairseq_tpu.batching.steps import Batch
+from fairseq_tpu.data.batching.padding import pad_to
+from fairseq_tpu.data.batching.shapes import Shape, round_up
+from fairseq_tpu.data.batching.steps import Batch
+from fairseq_tpu.data.sources.bulk import BulkReader
+from fairseq_tpu.data.sources.source import Arrays, Sample, Stacked
+from fairseq_tpu.data.sources.tokens import TokenSource
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.masked_lm.masking import masked_reader
-from fairseq_tpu.tasks.bulk import BulkReader
-from fairseq_tpu.tasks.source import Arrays, Sample, Stacked
-from fairseq_tpu.tasks.tokens import TokenSource
 
 
 class MaskedSource(TokenSource):
@@ -58,13 +58,13 @@ class MaskedSource(TokenSource):
         (arrays,) = super().pad(sample, batch, shape)
         targets, room = arrays["target"].ravel(), self.capacity(shape)
         masked = np.flatnonzero(targets != self.pad_index)
-        turns = []
+        micro_steps = []
         # More than `room` is all but impossible. Then the batch runs again, for the rest of them.
         for start in range(0, max(1, len(masked)), room):
             places = masked[start : start + room]
             listed = np.full_like(targets, self.pad_index)
             listed[places] = targets[places]
-            turns.append(
+            micro_steps.append(
                 {
                     **arrays,
                     "target": listed.reshape(arrays["target"].shape),
@@ -72,7 +72,7 @@ class MaskedSource(TokenSource):
                     "masked_targets": pad_to(targets[places], (room,), self.pad_index),
                 }
             )
-        return turns
+        return micro_steps
 
 
 class TpuMaskedLMTask(MaskedLMTask):

@@ -14,13 +14,13 @@ from torch.overrides import TorchFunctionMode
 
 from fairseq_tpu.criterions.objective import Objective
 from fairseq_tpu.criterions.token_loss import token_loss
+from fairseq_tpu.data.sources.source import Sample
+from fairseq_tpu.data.sources.tokens import TokenSource
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.family import Family
 from fairseq_tpu.modules.masks import below
 from fairseq_tpu.modules.static_model import Allows, StaticModel
 from fairseq_tpu.modules.transformer import Projection
-from fairseq_tpu.tasks.source import Sample
-from fairseq_tpu.tasks.tokens import TokenSource
 
 _MODELS = (nat.CMLMNATransformerModel, nat.NATransformerModel)
 

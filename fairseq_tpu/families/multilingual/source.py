@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from fairseq_tpu.batching.shapes import Census, Shape, assign
-from fairseq_tpu.batching.steps import Batch
+from fairseq_tpu.data.batching.shapes import LengthHistogram, Shape, assign
+from fairseq_tpu.data.batching.steps import Batch
+from fairseq_tpu.data.sources.source import Sample
+from fairseq_tpu.data.sources.tokens import TokenSource
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.tasks.source import Sample
-from fairseq_tpu.tasks.tokens import TokenSource
 
 _BITS = 32
 
@@ -42,10 +42,10 @@ class PairSource(TokenSource):
         self._max_positions = max_positions
         return np.asarray(self.dataset.sizes, np.int32)
 
-    def census(self, lengths: np.ndarray, max_positions: Any) -> Census:
+    def histogram(self, lengths: np.ndarray, max_positions: Any) -> LengthHistogram:
         if self._pool is None:
-            return super().census(lengths, max_positions)
-        return Census.of(*self._pool.within(max_positions))
+            return super().histogram(lengths, max_positions)
+        return LengthHistogram.of(*self._pool.within(max_positions))
 
     def named_shapes(self, words: Any) -> tuple[Shape, ...]:
         shapes = super().named_shapes(words)

@@ -19,8 +19,8 @@ from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleE
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.multilingual.source import PairSource, Pool
+from fairseq_tpu.files.text_files import read_lines
 from fairseq_tpu.patches import replaced
-from fairseq_tpu.text_files import read_lines
 
 logger = logging.getLogger(__name__)
 

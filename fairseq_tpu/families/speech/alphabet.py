@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.spelling import JOINERS, spell
-from fairseq_tpu.text_files import read_lines
+from fairseq_tpu.files.text_files import read_lines
 
 LETTERS = "dict.ltr.txt"
 _DOTLESS, _DOTTED = "\N{LATIN SMALL LETTER DOTLESS I}", "\N{LATIN CAPITAL LETTER I WITH DOT ABOVE}"

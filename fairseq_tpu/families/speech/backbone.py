@@ -17,11 +17,11 @@ from fairseq.models.hubert import HubertCtc
 from fairseq.models.wav2vec import TransformerEncoder, Wav2VecCtc
 from fairseq.modules.conformer_layer import ConformerEncoderLayer
 
-from fairseq_tpu.batching.shapes import round_up
+from fairseq_tpu.data.batching.shapes import round_up
+from fairseq_tpu.data.sources.source import Source
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.family import acts_as, families
 from fairseq_tpu.patches import replaced
-from fairseq_tpu.tasks.source import Source
 
 FRAME_MULTIPLE = 8
 """A TPU stores the axis before the channels in tiles of this many."""

@@ -15,7 +15,7 @@ from fairseq.data.text_compressor import TextCompressor
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.audio_files import decoded_length
-from fairseq_tpu.text_files import all_lines, split_fields, whole_number
+from fairseq_tpu.files.text_files import all_lines, split_fields, whole_number
 
 logger = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fairseq_tpu.arguments import positive
-from fairseq_tpu.chips import count_tpu_chips
+from fairseq_tpu.config.arguments import positive
+from fairseq_tpu.config.options import POD, PluginConfig, add_flags
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.options import POD, PluginConfig, add_flags
+from fairseq_tpu.machine.chips import count_tpu_chips
 
 _OF_THE_RUNTIME = (*POD, "compile_cache")
 _SEARCH_DEFAULTS: dict[str, Any] = {"lm_weight": 0.5, "word_score": 1.5, "beam": 100}

@@ -66,7 +66,7 @@ def ctc_loss(
     possible = likelihood > _IMPOSSIBLE / 2
     visits = (forward + backward - emitted.detach() - likelihood[:, None]).exp()
     visits = torch.where(real & possible[:, None], visits, 0.0)
-    # Zero in value, but its gradient is the loss's: minus the chance of each state at each frame.
+    # Zero in value, but its gradient is the loss's: minus each state's posterior at a frame.
     carrier = ((emitted.detach() - emitted) * visits).sum(dim=(0, 2))
     if not zero_infinity:
         # As in torch, the gradient of an infinite loss is not finite.

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fairseq_tpu.batching.padding import pad_to
-from fairseq_tpu.batching.search_shapes import on_grid
+from fairseq_tpu.data.batching.padding import pad_to
+from fairseq_tpu.data.batching.search_shapes import on_grid
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.backbone import backbone_of, frames_of, without_head
 from fairseq_tpu.families.speech.windows import Window, overlapping_windows

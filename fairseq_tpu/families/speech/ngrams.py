@@ -10,8 +10,8 @@ from pathlib import Path
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.alphabet import in_alphabet, in_one_case, read_letters
 from fairseq_tpu.families.speech.spelling import spell
-from fairseq_tpu.prepared_folder import new_folder
-from fairseq_tpu.text_files import all_lines, find, read_lines
+from fairseq_tpu.files.prepared_folder import new_folder
+from fairseq_tpu.files.text_files import all_lines, find, read_lines
 
 ARPA = "lm.arpa"
 _START, _END, _UNKNOWN = _SPECIAL = ("<s>", "</s>", "<unk>")

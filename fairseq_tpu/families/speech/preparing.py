@@ -12,7 +12,7 @@ from fairseq_tpu.families.speech.alphabet import LETTERS, in_alphabet, in_one_ca
 from fairseq_tpu.families.speech.converting import Clip, Converter
 from fairseq_tpu.families.speech.recordings import find_recordings
 from fairseq_tpu.families.speech.transcripts import read_spoken_words
-from fairseq_tpu.prepared_folder import new_folder
+from fairseq_tpu.files.prepared_folder import new_folder
 
 _TRANSCRIPT_FORM = "write a clip's path, a tab, and what is said"
 _COPIES = "audio"

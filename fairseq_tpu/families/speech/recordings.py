@@ -12,7 +12,7 @@ import numpy as np
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.audio_files import SUFFIXES
-from fairseq_tpu.prepared_folder import DESCRIPTION
+from fairseq_tpu.files.prepared_folder import DESCRIPTION
 
 _CONTAINERS = "wav,w64,flac,mp3,ogg,mov,aac,matroska,asf,aiff,au,caf,amr,nistsphere"
 """FFmpeg's names. It goes by a file's content, and would otherwise follow a playlist."""

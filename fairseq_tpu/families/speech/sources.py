@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from fairseq.data import data_utils
 
-from fairseq_tpu.batching.padding import pad_to
-from fairseq_tpu.batching.shapes import Shape, parse_shapes, round_up
-from fairseq_tpu.batching.steps import Batch
+from fairseq_tpu.data.batching.padding import pad_to
+from fairseq_tpu.data.batching.shapes import Shape, parse_shapes, round_up
+from fairseq_tpu.data.batching.steps import Batch
+from fairseq_tpu.data.sources.source import Arrays, Sample, Source
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.backbone import Backbone, Frames, frames_of
-from fairseq_tpu.tasks.source import Arrays, Sample, Source
 
 logger = logging.getLogger(__name__)
 

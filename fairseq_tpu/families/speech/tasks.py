@@ -10,13 +10,13 @@ from fairseq.models.wav2vec import Wav2VecCtc
 from fairseq.tasks.audio_finetuning import AudioFinetuningTask, LabelEncoder, label_len_fn
 from fairseq.tasks.audio_pretraining import AudioPretrainingTask
 
+from fairseq_tpu.data.sources.any_batch import AnySource
+from fairseq_tpu.data.sources.source import Source
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.backbone import backbone_of, without_head
 from fairseq_tpu.families.speech.clips import Clips
 from fairseq_tpu.families.speech.sources import LabelledSource
 from fairseq_tpu.family import SourceFactory
-from fairseq_tpu.tasks.any_batch import AnySource
-from fairseq_tpu.tasks.source import Source
 
 logger = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.audio_files import SUFFIXES
 from fairseq_tpu.families.speech.spelling import spell
-from fairseq_tpu.json_lines import is_json, records
-from fairseq_tpu.text_files import find, read_lines, split_fields
+from fairseq_tpu.files.json_lines import is_json, records
+from fairseq_tpu.files.text_files import find, read_lines, split_fields
 
 _CLIP_COLUMNS = (
     *("path", "file", "filename", "file_name", "wav_filename", "audio_filepath", "audio.path"),

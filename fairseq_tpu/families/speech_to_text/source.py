@@ -9,13 +9,13 @@ from fairseq.data.audio.speech_to_text_dataset import SpeechToTextDataset
 from fairseq.models.speech_to_text import BerardModel, ConvTransformerModel, XMTransformerModel
 from fairseq.models.speech_to_text.s2t_transformer import Conv1dSubsampler
 
-from fairseq_tpu.batching.padding import pad_to
-from fairseq_tpu.batching.shapes import Census, Shape
-from fairseq_tpu.batching.steps import Batch
+from fairseq_tpu.data.batching.padding import pad_to
+from fairseq_tpu.data.batching.shapes import LengthHistogram, Shape
+from fairseq_tpu.data.batching.steps import Batch
+from fairseq_tpu.data.sources.any_batch import AnySource
+from fairseq_tpu.data.sources.source import Arrays, Sample, Source
 from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.families.speech.sources import one_seed, require_room, shapes_with_labels
-from fairseq_tpu.tasks.any_batch import AnySource
-from fairseq_tpu.tasks.source import Arrays, Sample, Source
 
 logger = logging.getLogger(__name__)
 
@@ -58,14 +58,14 @@ class FeatureSource(Source):
         ceilings = super().ceilings(max_positions)
         return ceilings and (ceilings[0], ceilings[1] + self._marks)
 
-    def census(self, lengths: np.ndarray, max_positions: Any) -> Census:
+    def histogram(self, lengths: np.ndarray, max_positions: Any) -> LengthHistogram:
         """Another epoch may resample other examples."""
         parts = _parts(self.dataset)
         lengths = np.concatenate([self._all_lengths(part) for part, _ in parts])
         weights = np.concatenate([np.full(len(x), len(drawn) / len(x)) for x, drawn in parts])
         stated = np.column_stack([np.concatenate([x.n_frames for x, _ in parts]), lengths[:, 1]])
         fit = (stated <= (self.ceilings(max_positions) or np.inf)).all(axis=1)
-        return Census.of(lengths[fit], weights[fit])
+        return LengthHistogram.of(lengths[fit], weights[fit])
 
     def named_shapes(self, words: Any) -> tuple[Shape, ...]:
         longest = max(max(part.tgt_lens) for part, _ in _parts(self.dataset))

@@ -19,7 +19,7 @@ from fairseq.tasks.speech_to_text import SpeechToTextTask
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.clips import measured
-from fairseq_tpu.text_files import all_lines, whole_number
+from fairseq_tpu.files.text_files import all_lines, whole_number
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from fairseq.benchmark.dummy_masked_lm import DummyMaskedLMTask
 from fairseq.benchmark.dummy_mt import DummyMTTask
 from fairseq.data import FairseqDataset
 
+from fairseq_tpu.data.sources.source import Sample
 from fairseq_tpu.families.masked_lm.tasks import MaskedSource
-from fairseq_tpu.tasks.source import Sample
 
 
 class RepeatedRow(FairseqDataset):

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from fairseq.models.wav2vec import Wav2Vec2Model
 
-from fairseq_tpu.batching.padding import pad_to
-from fairseq_tpu.batching.shapes import Shape, round_up
-from fairseq_tpu.batching.steps import Batch
+from fairseq_tpu.config.options import PluginConfig
+from fairseq_tpu.data.batching.padding import pad_to
+from fairseq_tpu.data.batching.shapes import Shape, round_up
+from fairseq_tpu.data.batching.steps import Batch
+from fairseq_tpu.data.sources.source import Arrays, Sample, Source
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.backbone import Backbone, frames_of
 from fairseq_tpu.families.speech.sources import ClipSource
 from fairseq_tpu.families.wav2vec2.draws import Draws, seeded
 from fairseq_tpu.family import acts_as
-from fairseq_tpu.options import PluginConfig
-from fairseq_tpu.tasks.source import Arrays, Sample, Source
 
 
 class Wav2vec2(Backbone):

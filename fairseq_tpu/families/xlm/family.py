@@ -7,10 +7,10 @@ from fairseq.data import data_utils
 from fairseq.data.multi_corpus_sampled_dataset import MultiCorpusSampledDataset
 from fairseq.tasks.cross_lingual_lm import CrossLingualLMTask
 
+from fairseq_tpu.data.sources.source import Sample
+from fairseq_tpu.data.sources.tokens import TokenSource
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.family import Family
-from fairseq_tpu.tasks.source import Sample
-from fairseq_tpu.tasks.tokens import TokenSource
 
 
 class _Languages(MultiCorpusSampledDataset):

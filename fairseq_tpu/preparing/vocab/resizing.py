@@ -15,11 +15,12 @@ from fairseq import tasks
 from fairseq.data import Dictionary
 
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.files.prepared_folder import DESCRIPTION
+from fairseq_tpu.files.text_files import find
 from fairseq_tpu.hub import tokenizer_files as files
 from fairseq_tpu.hub.framing import languages_of
 from fairseq_tpu.hub.loading import THEIR_SPARES, Loaded, load_model, name_of
 from fairseq_tpu.hub.writing import model_folder, new_checkpoint
-from fairseq_tpu.prepared_folder import DESCRIPTION
 from fairseq_tpu.preparing.corpus import Text, Wanted, survey
 from fairseq_tpu.preparing.encoder import chunks, splitter
 from fairseq_tpu.preparing.text import check_languages
@@ -27,7 +28,6 @@ from fairseq_tpu.preparing.vocab import choosing, dictionary_files, imported, ro
 from fairseq_tpu.preparing.vocab.segmenters import PiecesModel, Segmenter, TokenizerJson
 from fairseq_tpu.saving import storage
 from fairseq_tpu.saving.contents import drop_fused_copies
-from fairseq_tpu.text_files import find
 
 
 @dataclass(frozen=True)

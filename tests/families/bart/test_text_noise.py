@@ -9,8 +9,8 @@ from fairseq.data import DenoisingDataset, Dictionary
 from fairseq.tasks.denoising import DenoisingTask
 from fairseq.tasks.multilingual_denoising import MultilingualDenoisingTask
 
-from fairseq_tpu.batching.shapes import Shape
-from fairseq_tpu.batching.steps import Batch
+from fairseq_tpu.data.batching.shapes import Shape
+from fairseq_tpu.data.batching.steps import Batch
 from fairseq_tpu.families.bart.denoising import TpuDenoisingTask, TpuMultilingualDenoisingTask
 from fairseq_tpu.families.bart.text_noise import Noise
 from fairseq_tpu.families.masked_lm.tasks import MaskedSource
@@ -180,7 +180,7 @@ def test_a_source_that_outgrows_its_room_keeps_its_tag_and_is_counted(multilingu
     assert source.pad(sample, batch, shape)[0]["src_tokens"].shape == (2, shape.lengths[0])
 
 
-def test_masked_places_beyond_the_gather_get_another_turn():
+def test_masked_places_beyond_the_gather_get_another_micro_step():
     from fairseq.benchmark.dummy_masked_lm import DummyMaskedLMConfig
 
     from fairseq_tpu.families.synthetic.tasks import TpuDummyMaskedLMTask
@@ -192,7 +192,7 @@ def test_masked_places_beyond_the_gather_get_another_turn():
     source = MaskedSource(task.dataset("train"), task.dictionary, share=0.05, run=0)
     batch, shape = Batch(np.array([0, 1]), None), Shape(2, (70,))
     sample = source.collate(batch, shape, ())
-    turns = source.pad(sample, batch, shape)
-    gathered = np.concatenate([turn["masked_targets"] for turn in turns])
-    assert len(turns) == 3
+    micro_steps = source.pad(sample, batch, shape)
+    gathered = np.concatenate([micro_step["masked_targets"] for micro_step in micro_steps])
+    assert len(micro_steps) == 3
     assert gathered[gathered != 1].tolist() == sample["target"][sample["target"] != 1].tolist()

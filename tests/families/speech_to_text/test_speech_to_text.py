@@ -48,12 +48,12 @@ def write(path, rows):
 def data(clips, tmp_path):
     """`valid` and `train_audio` have audio files, and `train` has features in a zip."""
     root, *entries = (clips / "valid.tsv").read_text().splitlines()
-    texts, chance = (clips / "valid.ltr").read_text().splitlines(), np.random.default_rng(0)
+    texts, rng = (clips / "valid.ltr").read_text().splitlines(), np.random.default_rng(0)
     frames = [(int(entry.split("\t")[1]) - 400) // 160 + 1 for entry in entries]
     with zipfile.ZipFile(tmp_path / "features.zip", "w") as archive:
         for number, size in enumerate(frames):
             with archive.open(f"{number}.npy", "w") as file:
-                np.save(file, chance.standard_normal((size, 80), np.float32))
+                np.save(file, rng.standard_normal((size, 80), np.float32))
     stored = [
         f"{archive.filename}:{info.header_offset + 30 + len(info.filename)}:{info.file_size}"
         for info in archive.infolist()
@@ -117,7 +117,7 @@ def test_resampled_manifests_have_stocks_examples_and_shapes_for_any_epoch(data)
     for task in (ours, stock):
         task.load_dataset(split)
     source = source_for(ours, ours.dataset(split), model, True)
-    longest = source.census(source.lengths(None), (6000, 1024)).longest.max(axis=0)
+    longest = source.histogram(source.lengths(None), (6000, 1024)).longest.max(axis=0)
     for epoch in (1, 2, 3):
         for task in (ours, stock):
             task.dataset(split).set_epoch(epoch)

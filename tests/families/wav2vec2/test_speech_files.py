@@ -11,8 +11,8 @@ from fairseq.data.text_compressor import TextCompressionLevel, TextCompressor
 from fairseq.models.wav2vec import Wav2Vec2Config, Wav2Vec2Model
 from fairseq.tasks.audio_pretraining import AudioPretrainingConfig
 
-from fairseq_tpu.batching.shapes import Shape
-from fairseq_tpu.batching.steps import Batch
+from fairseq_tpu.data.batching.shapes import Shape
+from fairseq_tpu.data.batching.steps import Batch
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech import clips as clips_module
 from fairseq_tpu.families.speech.clips import Clips

@@ -12,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.on_the_host import Comparison, assert_stocks_speech
 
-from fairseq_tpu.batching.shapes import Shape
-from fairseq_tpu.batching.steps import Batch
+from fairseq_tpu.config.options import PluginConfig
+from fairseq_tpu.data.batching.shapes import Shape
+from fairseq_tpu.data.batching.steps import Batch
 from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.families.speech import encoder as wav2vec2
 from fairseq_tpu.families.speech.ctc_loss import ctc_loss
@@ -22,7 +23,6 @@ from fairseq_tpu.families.wav2vec2.contrastive import Wav2vec
 from fairseq_tpu.family import make_static, source_for
 from fairseq_tpu.modules.layer_drop import draw_gates
 from fairseq_tpu.modules.static_model import Settings
-from fairseq_tpu.options import PluginConfig
 
 SIZES = [3000, 2790, 2200, 1901]
 BATCH = Batch(np.arange(len(SIZES)), None)

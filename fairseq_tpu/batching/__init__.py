@@ -1,1 +1,0 @@
-"""Shapes, deals, packing and padding. This package knows neither fairseq nor XLA."""

@@ -1,0 +1,1 @@
+"""Our flags, and what becomes of fairseq's."""

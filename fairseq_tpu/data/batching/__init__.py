@@ -1,0 +1,1 @@
+"""Shapes, layouts, packing and padding. This package knows neither fairseq nor XLA."""

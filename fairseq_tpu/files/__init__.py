@@ -1,0 +1,1 @@
+"""Read the files that users give us, however they were saved."""

@@ -1,0 +1,1 @@
+"""The chips of this machine, and the processes that a command starts on it."""
