@@ -87,7 +87,9 @@ class _Step:
         x, cache = self._by_sentence(query), self.caches[layer]
         keys, values = _keys_and_values(self._static, attention, x)
         # No mask hides a NaN among the values, so one would spoil the row's next sentence.
-        values = fill(values, (values - values).bool(), 0)
+        # It goes into the query instead, and so ends this hypothesis, as it would in fairseq.
+        faults = values - values
+        values, x = fill(values, faults.bool(), 0), x + faults.sum(dim=(1, 3))[..., None]
         self.caches[layer] = Cache(
             write_at(cache.keys, keys, self._start, axis=3),
             write_at(cache.values, values, self._start, axis=2),

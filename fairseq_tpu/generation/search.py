@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fairseq_tpu.data.batching.search_shapes import SearchShape, SearchShapes, on_grid
+from fairseq_tpu.errors import UsageError
 from fairseq_tpu.generation.batch import RunningBatch
 from fairseq_tpu.generation.beams import hypotheses
 from fairseq_tpu.generation.engine import Engine
@@ -129,6 +130,11 @@ class Search:
         for batch, following in itertools.zip_longest(later, later[1:]):
             decoding.decode(batch, np.zeros(0, int), following)
         found = decoding.results()
+        if not all(found.values()):  # fairseq's search fails an assertion here.
+            raise UsageError(
+                "a sentence has no hypothesis with a finite score: either the model computes NaNs, "
+                "or its prefix breaks --no-repeat-ngram-size or --min-len"
+            )
         return [found[number] for number in range(len(sentences))]
 
 

@@ -21,7 +21,8 @@ def _warn_of_missing_tags(model: Path | None, languages: set[str]) -> None:
     if missing := ",".join(sorted(languages - set(read_lines(model / LANGUAGES)))):
         print(
             f"warning: {model / MODEL} has no tag for {missing}. Name each language as "
-            f"{model / LANGUAGES} does, or add a tag with `fairseq-tpu vocab --add-langs`.",
+            f"{model / LANGUAGES} does, or add a tag with `fairseq-tpu vocab --add-langs` and "
+            "prepare again.",
             file=sys.stderr,
         )
 

@@ -54,7 +54,13 @@ def _describe(dictionary: Dictionary) -> dict[str, Any]:
         words -= 1
     # Tasks spell one language's tag as [de] or as __de__.
     tags = [symbol.strip("[]_") for symbol in symbols[words:]]
-    return {"size": len(symbols), "words": _digest(symbols[:words]), "tags": _digest(tags)}
+    return {
+        "size": len(symbols),
+        "words": _digest(symbols[:words]),
+        "tags": _digest(tags),
+        "sorted_tags": _digest(sorted(tags)),
+        "mask": dictionary.indices.get("<mask>"),
+    }
 
 
 def digests(task: Any) -> dict[str, Any]:
@@ -119,6 +125,12 @@ def require_same(state: dict[str, Any], task: Any, path: str, fine_tuning: bool 
         resized = fine_tuning and old["size"] != new["size"]
         if resized and not _fits_itself(task, _dictionaries(task)[role], old["size"]):
             raise _other_size(path, old["size"], new["size"])
+        if old.get("sorted_tags") == new["sorted_tags"] and old["mask"] != new["mask"]:
+            raise UsageError(
+                f"{path} has this job's language tags in other places of its {role} dictionary. "
+                "If it comes from `fairseq-tpu vocab`, prepare the data again, with its folder as "
+                "--vocab-from."
+            )
         if old["tags"] != new["tags"] and old["size"] == new["size"] and not fine_tuning:
             raise UsageError(
                 f"{path} was trained with other language tags in its {role} dictionary, or in "

@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from support.commands import PLUGIN, run, train, words, xla
 from support.generation import (
     assert_generates_as_stock,
@@ -32,6 +33,16 @@ def trained(folder, *job, updates=40):
 def model(pairs, tmp_path_factory):
     job = (pairs, TRANSLATION, "--decoder-layers 2 --lr 2e-2")
     return trained(tmp_path_factory.mktemp("translator"), *job, updates=150)
+
+
+def test_a_nan_among_the_values_ends_the_command_as_in_stock(pairs, model, tmp_path):
+    state = torch.load(model, weights_only=False)
+    state["model"]["decoder.layers.0.self_attn.v_proj.bias"][0] = np.nan
+    torch.save(state, tmp_path / "broken.pt")
+    job = ("generate", pairs, FEW, "--path", tmp_path / "broken.pt")
+    assert "AssertionError" in run(*job, "--cpu", fails=True).output
+    said = run(*job, PLUGIN, xla(2), fails=True).output
+    assert "computes NaNs" in said and "Traceback" not in said
 
 
 def test_defaults_on_eight_devices_in_three_graphs_for_each_shape(pairs, model):

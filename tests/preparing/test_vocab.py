@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import sentencepiece
 import torch
 import transformers
 from fairseq.data import Dictionary
@@ -156,6 +157,35 @@ def test_a_model_that_was_trained_here(data, model, tags, request, files, tmp_pa
     assert served.tokenize(CZECH[0]) == pieces_of(new, CZECH)[0]
 
 
+def test_a_trimmed_model_with_untied_embeddings_goes_out(text, files, tmp_path, capsys):
+    theirs = shutil.copytree(hub.published(text, "nllb"), tmp_path / "theirs")
+    config = transformers.AutoConfig.from_pretrained(theirs, tie_word_embeddings=False)
+    transformers.M2M100ForConditionalGeneration(config).save_pretrained(theirs)
+    old, new, out = (tmp_path / name for name in ("old", "new", "out"))
+    command(capsys, "import", theirs, "--out", old)
+    command(capsys, "vocab", old / "model.pt", "--trim-to", files[1], "--out", new)
+    command(capsys, "export", new / "model.pt", "--out", out)
+    assert transformers.AutoConfig.from_pretrained(out).vocab_size < config.vocab_size
+
+
+def test_a_piece_in_brackets_is_no_language(text, tmp_path, capsys):
+    (vocab := tmp_path / "vocab").mkdir()
+    sentencepiece.SentencePieceTrainer.train(
+        input=text / "train.en",
+        model_prefix=vocab / "sentencepiece",
+        hard_vocab_limit=False,
+        user_defined_symbols="[BT]",
+        minloglevel=2,
+    )
+    pieces = (vocab / "sentencepiece.vocab").read_text().splitlines()[3:]
+    (vocab / "dict.txt").write_text("".join(f"{line.split()[0]} 1\n" for line in pieces))
+    data = hub.prepare_pair(capsys, vocab, ENGLISH, ENGLISH, ("en", "es"), tmp_path / "data")
+    task = "--task translation_multi_simple_epoch --lang-pairs en-es --langs en,es"
+    hub.untrained(tmp_path / "old.pt", data, TRANSFORMER, task, "--decoder-langtok")
+    command(capsys, "vocab", tmp_path / "old.pt", "--add-langs cs --out", tmp_path / "new")
+    assert (tmp_path / "new/langs.txt").read_text().split() == ["en", "es", "cs"]
+
+
 def test_pieces_that_a_counted_dictionary_lacks_are_added(own_pairs, files, tmp_path, capsys):
     for path in own_pairs.glob("dict.*.txt"):
         lines = path.read_text().splitlines(keepends=True)
@@ -176,6 +206,7 @@ def test_pieces_that_a_counted_dictionary_lacks_are_added(own_pairs, files, tmp_
         ("--add-langs eng_Latn", "has a tag for eng_Latn already"),
         ("--add-langs hsb_Latn,hsb_Latn", "must be named once"),
         ("--add-langs hsb_Latn=pl", "has no tag for pl"),
+        ("--add-langs _x", "makes no tag"),
         ("--trim-to nowhere", "there is no file nowhere"),
     ],
 )

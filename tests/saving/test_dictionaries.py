@@ -52,6 +52,7 @@ def verdicts(trained, used, rows=()):
         ("target_dictionary", "a [en] [de] <mask>", "a [de] [en] <mask>", [False, True]),
         ("target_dictionary", "a [en] <mask>", "a [en] [de] <mask>", [True, False]),
         ("target_dictionary", "a <mask>", "a", [True, True]),
+        ("target_dictionary", "a [en] [cs] <mask>", "a [en] <mask> [cs]", [False, False]),
         ("target_dictionary", "a b [en] <mask>", "b a [en] [de] <mask>", [False, False]),
         ("label_dictionary", "yes no", "no yes", [False, True]),
         ("dictionaries", ["0 1"], ["0 1 2"], [False, True]),

@@ -48,7 +48,10 @@ def open_to_new_languages(folder: Path, symbols: Sequence[str], tags: Sequence[s
         mask_token=None,
         model_max_length=old.model_max_length,
     ).save_pretrained(original)
-    print("M2M100Tokenizer takes no new language, so this model goes out with NllbTokenizer")
+    print(
+        "M2M100Tokenizer takes no new language, so this model now has NllbTokenizer. That one "
+        "keeps a space at the end of a line as a piece, and reads a tag within a text as that tag."
+    )
 
 
 def spellings(tokenizer: TokenizerJson, symbols: Sequence[str]) -> dict[str, str]:

@@ -79,6 +79,14 @@ def _segmenters(folder: Path, dictionary: Dictionary, source: Path) -> list[Segm
     return found
 
 
+def _tags(old: Dictionary, segmenters: Sequence[Segmenter], languages: Sequence[str]) -> list[str]:
+    """A piece such as `[BT]` only looks like one."""
+    pieces = {*segmenters[0].scores}
+    if isinstance(segmenters[-1], PiecesModel):
+        pieces |= {x for x in segmenters[-1].reserved if files.language_of(x) not in languages}
+    return [x for x in old.symbols if files.language_of(x) and x not in pieces]
+
+
 def _new_tags(requests: Sequence[str], tags: Sequence[str]) -> dict[str, list[str]]:
     """Each with the old tags whose mean it starts as."""
     if requests and not tags:
@@ -93,6 +101,8 @@ def _new_tags(requests: Sequence[str], tags: Sequence[str]) -> dict[str, list[st
             known = ",".join(filter(None, tag_of))
             raise UsageError(f"--add-langs: the model has no tag for {like}, only for {known}")
         style = "[{}]" if tags[0].startswith("[") else "__{}__"
+        if files.language_of(style.format(language)) != language:
+            raise UsageError(f"--add-langs: {language!r} makes no tag; begin it with a letter")
         new[style.format(language)] = [tag_of[like]] if like else list(tags)
     return new
 
@@ -189,7 +199,7 @@ def _change(job: VocabJob, loaded: Loaded, texts: list[Text], folder: Path) -> l
     files.copy_tokenizer(source, folder)
     before = _measure(folder, old, texts)
     segmenters = _segmenters(folder, old, source)
-    tags = [x for x in old.symbols if files.language_of(x) and x not in segmenters[0].scores]
+    tags = _tags(old, segmenters, languages_of(loaded.task))
     new_tags = _new_tags(job.languages, tags)
     if new_tags and imported.is_m2m100(folder):
         imported.open_to_new_languages(folder, old.symbols, tags)

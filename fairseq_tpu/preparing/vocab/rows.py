@@ -14,7 +14,7 @@ from fairseq_tpu.hub.table import listed
 from fairseq_tpu.preparing.vocab.segmenters import NewPieces
 
 _BY_TOKEN = re.compile(
-    r"(embed_tokens|output_projection|fc_out|lm_head)\.(weight|bias)$|embed_out$"
+    r"(embed_tokens|shared|output_projection|fc_out|lm_head)\.(weight|bias)$|embed_out$"
 )
 
 
