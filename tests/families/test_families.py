@@ -71,7 +71,7 @@ def test_a_family_from_outside_the_package(pairs):
 
 def test_the_guide_is_that_family():
     source = (HERE / "outside_family/__init__.py").read_text()
-    assert f"```python\n{source}```" in (HERE.parent / "docs/families.md").read_text()
+    assert f"```python\n{source}```" in (HERE.parent / "docs/guides/families.md").read_text()
 
 
 @slow

@@ -15,5 +15,5 @@ def test_they_do_what_the_docs_say():
     output = shell(sys.executable, ROOT / "benchmarks/commands.py", names, "--devices 2").output
     results = [line.split(" | ")[:2] for line in output.splitlines() if line.startswith("| `")]
     assert [result for _, result in results] == ["trains", "refused", "trains"]
-    page = (ROOT / "docs/commands.md").read_text()
+    page = (ROOT / "docs/reference/commands.md").read_text()
     assert all(" | ".join(result) in page for result in results)

@@ -202,7 +202,7 @@ def test_spawned_ranks_fall_back_together_and_wait_for_the_last_save(pairs, tmp_
 
 @pytest.mark.parametrize(("statuses", "last"), [("75 76 0", 0), ("76 1", 1)])
 def test_the_documented_loop_restarts_and_keeps_the_status(tmp_path, statuses, last):
-    page = (Path(__file__).parents[2] / "docs/long-runs.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/long-runs.md").read_text()
     loop = re.search(r"```bash\n(.*?)```", page, re.S)[1]
     recipe = tmp_path / "recipes/transformer.sh"
     recipe.parent.mkdir()
