@@ -1,7 +1,7 @@
-"""Run fairseq's documented training commands with --tpu, and print the table of docs/commands.md.
+"""Run fairseq's documented training commands with --tpu, and print what became of each.
 
-Each gets the plugin's two flags, a limit on updates and a place to save. The exit status is 1 if
-one neither trains nor is refused in words.
+docs/reference/commands.md has the results. Each gets the plugin's two flags, a limit on updates and
+a place to save. The exit status is 1 if one neither trains nor is refused in words.
 """
 
 import argparse
