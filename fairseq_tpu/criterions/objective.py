@@ -23,7 +23,7 @@ class Objective:
     calls: tuple[str, ...] = ()
     """The methods of its model's class that a subclass may replace, since it goes through them."""
     task: Any = None
-    """If its code runs in the criterion's place."""
+    """The task, if its own `train_step` computes the loss."""
 
     def __init__(self, criterion: Any, model: Any) -> None:
         self.criterion = criterion

@@ -63,12 +63,12 @@ def note_test(name: str, args: Any, result: Tensor) -> None:
     if result.dim():
         return
     if name in _TESTS:
-        marks["busy_if"] = _TESTS[name]
+        marks["has_work_if"] = _TESTS[name]
     elif name in _TESTS_OF_ZERO and args and isinstance(args[-1], int | float) and args[-1] == 0:
-        marks["busy_if"] = _TESTS_OF_ZERO[name]
+        marks["has_work_if"] = _TESTS_OF_ZERO[name]
         marks.update({"is_number": True} if "is_number" in given else {})
-    elif name in ("invert", "logical_not", "item") and "busy_if" in given:
-        marks["busy_if"] = given["busy_if"] == (name == "item")
+    elif name in ("invert", "logical_not", "item") and "has_work_if" in given:
+        marks["has_work_if"] = given["has_work_if"] == (name == "item")
 
 
 class Conditions:

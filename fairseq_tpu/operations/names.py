@@ -26,7 +26,7 @@ from fairseq_tpu.xla.tracing import is_traced
 def is_unread(value: Any) -> bool:
     """Whether its value has to stay a tensor. In the probe, those do that a rule has marked."""
     marks = vars(value) if isinstance(value, Tensor) else {}
-    return is_traced(value) or bool(marks.get("unpadded")) or "busy_if" in marks
+    return is_traced(value) or bool(marks.get("unpadded")) or "has_work_if" in marks
 
 
 def _in_place_of(kind: type) -> type:

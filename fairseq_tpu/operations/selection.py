@@ -42,7 +42,7 @@ def keep(x: Tensor, mask: Tensor, axis: int = 0) -> Tensor:
 def _count(mask: Tensor) -> Tensor:
     if "count" not in vars(mask):  # One object, so that equal shapes compare without a read.
         vars(mask)["count"] = as_number(mask.sum())
-        vars(vars(mask)["count"]).update(counts=mask, busy_if=True)
+        vars(vars(mask)["count"]).update(counts=mask, has_work_if=True)
     return vars(mask)["count"]
 
 
@@ -190,7 +190,7 @@ def joined(tensors: Any, dim: int = 0) -> Tensor | None:
 
 
 def reduced_loss(func: Any, input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """In operations that have a law."""
+    """A loss function as its terms and then their sum, both of which a selection supports."""
     each, reduction = (
         func(input, target, *args, **kwargs | {"reduction": "none"}),
         kwargs["reduction"],

@@ -35,6 +35,7 @@ _RULES: dict[Any, Callable[..., Any]] = {}
 
 def _rule(*funcs: Any) -> Callable[[Any], Any]:
     """It gets the mode, the operation, and that one's arguments."""
+    assert _RULES.keys().isdisjoint(funcs), "an operation can have only one rule"
     return lambda rule: _RULES.update(dict.fromkeys(funcs, rule)) or rule
 
 
@@ -45,7 +46,7 @@ class Rewrites(OnOneDevice):
         self.losses: list[Tensor] = []
         """Those whose `backward` was called."""
         self.failed_check = torch.zeros((), device=device)
-        """The number of one, or 0."""
+        """The number under which `conditions` lists a check that has failed, or 0 if none has."""
         self.skips: Tensor | None = None
         """Whether a GPU would have skipped a branch that runs here."""
 
@@ -65,7 +66,7 @@ class Rewrites(OnOneDevice):
         return value.detach().to(self.device) if is_constant and self.is_trace else value
 
     def _is_on_device(self, value: Any) -> bool:
-        """In the probe, all would be but what was made without a device."""
+        """The probe runs on the host, so it marks the tensors that a trace would leave there."""
         if isinstance(value, torch.device):
             return value.type == self.device.type
         return isinstance(value, Tensor) and (
@@ -141,7 +142,7 @@ def _branch(mode: Rewrites, func: Any, x: Tensor) -> Any:
     value: Any = asserted(site)
     if value is not None and mode.is_trace:
         mode.require(x.reshape(()).bool() == value)
-    elif value is None and (value := vars(x).get("busy_if")) is not None:
+    elif value is None and (value := vars(x).get("has_work_if")) is not None:
         conditions.kept[site], skips = bool(value), x.bool().ne(bool(value))
         mode.skips = skips if mode.skips is None else mode.skips | skips
         if "by_threshold" in vars(x):

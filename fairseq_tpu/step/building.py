@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -129,7 +130,8 @@ class Builder:
         except Exception as error:
             if isinstance(error, UsageError) or not own_code:
                 raise
-            line = users_line(error) or "it"
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            line = users_line(error) or f"its batch or model, in {frame.name}(),"
             raise UnsupportedError(f"{suspects}: {line} fails in the checks: {error!r}") from None
 
     def _make_static(self, settings: Settings) -> None:

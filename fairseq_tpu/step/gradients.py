@@ -58,15 +58,22 @@ def _differentiate(loss: Tensor, tensors: list[Tensor]) -> list[Any]:
 class Gradients:
     def __init__(self, forward: Forward) -> None:
         self._forward, self._weights = forward, forward.weights
-        self._carries = not any(weight._backward_hooks for weight in forward.weights.host_trained)
+        self._loss_may_accumulate = not any(
+            weight._backward_hooks for weight in forward.weights.host_trained
+        )
         """Whether the loss may add the gradient so far to its own, which saves memory."""
 
-    def _offer(self, replica: Replica, so_far: list[Tensor | None]) -> dict[int, int]:
+    def _offer_sums(self, replica: Replica, so_far: list[Tensor | None]) -> dict[int, int]:
         """Returns the places of the stacks whose sums the loss may take, by their weights' ids."""
         places, sums = {}, replica.batch.setdefault("running_sums", RunningSums())
         for place, (index, *others) in enumerate(self._weights.stacks.groups):
             total, weight = so_far[place], replica.trained[index]
-            if self._carries and total is not None and weight.requires_grad and not others:
+            if (
+                self._loss_may_accumulate
+                and total is not None
+                and weight.requires_grad
+                and not others
+            ):
                 places[id(weight)], sums.offered[id(weight)] = place, total[0]
         return places
 
@@ -77,13 +84,16 @@ class Gradients:
         rng.restart()  # As if it were a graph of its own.
         so_far = earlier()
         with forward.on_one_replica(state, batch, knobs, training=True) as replica:
-            places, sums = self._offer(replica, so_far.gradients), replica.batch["running_sums"]
+            places, sums = (
+                self._offer_sums(replica, so_far.gradients),
+                replica.batch["running_sums"],
+            )
             scores = forward.score(replica)
             found = _differentiate(scores["loss"], [*replica.trained, *replica.looked_up.values()])
         taken = {place for weight, place in places.items() if weight not in sums.offered}
         if taken and (len(taken) > 1 or scores["loss"].grad_fn is not sums.taken_by):
             # The objective has gone on from that loss, and might scale the sum with it.
-            self._carries = False
+            self._loss_may_accumulate = False
             return self._branch(state, batch, knobs, earlier)
 
         def added(part: Any, total: Any) -> Any:

@@ -102,7 +102,7 @@ class Updater:
         ).reshape(-1, weights.stacks.count)
         self._whole = forward.policy.program(WHOLE_UPDATE, self._trace_update, devices)
         self._gradient = forward.policy.program(GRADIENT, self._trace_gradient, devices)
-        self._step = forward.policy.program("the optimizer", self._trace_step, devices)
+        self._optimizer_graph = forward.policy.program("the optimizer", self._trace_step, devices)
         self._recheck: Recheck | None = None
         self._lay_out_again: Callable[[Group], Group] = lambda group: group
 
@@ -196,7 +196,7 @@ class Updater:
 
     def _apply(self, active: np.ndarray) -> Outcome:
         arguments = {"sums": self.sums, "inputs": self.optimizer.inputs(active)}
-        outputs = self._step(arguments, {"stepped": self.optimizer.stepped()})
+        outputs = self._optimizer_graph(arguments, {"stepped": self.optimizer.stepped()})
         self.optimizer.take(outputs["stepped"])
         return outputs["outcome"]
 

@@ -13,7 +13,7 @@ from fairseq_tpu.errors import UnsupportedError, untouchable
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.user_code.late_state import aside
 
-_READ = (FairseqTask, TranslationTask, AudioFinetuningTask)
+_REVIEWED = (FairseqTask, TranslationTask, AudioFinetuningTask)
 _HOOKS = ("train_step", "valid_step", "optimizer_step", "begin_epoch", "begin_valid_epoch")
 
 
@@ -21,7 +21,7 @@ def own_hooks(task: Any) -> set[str]:
     return {
         hook
         for hook in _HOOKS
-        if getattr(type(task), hook) not in (getattr(kind, hook) for kind in _READ)
+        if getattr(type(task), hook) not in (getattr(kind, hook) for kind in _REVIEWED)
     }
 
 

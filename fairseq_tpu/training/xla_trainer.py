@@ -190,14 +190,14 @@ class XlaTrainer(BaseTrainer):
             *(self.cfg, self.task, model, self.objective, self.devices),
             settings,
             *(self.options, self.replicas, rules),
-            hooks=self._step,
+            hooks=self._task_hooks,
             has_hooks=bool(self._own_hooks - {"valid_step", "optimizer_step"}),
             longest=self.bleu.longest() if self.bleu else 0,
             rates=self.rates_switched_off,
         )
 
     @functools.cached_property
-    def _step(self) -> TrainStep:
+    def _task_hooks(self) -> TrainStep:
         traced = getattr(self, "objective", None) if self._traces_step else None
         return TrainStep(self.task, self.get_model(), self.get_criterion(), self.get_lr, traced)
 
@@ -218,7 +218,7 @@ class XlaTrainer(BaseTrainer):
             if hasattr(self, "forward"):
                 self._dry_run_hooks(compiling=False)
             else:  # The run ends here, so the host's model may change.
-                self._step(now, lambda: None)
+                self._task_hooks(now, lambda: None)
         self._reasons.raise_any()
         choice, iterator = self.builder.choices[0], self.train_iterator
         assert iterator is not None
@@ -282,7 +282,7 @@ class XlaTrainer(BaseTrainer):
         with Snapshot([*self.forward.static.roots(), self.task]):
             for ahead in (0, 1) if self.forward.has_own_code else ():
                 with self._host_code.running(self._hooks_seed(), True, compiling):
-                    self._step(
+                    self._task_hooks(
                         self.get_num_updates() + ahead, self._host_code.paused()(lambda: None)
                     )
 
@@ -297,7 +297,7 @@ class XlaTrainer(BaseTrainer):
                 muted if told else contextlib.nullcontext(),
                 self._host_code.running(self._hooks_seed(), dry_run),
             ):
-                return self._step(self.forward.num_updates, self._host_code.paused()(work))
+                return self._task_hooks(self.forward.num_updates, self._host_code.paused()(work))
 
         # As stock's `_set_seed`, less the GPUs' generators, for which torch formats a stack trace.
         torch.default_generator.manual_seed(self._seed + self.get_num_updates())
@@ -311,7 +311,7 @@ class XlaTrainer(BaseTrainer):
         return training * len(self._phases()) + sum(others) + sum(map(bool, further)) + decoding
 
     def _phases(self) -> list[int]:
-        """An update's number in each that is still to come, the last first."""
+        """The update counts at which the current phase and the later ones begin, the last first."""
         now = self.get_num_updates()
         later = {start for start in self.forward.static.phase_starts if start > now}
         return sorted({now, *later}, reverse=True)

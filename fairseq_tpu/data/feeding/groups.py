@@ -189,7 +189,7 @@ def with_counts(source: Source, sample: Sample | None, batch: Batch, shape: Shap
     counts: dict[str, float] = {}
     if sample is not None:
         counts = {"batches": 1, **source.count(sample, batch, shape)}
-        counts["real_share"] = counts["real_slots"] / shape.slots
+        counts["real_share"] = counts.get("real_slots", 0) / shape.slots
     padded = source.pad(sample, batch, shape)
     widths = (0,) * source.fields if sample is None else source.widths(sample)
     for arrays in padded:

@@ -18,7 +18,7 @@ from fairseq_tpu.modules import (
 )
 from fairseq_tpu.modules.static_model import Allows
 
-_READ = (
+_REVIEWED = (
     *(nn.Dropout, nn.Embedding, nn.LayerNorm, nn.Linear),
     *(nn.ModuleDict, nn.ModuleList, nn.Sequential),
     *(nn.ELU, nn.GELU, nn.Identity, nn.LeakyReLU, nn.Mish, nn.ReLU, nn.Sigmoid, nn.SiLU, nn.Tanh),
@@ -51,7 +51,7 @@ FAMILY = Family(
         Stage.GATE: [layer_drop.gate_layers],
     },
     modules={
-        **dict.fromkeys(_READ, Allows.ALL),
+        **dict.fromkeys(_REVIEWED, Allows.ALL),
         **dict.fromkeys((nn.Conv1d, nn.GLU), Allows.ALL & ~Allows.PACKING),
     },
 )

@@ -87,7 +87,7 @@ def defer_logits(static: StaticModel) -> None:
             override(decoder, "forward", _decode)
 
 
-_READ = (
+_REVIEWED = (
     *_LAYERS,
     *(lightconv.LightConvEncoder, lightconv.LightConvDecoder, lightconv.LightConvModel),
     *(LightConvLanguageModel, LightweightConv1dTBC, DynamicConv1dTBC),
@@ -96,5 +96,5 @@ _READ = (
 FAMILY = Family(
     "lightconv",
     passes={Stage.PREPARE: [vouch_for_gates], Stage.REWRITE: [convolve_by_band, defer_logits]},
-    modules=dict.fromkeys(_READ, Allows.ALL),
+    modules=dict.fromkeys(_REVIEWED, Allows.ALL),
 )

@@ -8,7 +8,7 @@ from fairseq_tpu.families.masked_lm import heads, objective, tasks
 from fairseq_tpu.family import Family, Stage
 from fairseq_tpu.modules.static_model import Allows
 
-_READ = (
+_REVIEWED = (
     modules.TransformerSentenceEncoder,
     modules.TransformerSentenceEncoderLayer,
     masked_lm.MaskedLMEncoder,
@@ -24,5 +24,5 @@ FAMILY = Family(
     sources={MaskedLMTask: tasks.masked_source},
     objectives={"masked_lm": objective.MaskedLm},
     passes={Stage.REWRITE: [heads.gather_masked_places]},
-    modules=dict.fromkeys(_READ, Allows.ALL),
+    modules=dict.fromkeys(_REVIEWED, Allows.ALL),
 )

@@ -8,7 +8,7 @@ from fairseq_tpu.family import Family, Stage
 from fairseq_tpu.modules import transformer
 from fairseq_tpu.modules.static_model import Allows
 
-_READ = (
+_REVIEWED = (
     transformer_layer.TransformerDecoderLayer,
     transformer_layer.TransformerDecoderLayerBase,
     transformer_layer.TransformerEncoderLayer,
@@ -28,5 +28,5 @@ _PASSES = (
 )
 
 FAMILY = Family(
-    "transformer", passes={Stage.REWRITE: _PASSES}, modules=dict.fromkeys(_READ, Allows.ALL)
+    "transformer", passes={Stage.REWRITE: _PASSES}, modules=dict.fromkeys(_REVIEWED, Allows.ALL)
 )
