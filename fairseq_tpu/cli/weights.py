@@ -1,6 +1,7 @@
 """`fairseq-tpu import`, `export` and `average`."""
 
 import argparse
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ def load_libraries() -> None:
     import huggingface_hub.utils
 
     huggingface_hub.utils.enable_progress_bars()
+    # It would list all of a model's languages each time that a task is set up.
+    logging.getLogger("fairseq.data.multilingual").setLevel(logging.WARNING)
 
 
 def _import(args: argparse.Namespace) -> None:
