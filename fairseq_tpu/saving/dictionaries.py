@@ -85,8 +85,8 @@ def _was_resized(state: dict[str, Any], stored_size: int, size: int) -> bool:
     return size != stored_size and stored_size not in rows
 
 
-def _other_size(path: str, rows: int, size: int) -> UsageError:
-    return UsageError(
+def _other_size(path: str, rows: int, size: int) -> str:
+    return (
         f"{path} has embeddings for {rows:,} tokens, and this job's dictionary has {size:,}, with "
         "its language tags. Give the dictionary and the --langs or --lang-dict that the model had, "
         "or add languages and pieces to the model with `fairseq-tpu vocab`."
@@ -124,7 +124,10 @@ def require_same(state: dict[str, Any], task: Any, path: str, fine_tuning: bool 
             )
         resized = fine_tuning and old["size"] != new["size"]
         if resized and not _fits_itself(task, _dictionaries(task)[role], old["size"]):
-            raise _other_size(path, old["size"], new["size"])
+            raise UsageError(
+                f"{_other_size(path, old['size'], new['size'])} If your own code resizes the "
+                "embeddings, add --new-dictionary."
+            )
         if old.get("sorted_tags") == new["sorted_tags"] and old["mask"] != new["mask"]:
             raise UsageError(
                 f"{path} has this job's language tags in other places of its {role} dictionary. "

@@ -92,7 +92,8 @@ def naming_misfits(path: str) -> Iterator[None]:
             raise
         raise UsageError(
             f"{path} does not fit this job's model; give the flags and the dictionaries that it "
-            f"was trained with. {' '.join(misfit[:300].strip() for misfit in misfits[:3])}"
+            "was trained with, or change its dictionary with `fairseq-tpu vocab`. "
+            f"{' '.join(misfit[:300].strip() for misfit in misfits[:3])}"
         ) from None
 
 
