@@ -45,7 +45,9 @@ class Stage(enum.IntEnum):
     REFINE = 4
     """Replace or wrap what another pass has rewritten."""
     RECOMPUTE = 5
+    """Wrap the layers whose activations are computed again in the backward pass."""
     GATE = 6
+    """Wrap the layers that layer drop may skip."""
 
 
 @dataclass

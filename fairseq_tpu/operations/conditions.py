@@ -54,7 +54,11 @@ def asserted(site: Site) -> bool | None:
 
 
 def note_test(name: str, args: Any, result: Tensor) -> None:
-    """Mark a result that says whether there is anything to do with the value that means yes."""
+    """Mark a result in its `vars`, for when Python branches on it.
+
+    `has_work_if` is the value that means "there is something to do", such as True for `any()`.
+    `by_threshold` says that it comes from comparing values by size, as in `(x > 0).any()`.
+    """
     name, marks = name.strip("_"), vars(result)
     given = vars(args[0]) if args and isinstance(args[0], Tensor) else {}
     compares = name in ("gt", "ge", "lt", "le") and result.dim()

@@ -4,6 +4,8 @@ The probe runs the same rules on the host, and compares their result with the st
 that returns `NotImplemented` leaves its operation alone.
 """
 
+import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -34,9 +36,23 @@ _RULES: dict[Any, Callable[..., Any]] = {}
 
 
 def _rule(*funcs: Any) -> Callable[[Any], Any]:
-    """It gets the mode, the operation, and that one's arguments."""
+    """A rule is called with the mode, the operation, and the operation's arguments."""
     assert _RULES.keys().isdisjoint(funcs), "an operation can have only one rule"
     return lambda rule: _RULES.update(dict.fromkeys(funcs, rule)) or rule
+
+
+_signature_of = functools.cache(inspect.signature)
+
+
+def _has_rule(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """torch has many spellings of one call, and a rule covers those that its signature takes."""
+    if func not in _RULES or not args or kwargs.keys() & {"other", "mask"}:
+        return False
+    try:
+        _signature_of(_RULES[func]).bind(None, func, *args, **kwargs)
+    except TypeError:
+        return False
+    return True
 
 
 class Rewrites(OnOneDevice):
@@ -84,7 +100,7 @@ class Rewrites(OnOneDevice):
         leaves = leaves if stays_on_host else list(map(self.taken_in, leaves))
         args, kwargs = pytree.tree_unflatten(leaves, structure)
         result: Any = NotImplemented
-        if func in _RULES and args and not (stays_on_host or kwargs.keys() & {"other", "mask"}):
+        if not stays_on_host and _has_rule(func, args, kwargs):
             result = _RULES[func](self, func, *args, **kwargs)
         if result is NotImplemented:
             takes_count = name in extents.TAKE_SIZES and any(
@@ -242,7 +258,8 @@ def _arange(mode: Rewrites, func: Any, end: Any, *others: Any, **options: Any) -
 
 @_rule(Tensor.var, Tensor.std, torch.var, torch.std)
 def _spread(mode: Rewrites, func: Any, x: Tensor, dim: Any = None, **options: Any) -> Any:
-    if not (kept := kept_of(x)) or options or dim not in (None, kept.axis):
+    has_options = options or isinstance(dim, bool)  # `var(False)` gives `unbiased`.
+    if not (kept := kept_of(x)) or has_options or dim not in (None, kept.axis):
         return NotImplemented
     with mode:
         count: Any = x.numel() if dim is None else x.size(dim)
@@ -298,5 +315,7 @@ def _glu(mode: Rewrites, func: Any, input: Tensor, dim: int = -1) -> Tensor:
 
 
 @_rule(torch.conv_tbc)
-def _conv_tbc(mode: Rewrites, func: Any, x: Tensor, kernel: Tensor, bias: Tensor, pad: int) -> Any:
-    return F.conv1d(x.permute(1, 2, 0), kernel.permute(2, 1, 0), bias, 1, pad).permute(2, 0, 1)
+def _conv_tbc(
+    mode: Rewrites, func: Any, x: Tensor, weight: Tensor, bias: Tensor, pad: int = 0
+) -> Any:
+    return F.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, 1, pad).permute(2, 0, 1)

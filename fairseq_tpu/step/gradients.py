@@ -33,6 +33,7 @@ class _Branch:
     """Of each stack, with a first axis for the devices."""
     metric_sums: Tensor
     of_tables: dict[str, Tensor]
+    """For the update of sharded embedding tables, which the optimizer does not see."""
     reached: np.ndarray
     """Which weights get a gradient."""
 

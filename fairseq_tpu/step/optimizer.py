@@ -23,6 +23,7 @@ class Stepped(NamedTuple):
     slots: list[Any]
     steps: Any
     copies: list[Any]
+    """The weights in bf16, for the forward pass."""
 
 
 class StepInputs(NamedTuple):

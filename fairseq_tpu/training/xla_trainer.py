@@ -292,7 +292,7 @@ class XlaTrainer(BaseTrainer):
 
         def around(work: Callable[[], None]) -> dict[str, Any]:
             told, self._was_told = self._was_told and not dry_run, self._was_told and dry_run
-            muted = replaced(self.get_model(), "set_num_updates", int)
+            muted = replaced(self.get_model(), "set_num_updates", lambda count: None)
             with (
                 muted if told else contextlib.nullcontext(),
                 self._host_code.running(self._hooks_seed(), dry_run),

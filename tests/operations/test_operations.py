@@ -19,11 +19,24 @@ from fairseq_tpu.data.feeding.stock_batches import Batching, stock_steps
 from fairseq_tpu.data.feeding.survey import Surveyor
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.family import objective_for
+from fairseq_tpu.operations.conditions import Conditions
 from fairseq_tpu.operations.spans import draw_spans
+from fairseq_tpu.operations.table import Rewrites
 from fairseq_tpu.step.building import Builder
 from fairseq_tpu.training.launch import start_xla
 
 OWN = ["--user-dir", Path(__file__).parents[1] / "own_code"]
+
+
+def test_other_spellings_of_a_call_give_torchs_result_or_a_refusal():
+    x, kernel, bias = torch.randn(5, 2, 3), torch.randn(2, 3, 4), torch.randn(4)
+    with Rewrites(torch.device("cpu"), Conditions()):
+        found = torch.conv_tbc(x, weight=kernel, bias=bias)
+        selected = x[:, 0, 0][x[:, 0, 0] > x[:, 0, 0].min()]
+        for arguments in ((False,), (0, False)):
+            with pytest.raises(UnsupportedError):
+                selected.var(*arguments)
+    torch.testing.assert_close(found, torch.conv_tbc(x, kernel, bias))
 
 
 def _judge(builder, planner, outcomes):

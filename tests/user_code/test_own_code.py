@@ -246,6 +246,7 @@ def test_a_gpu_command_as_it_is(pairs):
         assert start.count(notice) == overview.count(notice) == 1
     for fact in ("8 virtual devices", "bf16 matmuls", "shapes for each", "updates per epoch"):
         assert fact in overview
+    assert "through TokenSource and" in overview and "layout     packed\n" in overview
     assert ours.raw() == train(*job, xla(8), "--amp --emulate-replicas 16").raw()
 
 

@@ -24,7 +24,7 @@ class Kind(enum.IntEnum):
     BUCKETS = 1
     """The examples are shared out anew, by length."""
     FILLED = 2
-    """The docs' "whole batches": each stays on its replica, with filler rows and columns."""
+    """Each batch stays whole on its replica, with filler rows and columns."""
     EXACT_ROWS = 3
     """The same without filler rows."""
     EXACT = 4

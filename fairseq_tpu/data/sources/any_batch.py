@@ -36,7 +36,7 @@ class AnySource(Source):
             return self.collater([self.dataset[index] for index in examples])
 
     @functools.cached_property
-    def _stated(self) -> np.ndarray:
+    def _dataset_sizes(self) -> np.ndarray:
         """[example, column]: what the data set says of their lengths."""
         data, sizes = self.dataset, None
         with contextlib.suppress(NotImplementedError):
@@ -51,7 +51,7 @@ class AnySource(Source):
 
     @functools.cached_property
     def _trials(self) -> Trials:
-        sizes = sizes_of(self._stated)
+        sizes = sizes_of(self._dataset_sizes)
         spread = np.linspace(0, len(sizes) - 1, _TRIED).astype(int)
         examples = np.unique([*spread, sizes.argmin(), sizes.argmax()])
         return Trials(self._collated, examples[sizes[examples].argsort(kind="stable")].tolist())
@@ -84,7 +84,7 @@ class AnySource(Source):
 
     def lengths(self, max_positions: Any) -> np.ndarray:
         """From a column of the data set's sizes, if that is off by a constant."""
-        stated, examples = self._stated, self._trials.examples
+        stated, examples = self._dataset_sizes, self._trials.examples
         self.fields, lengths = self._tried_widths.shape[1], []
         for widths in self._tried_widths[: len(examples)].T:
             gaps = widths[:, None] - stated[examples]

@@ -60,7 +60,7 @@ class TokenSource(AnySource):
     def _needs_padder(self) -> bool:
         return self.whole_samples or self._has_further_inputs
 
-    def _promised(self) -> np.ndarray:
+    def _lengths_from_sizes(self) -> np.ndarray:
         data = self.dataset
         if isinstance(data, LanguagePairDataset):
             bos, eos = int(data.append_bos), int(data.append_eos_to_target)
@@ -69,13 +69,13 @@ class TokenSource(AnySource):
             return lengths
         if isinstance(data, MonolingualDataset):
             return data.sizes.astype(np.int32)[:, None] + int(data.add_bos_token)
-        sizes = self._stated
+        sizes = self._dataset_sizes
         if sizes.shape[1] == self.fields:
             return sizes
         return sizes.max(axis=1, keepdims=True).repeat(self.fields, axis=1)
 
     def lengths(self, max_positions: Any) -> np.ndarray:
-        self._stated = lengths = self._promised()
+        self._dataset_sizes = lengths = self._lengths_from_sizes()
         examples, multiple = self._trials.examples, self._pad_to_multiple()
         room = -(-lengths[examples] // multiple) * multiple
         holds = (self._tried_widths[: len(examples)] <= room).all()
