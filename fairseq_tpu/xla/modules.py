@@ -46,7 +46,7 @@ def _as(value: ir.Value, wanted: ir.Type) -> ir.Value:
 
 def _draw_bytes(operation: ir.Operation) -> ir.WalkResult:
     is_call = operation.name == "stablehlo.custom_call"
-    if is_call and operation.attributes["call_target_name"].value == RANDOM_BYTES:
+    if is_call and operation.attributes["call_target_name"].value.startswith(RANDOM_BYTES):
         with ir.InsertionPoint(operation):
             of_state = ir.RankedTensorType.get([2], ir.IntegerType.get_unsigned(64))
             state = stablehlo.bitcast_convert(of_state, operation.operands[0])

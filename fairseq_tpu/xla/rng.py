@@ -62,4 +62,6 @@ def random_bytes(seed: Tensor, shape: Sequence[int]) -> Tensor:
     needed. It cannot if the second one's seed has passed a barrier.
     """
     call = load_tracer()._XLAC._xla_custom_call
-    return call([seed], RANDOM_BYTES, [list(shape)], [torch.uint8], False, "", 1, {})[0]
+    # torch_xla caches the shapes of what follows by a hash that has only the call's name.
+    name = "_".join([RANDOM_BYTES, *map(str, shape)])
+    return call([seed], name, [list(shape)], [torch.uint8], False, "", 1, {})[0]

@@ -81,7 +81,8 @@ def pretrained(multilingual, tmp_path_factory):
 def test_pretraining_keeps_its_shapes_and_reports_each_language(pretrained):
     _, result = pretrained
     assert result.graphs()[1] == 0
-    assert result.output.count("taking it as --stop-min-lr") == 1
+    start, _, overview = result.output.partition("ready to train")
+    assert [text.count("taking it as --stop-min-lr") for text in (start, overview)] == [1, 1]
     whole, *languages = (result.records(tag) for tag in ("valid", "valid_en", "valid_es"))
     assert len(whole) == 3
     for both, *each in zip(whole, *languages, strict=True):

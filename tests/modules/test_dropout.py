@@ -61,6 +61,9 @@ def masks(drawn):
 drawn = torch.arange(VALUES, dtype=torch.int32)
 pairs = zip(on_a_device(masks, drawn), masks(drawn))
 print("equal masks:", sum(torch.equal(*pair) for pair in pairs))
+for rows in (3, 1, 5):  # torch_xla must not take the mask of one trace for that of the next.
+    (dropped,) = on_a_device(lambda x: [torch.nn.functional.dropout(x)], torch.ones(rows, 64))
+    assert len(dropped.unique(dim=0)) == rows
 """
 
 
