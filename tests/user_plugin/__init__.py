@@ -1,5 +1,6 @@
 """A user's own models and tasks, each with a habit that the plugin has to notice."""
 
+import multiprocessing
 import os
 import resource
 import signal
@@ -71,9 +72,8 @@ if HABIT == "wrong_convolution":
     precision._convolve = convolve
 
 if os.environ.get("VOUCH"):
-    from fairseq_tpu.modules.known import KNOWN
-
-    KNOWN.add(HabitualModel)
+    modules = {HabitualModel: fairseq_tpu.Allows.ALL}
+    fairseq_tpu.register_family(fairseq_tpu.Family("habitual", modules=modules))
 
 
 @register_task("failing_data", dataclass=TranslationConfig)
@@ -83,7 +83,8 @@ class FailingDataTask(TranslationTask):
         collater = self.datasets[split].collater
 
         def failing(items):
-            if torch.utils.data.get_worker_info() and any(item["id"] == 77 for item in items):
+            in_a_worker = multiprocessing.current_process().name == "data worker"
+            if in_a_worker and any(item["id"] == 77 for item in items):
                 raise LookupError("example 77 is unreadable")
             return collater(items)
 
