@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -33,6 +33,7 @@ _NOISES = (
 _COINS = (torch.bernoulli, Tensor.bernoulli, Tensor.bernoulli_)
 SPANS = ((0.05, 0.95), (1e-4, 1e-3), (0.999, 0.9999))
 """Of the stand-in for noise. The last two open and shut every gate that is drawn at random."""
+_SAMPLED = 1024
 _GOLDEN = (math.sqrt(5) - 1) / 2
 """Its multiples spread most evenly over a circle."""
 
@@ -58,16 +59,29 @@ class Dropout:
     def __init__(self, tells_passes_apart: bool) -> None:
         self._tells_passes_apart = tells_passes_apart
         self._seen: Counter[int] = Counter()
+        self._samples: dict[torch.Size, dict[int, Tensor]] = defaultdict(dict)
+
+    def _repeats(self, values: Tensor) -> int:
+        """How often the forward passes have dropped these values before the last time."""
+        key, samples = (
+            zlib.crc32(values.contiguous().numpy().tobytes()),
+            self._samples[values.shape],
+        )
+        sample = values.flatten()[:: values.numel() // _SAMPLED + 1].clone()
+        if torch._C._current_graph_task_id() < 0:
+            samples[key] = sample
+            self._seen[key] += 1
+        elif samples and key not in samples:
+            # Activation checkpointing runs a layer again, whose matmuls may then round otherwise.
+            key = min(samples, key=lambda other: float((samples[other] - sample).norm()))
+        return max(0, self._seen[key] - 1)
 
     def _drop(self, name: str, input: Tensor, p: float, train: bool) -> Tensor:
         if not (train and p):
             return input
         values, phase = input.detach().float(), torch.zeros(())
         if self._tells_passes_apart:
-            key = zlib.crc32(values.contiguous().numpy().tobytes())
-            # Activation checkpointing runs a layer again, and must find the same values.
-            self._seen[key] += torch._C._current_graph_task_id() < 0
-            phase = phase + 2 * max(0, self._seen[key] - 1) + _second_copy(values)
+            phase = phase + 2 * self._repeats(values) + _second_copy(values)
         wave = torch.sin(5 * values.tanh() + 2 * math.pi * _GOLDEN * (1 + phase))
         factor = (1 + math.sqrt(p) * wave).to(input.dtype)
         return input.mul_(factor) if name.endswith("_") else input * factor
