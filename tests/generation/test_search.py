@@ -154,11 +154,11 @@ def test_the_nucleus_is_stocks(seed, top_p, spread):
     assert {*words[probabilities > 0].tolist()} == {*(scores >= bound)[0].nonzero()[:, 0].tolist()}
 
 
-@pytest.mark.parametrize("luck", [0.0, 1 - 2**-24])
-def test_no_draw_lands_on_a_barred_word(rng):
+@pytest.mark.parametrize("uniform", [0.0, 1 - 2**-24])
+def test_no_draw_lands_on_a_barred_word(uniform):
     scores = torch.full((1, 400), -torch.inf)
     scores[0, [200, 201]] = -300.0
-    assert draw(scores, torch.full((1, 2), rng), -1, -1)[1].item() in (200, 201)
+    assert draw(scores, torch.full((1, 2), uniform), -1, -1)[1].item() in (200, 201)
 
 
 @given(

@@ -38,7 +38,7 @@ if "WITH_PLUGIN" in os.environ:
 
     class TripledObjective(CrossEntropy):
         def __call__(self, model, batch):
-            assert model.allows(Allows.ALL)
+            assert not model.against(Allows.ALL)
             scores = super().__call__(model, batch)
             scores["loss"] *= 3
             return scores
