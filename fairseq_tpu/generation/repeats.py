@@ -25,10 +25,10 @@ def without_repeats(scores: Tensor, words: Tensor, step: Tensor | int, ngram: in
         recent = torch.where(columns + (back - 1) == step, words, 0).sum(dim=-1, keepdim=True)
         repeats = repeats & (F.pad(words, (back, 0), value=-1)[..., :steps] == recent)
     # A TPU scatters one number at a time. So a matmul joins each word's block and place in it.
-    replica_slots = words & (TILE - 1)
+    lanes = words & (TILE - 1)
     starts = places(-(-size // TILE), words)[:, None] * TILE
-    in_block = repeats[..., None, :] & ((words - replica_slots)[..., None, :] == starts)
-    in_lane = replica_slots[..., None] == places(TILE, words)
+    in_block = repeats[..., None, :] & ((words - lanes)[..., None, :] == starts)
+    in_lane = lanes[..., None] == places(TILE, words)
     hits = (in_block.float() @ in_lane.float()).flatten(-2)[..., :size]
     return fill(scores, hits.bool(), -math.inf)
 

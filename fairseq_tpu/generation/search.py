@@ -105,8 +105,8 @@ class Search:
 
     def waiting_bytes(self, sentences: Sequence[Sentence]) -> int:
         """What the long shapes keep on each device while another shape is decoded."""
-        later = max((route.shapes[1:] for route in self._routes(sentences, None)), key=len)
-        return sum(self._batch(sentences, shape).bytes_on_each_device for shape in later)
+        later = self._later_batches(sentences, self._routes(sentences, None))
+        return sum(batch.bytes_on_each_device for batch in later)
 
     def compile(self, sentences: Sequence[Sentence], expected: int | None = None) -> None:
         missing = self.graphs_for(sentences, expected) - self._compiled
@@ -118,13 +118,20 @@ class Search:
     def _batch(self, sentences: Sequence[Sentence], shape: SearchShape) -> RunningBatch:
         return RunningBatch(self._graphs(shape), sentences)
 
+    def _later_batches(
+        self, sentences: Sequence[Sentence], routes: list[Route]
+    ) -> list[RunningBatch]:
+        """Those to which sentences may move. All routes that have any share them."""
+        shapes = max((route.shapes[1:] for route in routes), key=len)
+        return [self._batch(sentences, shape) for shape in shapes]
+
     def __call__(
         self, sentences: Sequence[Sentence], expected: int | None = None
     ) -> list[list[Hypothesis]]:
         """For `expected`, see `SearchShapes.assign`."""
         self.compile(sentences, expected)
         routes, decoding = self._routes(sentences, expected), _Decoding(self.engine, self.rules)
-        later = [self._batch(sentences, x) for x in max((x.shapes[1:] for x in routes), key=len)]
+        later = self._later_batches(sentences, routes)
         for numbers, (shape, *moves) in routes:
             decoding.decode(self._batch(sentences, shape), numbers, later[0] if moves else None)
         for batch, following in itertools.zip_longest(later, later[1:]):

@@ -167,8 +167,8 @@ def _padded_parts(
             bucket = bucket[np.argsort(lengths[bucket, 0], kind="stable")]
             if random is not None:
                 # Each replica's batches in an order of their own, so that a group mixes lengths.
-                micro_steps = random.random(spans.shape[:2]).argsort(axis=0)
-                spans = np.take_along_axis(spans, micro_steps[..., None], axis=0)
+                orders = random.random(spans.shape[:2]).argsort(axis=0)
+                spans = np.take_along_axis(spans, orders[..., None], axis=0)
         yield _Part(index, bucket, spans)
 
 
@@ -236,10 +236,10 @@ def make_custom_steps(
 
 def _joined(parts: list[_Part], custom_batching: CustomBatching, order: np.ndarray) -> CustomSteps:
     spans, rows = [], []
-    given_shape = rows_in_use = 0
+    examples_in_use = rows_in_use = 0
     for part in parts:
-        spans.append(part.spans + given_shape)
-        given_shape += len(part.examples)
+        spans.append(part.spans + examples_in_use)
+        examples_in_use += len(part.examples)
         if part.rows is not None:
             rows.append(np.add(part.rows, rows_in_use, out=part.rows))
             rows_in_use = int(part.rows[-1]) + 1

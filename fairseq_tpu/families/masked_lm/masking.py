@@ -57,7 +57,7 @@ def masked_reader(dataset: Any) -> BulkReader | None:
 class _Masker:
     def __init__(self, stock: Any, text: Reader) -> None:
         self._stock, self._text, self._random = stock, text, np.random.RandomState(0)
-        self._probabilities = (stock.random_token_prob > 0) + (stock.leave_unmasked_prob > 0)
+        self._draws_per_word = (stock.random_token_prob > 0) + (stock.leave_unmasked_prob > 0)
         """How many numbers stock draws for each word, to settle what becomes of a masked one."""
         if stock.random_token_prob > 0:
             self._ladder = stock.weights.cumsum()
@@ -71,7 +71,7 @@ class _Masker:
         starts = int(stock.mask_prob * words / run + random.random_sample())
         places = random.permutation(words)[:starts]
         runs = random.normal(run, stock.mask_stdev, starts) if stock.mask_stdev > 0 else None
-        return places, runs, random.random_sample(self._probabilities * words + tokens)
+        return places, runs, random.random_sample(self._draws_per_word * words + tokens)
 
     def __call__(self, batches: Sequence[Batch], shape: Shape) -> Examples | None:
         stock, indices = self._stock, examples_of(batches)
@@ -100,7 +100,7 @@ class _Masker:
         if replaced.any():
             counts = np.bincount(np.repeat(owners[replaced], sizes[replaced]), None, len(indices))
             draws = uniform.values[
-                spread(uniform.starts + self._probabilities * words.lengths, counts)
+                spread(uniform.starts + self._draws_per_word * words.lengths, counts)
             ]
             source[hidden[np.repeat(replaced, sizes)]] = self._ladder.searchsorted(draws, "right")
         tensors = {"src_tokens": source, "target": target}
@@ -123,7 +123,7 @@ class _Masker:
         keep, either = self._stock.leave_unmasked_prob, self._stock.random_token_prob
         either += keep
         spared = uniform[places] < either
-        if self._probabilities == 2:
+        if self._draws_per_word == 2:
             kept = spared & (uniform[places + words] < keep / either)
         else:
             kept = spared & (keep > 0)

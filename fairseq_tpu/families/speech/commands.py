@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fairseq_tpu.config.arguments import positive
-from fairseq_tpu.config.options import POD, PluginConfig, add_flags
+from fairseq_tpu.config.options import POD, PluginConfig, add_flags, flag_name
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.machine.chips import count_tpu_chips
 
@@ -98,7 +98,7 @@ def _ngrams(args: argparse.Namespace) -> None:
 def _transcribe(args: argparse.Namespace) -> None:
     search = {name: vars(args)[name] for name in _SEARCH_DEFAULTS if vars(args)[name] is not None}
     if search and not args.lm:
-        raise UsageError(f"--{next(iter(search)).replace('_', '-')} has no effect without --lm")
+        raise UsageError(f"{flag_name(next(iter(search)))} has no effect without --lm")
     if args.parentheses and not args.references:
         raise UsageError("--parentheses has no effect without --references")
 
@@ -223,7 +223,7 @@ def _add_transcribe(commands: Any) -> None:
         ("word_score", _finite, "is added for each word"),
         ("beam", positive, "hypotheses that the search keeps"),
     ):
-        default, flag = _SEARCH_DEFAULTS[name], f"--{name.replace('_', '-')}"
+        default, flag = _SEARCH_DEFAULTS[name], flag_name(name)
         parser.add_argument(flag, type=kind, metavar="N", help=f"{text} (default: {default})")
     add_model_flags(parser)
     parser.set_defaults(run=_transcribe)
