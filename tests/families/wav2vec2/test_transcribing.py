@@ -3,6 +3,7 @@
 import gzip
 import re
 from collections import Counter
+from importlib.util import find_spec
 
 import demo_audio
 import numpy as np
@@ -26,6 +27,9 @@ from fairseq_tpu.families.speech.references import ErrorRates
 from fairseq_tpu.families.speech.transcripts import read_transcripts
 
 CTC = "--task audio_finetuning --labels ltr --criterion ctc --arch wav2vec_ctc"
+needs_decoder = pytest.mark.skipif(
+    not find_spec("ctc_beam_decoder"), reason="it needs `make install EXTRAS=dev,ngram`"
+)
 ON_HOST = "transcribe --generate-on-host"
 
 
@@ -196,6 +200,7 @@ def language_model(folder, capsys, text):
     return LanguageModel(folder / "lm/lm.arpa", 0.5, 1.5, 100)
 
 
+@needs_decoder
 def test_context_decides_a_doubtful_letter_and_new_words_survive(tmp_path, capsys):
     letters = dictionary("|ACDGNOT")
     ngrams = language_model(tmp_path, capsys, "A cat, no cot!\n" * 9)
@@ -214,6 +219,7 @@ def test_context_decides_a_doubtful_letter_and_new_words_survive(tmp_path, capsy
     assert list(search([])) == list(search([scores[:1]])) == []
 
 
+@needs_decoder
 def test_pieces_with_a_compressed_model(tmp_path, capsys):
     letters = dictionary(["▁A", "▁C", "AT", "OT"])
     path = language_model(tmp_path, capsys, "a cat\n" * 9).path
@@ -222,6 +228,7 @@ def test_pieces_with_a_compressed_model(tmp_path, capsys):
     assert [x.text for x in search([scores_of(letters, ["▁A", "▁C", "OT/AT"])])] == ["A", "CAT"]
 
 
+@needs_decoder
 def test_language_models_that_would_do_harm(tmp_path, capsys):
     ngrams, capitals = language_model(tmp_path, capsys, "a cat\n"), dictionary("|ACT")
     with pytest.raises(UsageError, match="cannot spell 2 of the 2 words"):
@@ -236,6 +243,7 @@ def test_language_models_that_would_do_harm(tmp_path, capsys):
         NgramDecoder(capitals, "letter", ngrams)
 
 
+@needs_decoder
 def test_the_flags_of_the_search_reach_it(model, clips, tmp_path, capsys):
     command(capsys, "prepare ngrams", clips / "train.wrd", "--vocab-from", clips, "--out", tmp_path)
     job = (ON_HOST, model, clips.parent / "audio/0000.flac", "--lm", tmp_path / "lm.arpa")
