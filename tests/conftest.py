@@ -125,8 +125,8 @@ def made_up(tmp_path_factory):
 @pytest.fixture(scope="module")
 def elsewhere():
     """Calls a function in one other process, where the plugin may change fairseq."""
-    from support.commands import _context
+    from support.preloaded import CONTEXT
 
     # A multiprocessing pool would wait for ever if the function exited.
-    with ProcessPoolExecutor(1, _context) as pool:
+    with ProcessPoolExecutor(1, CONTEXT) as pool:
         yield lambda function, *args: pool.submit(function, *args).result()

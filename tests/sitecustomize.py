@@ -1,9 +1,11 @@
 """Python imports this into each process that the tests start.
 
-At the default threshold, such a short run spends a sixth of its time in the garbage collector,
-which walks all that torch and JAX have imported.
+The garbage collector walks all that torch and JAX have imported. At its default threshold that
+takes a sixth of such a short run, and two more seconds at the exit.
 """
 
+import atexit
 import gc
 
 gc.set_threshold(100_000)
+atexit.register(gc.freeze)

@@ -5,7 +5,6 @@ import contextlib
 import gc
 import importlib
 import json
-import multiprocessing
 import os
 import re
 import shlex
@@ -20,6 +19,8 @@ from pathlib import Path
 
 import numpy as np
 
+from support.preloaded import CONTEXT, start_with_tracer
+
 PLUGIN = "--user-dir fairseq_tpu"
 TEST_PLUGIN = ["--user-dir", Path(__file__).parents[1] / "user_plugin"]
 FAULTY = ["--user-dir", Path(__file__).parents[1] / "faulty_plugin"]
@@ -27,19 +28,6 @@ LOGGING = "--log-format json --log-interval 1"
 TIMEOUT = 900
 OPTIMISED = {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"}
 """For a run whose updates take longer than its compiles."""
-
-# Importing torch and fairseq takes longer than most runs, so they are forked from one import.
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "fairseq_cli.train",
-        "fairseq_tpu.xla",
-        "jax",
-        "functorch.compile",
-        "torch._inductor.fx_passes.post_grad",
-        "support.commands",
-    ]
-)
 
 
 def words(*parts):
@@ -170,15 +158,15 @@ class Started:
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "output")
         self._log.touch()
-        arguments = (
-            command,
-            words(*parts),
-            {**environment(), **(env or {})},
-            self._folder.name,
-            self._log,
+        arguments, env = words(*parts), {**environment(), **(env or {})}
+        self.process = CONTEXT.Process(
+            target=_child, args=(command, arguments, env, self._folder.name, self._log)
         )
-        self.process = _context.Process(target=_child, args=arguments)
-        self.process.start()
+        # The other commands seed XLA if they find it imported, before the plugin has set it up.
+        if "--tpu" in arguments and command in ("train", "validate", "eval_lm"):
+            start_with_tracer(self.process)
+        else:
+            self.process.start()
 
     def wait_for(self, text):
         deadline = time.monotonic() + TIMEOUT
