@@ -16,7 +16,6 @@ from fairseq_tpu.families.speech.backbone import backbone_of, without_head
 from fairseq_tpu.families.speech.clips import Clips
 from fairseq_tpu.families.speech.encoder import contextualize, extract
 from fairseq_tpu.families.speech.inference import Inference
-from fairseq_tpu.families.speech.manifests import clip_blocks
 from fairseq_tpu.hub.loading import Loaded, name_of
 from fairseq_tpu.modules.static_model import StaticModel
 
@@ -104,5 +103,5 @@ class LayerFeatures:
     def __call__(
         self, clips: Clips, indices: Sequence[int], centroids: Tensor | None = None
     ) -> Iterator[list[Tensor]]:
-        windows = (x for n in indices for x in self._inference.windows(n, clip_blocks(clips, n)))
+        windows = (x for n in indices for x in self._inference.windows(n, clips.blocks(n)))
         return (list(parts) for _, parts in self._inference(_EncoderOutput(centroids), windows))

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from fairseq.data import Dictionary, HubertDataset
-from fairseq.data.text_compressor import TextCompressionLevel, TextCompressor
 from fairseq.tasks.hubert_pretraining import HubertPretrainingTask
 
 from fairseq_tpu.errors import UsageError
@@ -116,7 +115,6 @@ class TpuHubertPretrainingTask(HubertPretrainingTask):
             raise UsageError(f"there are no labels {path}; see --labels and --label-dir")
         clips = Clips(
             Path(cfg.data, f"{split}.tsv"),
-            TextCompressor(TextCompressionLevel.none),
             longest=cfg.max_keep_size,
             sample_rate=cfg.sample_rate,
             min_sample_size=cfg.min_sample_size,

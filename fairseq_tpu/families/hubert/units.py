@@ -12,7 +12,6 @@ from tqdm import tqdm
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.hubert.features import LayerFeatures, Mfccs
 from fairseq_tpu.families.speech.clips import Clips
-from fairseq_tpu.families.speech.manifests import read_manifest
 from fairseq_tpu.files.prepared_folder import new_folder
 
 Features = Mfccs | LayerFeatures
@@ -73,7 +72,7 @@ def prepare_units(
     """`out` gets the manifests too, and so is all that pretraining needs."""
     rng = np.random.default_rng(seed)
     with new_folder(out, "units") as (folder, description):
-        splits = [read_manifest(path, features.sample_rate) for path in manifests]
+        splits = [Clips(path, sample_rate=features.sample_rate) for path in manifests]
         frames = _sample(splits[0], features, _FRAMES_PER_CLUSTER * clusters, rng)
         print(f"learning {clusters} clusters from {len(frames)} frames")
         centroids = learn_centroids(frames, clusters, rng)

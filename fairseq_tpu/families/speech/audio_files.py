@@ -2,6 +2,8 @@
 
 import soundfile
 
+from fairseq_tpu.errors import UsageError
+
 FAIRSEQ_SUFFIXES = (".flac", ".wav", ".ogg", ".opus", ".mp3")
 """Those that fairseq's datasets read as they are."""
 SUFFIXES = (
@@ -9,6 +11,10 @@ SUFFIXES = (
     *(".m4a", ".m4b", ".mp4", ".mov", ".3gp", ".aac", ".webm", ".mka", ".mkv", ".oga", ".wma"),
     *(".aif", ".aiff", ".au", ".caf", ".amr", ".sph", ".w64"),
 )
+
+
+class UnreadableError(UsageError):
+    """Of one recording. The others of a list are still worth reading."""
 
 
 def decoded_length(file: soundfile.SoundFile) -> int:

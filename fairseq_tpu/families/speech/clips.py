@@ -11,16 +11,17 @@ import numpy as np
 import soundfile
 from fairseq.data.audio.audio_utils import parse_path, read_from_stored_zip
 from fairseq.data.audio.raw_audio_dataset import FileAudioDataset, RawAudioDataset
-from fairseq.data.text_compressor import TextCompressor
+from fairseq.data.text_compressor import TextCompressionLevel, TextCompressor
 
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.families.speech.audio_files import decoded_length
+from fairseq_tpu.families.speech.audio_files import UnreadableError, decoded_length
 from fairseq_tpu.files.text_files import all_lines, split_fields, whole_number
 
 logger = logging.getLogger(__name__)
 
 _CHECKED_AT_START = 2000
 """Opening all of a large corpus would take hours. The others are checked when read."""
+_UNCOMPRESSED = TextCompressor(TextCompressionLevel.none)
 
 
 def _entry(manifest: Path, number: int, line: str) -> tuple[str, int]:
@@ -59,7 +60,11 @@ def measured(
 
 class Clips(FileAudioDataset):
     def __init__(
-        self, manifest: Path, compressor: TextCompressor, longest: int | None = None, **options: Any
+        self,
+        manifest: Path,
+        compressor: TextCompressor = _UNCOMPRESSED,
+        longest: int | None = None,
+        **options: Any,
     ) -> None:
         """Clips over `longest` are left out."""
         RawAudioDataset.__init__(self, **options)
@@ -97,14 +102,14 @@ class Clips(FileAudioDataset):
         self.measured = measured(self.sizes, self._measure, self.describe, "samples")
         """Shapes hold these. fairseq batches by `sizes`, which are the manifest's."""
 
-    def _path(self, index: int) -> str:
+    def path_of(self, index: int) -> str:
         return os.path.join(self.root_dir, self.text_compressor.decompress(self.fnames[index]))
 
     def describe(self, index: int) -> str:
-        return f"{self._path(index)} ({self.manifest}, line {self.line_numbers[index]})"
+        return f"{self.path_of(index)} ({self.manifest}, line {self.line_numbers[index]})"
 
     def _open(self, index: int) -> soundfile.SoundFile:
-        path = self._path(index)
+        path = self.path_of(index)
         if ".zip:" in path and len((stored := parse_path(path))[1]) == 2:
             return soundfile.SoundFile(io.BytesIO(read_from_stored_zip(stored[0], *stored[1])))
         if not os.path.isfile(path):
@@ -116,25 +121,29 @@ class Clips(FileAudioDataset):
         try:
             with self._open(index) as file:
                 if file.samplerate != self.sample_rate:
-                    raise UsageError(
+                    raise UnreadableError(
                         f"{clip} is sampled at {file.samplerate} Hz, and the task at "
                         f"{self.sample_rate}; resample it, or set --sample-rate"
                     )
                 # No more is decoded than the header says, and a shorter clip fits any shape.
                 return file.frames if file.frames == self.sizes[index] else decoded_length(file)
         except FileNotFoundError:
-            raise UsageError(
+            raise UnreadableError(
                 f"{clip} does not exist; correct the line, or the folder on line 1"
             ) from None
         except soundfile.LibsndfileError as error:
-            raise UsageError(f"{clip} cannot be read: {error.error_string}") from None
+            raise UnreadableError(f"{clip} cannot be read: {error.error_string}") from None
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         try:
             return super().__getitem__(index)
         except Exception as error:
             self._measure(index)
-            raise UsageError(f"{self.describe(index)} cannot be read: {error}") from None
+            raise UnreadableError(f"{self.describe(index)} cannot be read: {error}") from None
+
+    def blocks(self, index: int) -> list[np.ndarray]:
+        """Its samples, in the form that `read_blocks` gives a recording's."""
+        return [self[index]["source"].numpy()]
 
     def labels(self, path: Path, convert: Callable[[str], Any] | None = None) -> list[Any]:
         """One for each clip. Unless `convert` says otherwise, it is the compressed line."""

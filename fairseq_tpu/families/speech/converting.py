@@ -10,8 +10,12 @@ import numpy as np
 import soundfile
 from tqdm import tqdm
 
-from fairseq_tpu.families.speech.audio_files import FAIRSEQ_SUFFIXES, decoded_length
-from fairseq_tpu.families.speech.recordings import UnreadableError, read_blocks
+from fairseq_tpu.families.speech.audio_files import (
+    FAIRSEQ_SUFFIXES,
+    UnreadableError,
+    decoded_length,
+)
+from fairseq_tpu.families.speech.recordings import read_blocks
 from fairseq_tpu.families.speech.windows import cut_at_pauses
 
 _CUTS_PER_SECOND = 50

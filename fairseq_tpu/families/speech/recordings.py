@@ -11,17 +11,13 @@ import av
 import numpy as np
 
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.families.speech.audio_files import SUFFIXES
+from fairseq_tpu.families.speech.audio_files import SUFFIXES, UnreadableError
 from fairseq_tpu.files.prepared_folder import DESCRIPTION
 
 _CONTAINERS = "wav,w64,flac,mp3,ogg,mov,aac,matroska,asf,aiff,au,caf,amr,nistsphere"
 """FFmpeg's names. It goes by a file's content, and would otherwise follow a playlist."""
 _LEAST_SHARE = 0.9
 """Of the length that a header states or estimates."""
-
-
-class UnreadableError(UsageError):
-    """Of one recording. The others of a list are still worth reading."""
 
 
 def find_recordings(root: Path) -> list[str]:

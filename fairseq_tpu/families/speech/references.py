@@ -15,7 +15,6 @@ from fairseq.data.data_utils import post_process
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.alphabet import in_alphabet
 from fairseq_tpu.families.speech.clips import Clips
-from fairseq_tpu.families.speech.manifests import clip_blocks, read_manifest
 from fairseq_tpu.families.speech.recordings import find_recordings, read_blocks
 from fairseq_tpu.families.speech.transcripts import read_spoken_words
 from fairseq_tpu.hub.loading import Loaded, post_process_of
@@ -72,12 +71,9 @@ def _labels(clips: Clips, loaded: Loaded) -> Sequence[str | None]:
 def _recordings_of(path: Path, loaded: Loaded) -> Iterator[Recording]:
     rate = loaded.task.cfg.sample_rate
     if path.suffix == ".tsv":
-        clips = read_manifest(path, rate)
+        clips = Clips(path, sample_rate=rate)
         for index, reference in enumerate(_labels(clips, loaded)):
-            name = os.path.join(
-                clips.root_dir, clips.text_compressor.decompress(clips.fnames[index])
-            )
-            yield Recording(name, functools.partial(clip_blocks, clips, index), reference)
+            yield Recording(clips.path_of(index), functools.partial(clips.blocks, index), reference)
         return
     for file in [path / name for name in find_recordings(path)] if path.is_dir() else [path]:
         yield Recording(str(file), functools.partial(read_blocks, file, rate))

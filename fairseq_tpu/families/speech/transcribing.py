@@ -9,11 +9,11 @@ from torch import Tensor
 from tqdm import tqdm
 
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.families.speech.audio_files import UnreadableError
 from fairseq_tpu.families.speech.backbone import backbone_of, without_head
 from fairseq_tpu.families.speech.ctc import letter_scores
 from fairseq_tpu.families.speech.decoding import GreedyDecoder, LanguageModel, NgramDecoder
 from fairseq_tpu.families.speech.inference import Inference
-from fairseq_tpu.families.speech.recordings import UnreadableError
 from fairseq_tpu.families.speech.references import ErrorRates, Recording
 from fairseq_tpu.families.speech.windows import Window
 from fairseq_tpu.hub.loading import Loaded, name_of, post_process_of
