@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from fairseq.models.hubert import HubertCtc, HubertModel
+from fairseq.models.hubert import HubertCtc
 
 from fairseq_tpu.data.batching.padding import pad_to
 from fairseq_tpu.data.batching.shapes import Shape
@@ -14,7 +14,6 @@ from fairseq_tpu.data.sources.source import Arrays, Sample, Source
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.backbone import Backbone, Frames, frames_of, without_head
 from fairseq_tpu.families.speech.sources import FEWEST_FRAMES, ClipSource, LabelledSource
-from fairseq_tpu.family import acts_as
 
 
 def _in_chunks(sizes: np.ndarray, samples: int, frames: int) -> Frames:
@@ -24,9 +23,7 @@ def _in_chunks(sizes: np.ndarray, samples: int, frames: int) -> Frames:
 
 
 class Hubert(Backbone):
-    @classmethod
-    def describes(cls, model: Any) -> bool:
-        return acts_as(model, HubertModel)
+    name = "hubert"
 
     def frames(self, sizes: np.ndarray, samples: int) -> Frames:
         return _in_chunks(sizes, samples, frames_of(self.model, samples))

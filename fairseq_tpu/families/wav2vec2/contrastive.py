@@ -43,7 +43,7 @@ def _signature(vectors: Tensor) -> Tensor:
 
 
 class Wav2vec(Objective):
-    calls = Wav2vec2.CALLS
+    calls = Wav2vec2.calls
 
     def __init__(self, criterion: Any, model: Any) -> None:
         super().__init__(criterion, model)

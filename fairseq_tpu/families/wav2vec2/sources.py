@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from fairseq.models.wav2vec import Wav2Vec2Model
 
 from fairseq_tpu.config.options import PluginConfig
 from fairseq_tpu.data.batching.padding import pad_to
@@ -16,15 +15,11 @@ from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.backbone import Backbone, frames_of
 from fairseq_tpu.families.speech.sources import ClipSource
 from fairseq_tpu.families.wav2vec2.draws import Draws, seeded
-from fairseq_tpu.family import acts_as
 
 
 class Wav2vec2(Backbone):
-    CALLS = ("forward", "get_extra_losses")
-
-    @classmethod
-    def describes(cls, model: Any) -> bool:
-        return acts_as(model, Wav2Vec2Model, cls.CALLS)
+    name = "wav2vec2"
+    calls = ("forward", "get_extra_losses")
 
     def kept_frames(self, samples: Any) -> Any:
         frames = frames_of(self.model, samples)
