@@ -111,15 +111,8 @@ class Wav2vec(Objective):
         if root.quantizer is None:
             identities = _signature(pool)
         else:
-            quantized = quantize(root.quantizer, pool, in_pool, batch)
-            pool, identities = quantized.vectors, quantized.codes
-            entries = root.quantizer.num_vars * root.quantizer.groups
-            extras |= {
-                "prob_perplexity": quantized.prob_perplexity,
-                "code_perplexity": quantized.code_perplexity,
-                "temp": batch["temp"][0],
-                "num_vars": entries,
-            }
+            pool, identities, statistics = quantize(root.quantizer, pool, in_pool, batch)
+            extras |= statistics
         losses, correct = self._contrast(root, unit(predictions), pool, identities, batch)
         found.update(
             loss=(losses * counted).sum(),

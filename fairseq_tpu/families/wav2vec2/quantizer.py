@@ -1,6 +1,5 @@
 """The Gumbel quantiser, with its perplexities over the frames that count."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,15 +25,6 @@ def prepare(static: StaticModel) -> None:
     static.verdicts[quantizer] = Allows.ALL  # Its forward never runs.
 
 
-@dataclass
-class Quantized:
-    vectors: Tensor
-    codes: Tensor
-    """[row, frame, group]"""
-    prob_perplexity: Tensor
-    code_perplexity: Tensor
-
-
 def look_up(quantizer: Any, choices: Tensor) -> Tensor:
     """From weights of [..., group, entry] to the groups' vectors side by side."""
     entries = quantizer.vars.view(quantizer.groups, quantizer.num_vars, -1)
@@ -52,14 +42,18 @@ def _perplexity(choices: Tensor, counted: Tensor) -> Tensor:
 
 def quantize(
     quantizer: Any, features: Tensor, counted: Tensor, batch: dict[str, Tensor]
-) -> Quantized:
+) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """The vectors, their codes as [row, frame, group], and the statistics that fairseq logs."""
     size = quantizer.num_vars
     logits = quantizer.weight_proj(features).float().unflatten(-1, (quantizer.groups, size))
     codes = logits.argmax(dim=-1).int()
     choices = one_hot(codes, size)
-    perplexities = [
-        _perplexity(weights, counted.float()) for weights in (logits.softmax(dim=-1), choices)
-    ]
+    statistics = {
+        "prob_perplexity": _perplexity(logits.softmax(dim=-1), counted.float()),
+        "code_perplexity": _perplexity(choices, counted.float()),
+        "temp": batch["temp"][0],
+        "num_vars": size * quantizer.groups,
+    }
     if quantizer.training:
         noise = batch.get("gumbel_noise")
         if noise is None:
@@ -67,4 +61,4 @@ def quantize(
         soft = ((logits + noise) / batch["temp"]).softmax(dim=-1)
         codes = soft.argmax(dim=-1).int()
         choices = one_hot(codes, size) + (soft - soft.detach())
-    return Quantized(look_up(quantizer, choices), codes, *perplexities)
+    return look_up(quantizer, choices), codes, statistics
