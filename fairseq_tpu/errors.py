@@ -24,6 +24,11 @@ class FailedCheck(UnsupportedError):
     """An update has been made although a condition was not met. It must not be saved."""
 
 
+def require_known_version(stored: dict[str, Any], newest: int, what: object) -> None:
+    if stored["version"] > newest:
+        raise UsageError(f"{what} was written by a newer fairseq_tpu; upgrade to read it")
+
+
 def untouchable(reason: str) -> Any:
     """Stands for something that code may pass on, and is refused once it uses it."""
 

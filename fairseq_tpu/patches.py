@@ -285,9 +285,8 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     missing = object()
     original = vars(owner).get(name, missing)
     # Not setattr on an object, which torch's modules take for a new child or weight.
-    assign = (
-        functools.partial(setattr, owner) if isinstance(owner, type) else vars(owner).__setitem__
-    )
+    is_class = isinstance(owner, type)
+    assign = functools.partial(setattr, owner) if is_class else vars(owner).__setitem__
     assign(name, value)
     try:
         yield

@@ -55,10 +55,8 @@ def checking_dictionary(add_from_file: Callable[[Any, Any], None]) -> Callable[[
 
 
 def _check_sizes(path: str) -> None:
-    index_file, data_file = (
-        indexed_dataset.index_file_path(path),
-        indexed_dataset.data_file_path(path),
-    )
+    index_file = indexed_dataset.index_file_path(path)
+    data_file = indexed_dataset.data_file_path(path)
     with open(index_file, "rb") as file:
         header = file.read(26)
     if not header.startswith(indexed_dataset.MMapIndexedDataset.Index._HDR_MAGIC[: len(header)]):

@@ -1,7 +1,6 @@
 """Other spellings of fairseq's flags and names, rewritten before the parser sees them."""
 
 import argparse
-import functools
 import itertools
 from collections.abc import Container, Sequence
 
@@ -19,14 +18,11 @@ _OF_THE_TPU_FORK = {
     "--log-steps": "use --log-interval",
 }
 
-_notice = functools.cache(notices.give)
-"""The flags are parsed more than once."""
-
 
 def stock_name(name: str) -> str:
     """`tpu_translation` is `translation`, which is what a checkpoint has to say."""
     if name == "masked_lm_loss":
-        _notice("--criterion masked_lm_loss is an old spelling; using masked_lm")
+        notices.give("--criterion masked_lm_loss is an old spelling; using masked_lm")
         return "masked_lm"
     known = {**TASK_REGISTRY, **CRITERION_REGISTRY}
     plain = name.removeprefix("tpu_")
@@ -36,7 +32,9 @@ def stock_name(name: str) -> str:
 def task_for(task: str, criterion: str) -> str:
     """In 2020, `audio_pretraining` did fine-tuning too."""
     if (task, criterion) == ("audio_pretraining", "ctc"):
-        _notice("CTC under --task audio_pretraining is an old spelling; using audio_finetuning")
+        notices.give(
+            "CTC under --task audio_pretraining is an old spelling; using audio_finetuning"
+        )
         return "audio_finetuning"
     return task
 
@@ -44,7 +42,7 @@ def task_for(task: str, criterion: str) -> str:
 def on_devices(optimizer: str) -> str:
     if optimizer != "cpu_adam":
         return optimizer
-    _notice("--optimizer cpu_adam becomes adam, which runs on the devices")
+    notices.give("--optimizer cpu_adam becomes adam, which runs on the devices")
     return "adam"
 
 
@@ -87,13 +85,13 @@ def respell(words: Sequence[str]) -> list[str]:
         elif flag == "--min-lr" and not _scheduler_has_min_lr(
             _last_value(respelt, "--lr-scheduler", "fixed")
         ):
-            _notice("--min-lr is an old spelling; taking it as --stop-min-lr")
+            notices.give("--min-lr is an old spelling; taking it as --stop-min-lr")
             respelt[place] = f"--stop-min-lr{equals}{value}"
     criterion = _last_value(respelt, "--criterion", "")
     for place in range(1, len(respelt)):
         if respelt[place - 1] == "--task":
             respelt[place] = task_for(respelt[place], criterion)
     if "--masked-lm-only" in respelt and _last_value(respelt, "--criterion", "") == "masked_lm":
-        _notice("--masked-lm-only is an old flag, and what --criterion masked_lm does anyway")
+        notices.give("--masked-lm-only is an old flag, and what --criterion masked_lm does anyway")
         respelt = [word for word in respelt if word != "--masked-lm-only"]
     return respelt

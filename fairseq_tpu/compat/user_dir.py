@@ -119,9 +119,8 @@ def loading_plugin_first(add_defaults: Callable[[Any], None]) -> Callable[[Any],
             distributed = cfg.distributed_training
             on_xla = fairseq_tpu.is_active() and cfg.common.tpu
             if distributed.distributed_world_size == WORLD_SIZE_UNSET and not on_xla:
-                distributed.distributed_world_size = (
-                    DistributedTrainingConfig.distributed_world_size
-                )
+                default = DistributedTrainingConfig.distributed_world_size
+                distributed.distributed_world_size = default
             if fairseq_tpu.is_active():
                 from fairseq_tpu.compat.command_line import adapt_hydra_config
 

@@ -6,7 +6,7 @@ one-process fp32 job on the host, and that is also the config in our checkpoints
 
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
@@ -17,29 +17,20 @@ from fairseq_tpu.data.batching.shapes import parse_shapes
 from fairseq_tpu.errors import UnsupportedError, UsageError
 
 _QUANT_NOISE = "it rewrites trained weights in each forward pass, so drop the flag"
+_DROP = "drop the flag"
 _REFUSED = {
-    path: f"--tpu does not support {flag}; {fix}"
-    for path, flag, fix in [
-        ("common.cpu", "--cpu", "without a TPU, it runs on XLA:CPU by itself"),
-        ("common.quantization_config_path", "--quantization-config-path", "drop the flag"),
-        (
-            "distributed_training.pipeline_model_parallel",
-            "--pipeline-model-parallel",
-            "drop the flag",
-        ),
-        (
-            "distributed_training.use_sharded_state",
-            "--use-sharded-state",
-            "a checkpoint is one file",
-        ),
-        ("optimization.use_bmuf", "--use-bmuf", "drop the flag"),
-        *(
-            (f"model.quant_noise{separator}{kind}", f"--quant-noise-{kind}", _QUANT_NOISE)
-            for kind in ("pq", "scalar")
-            for separator in "_."
-        ),
-    ]
+    "common.cpu": ("--cpu", "without a TPU, it runs on XLA:CPU by itself"),
+    "common.quantization_config_path": ("--quantization-config-path", _DROP),
+    "distributed_training.pipeline_model_parallel": ("--pipeline-model-parallel", _DROP),
+    "distributed_training.use_sharded_state": ("--use-sharded-state", "a checkpoint is one file"),
+    "optimization.use_bmuf": ("--use-bmuf", _DROP),
+    **{
+        f"model.quant_noise{separator}{kind}": (f"--quant-noise-{kind}", _QUANT_NOISE)
+        for kind in ("pq", "scalar")
+        for separator in "_."
+    },
 }
+"""By its path in the config, a flag and what to do about it."""
 
 _AS_BF16 = ("memory_efficient_fp16", "fp16", "amp")
 
@@ -59,19 +50,13 @@ _ANNOUNCED = {
 _SHARES = (
     *(f"model.{name}dropout" for name in ("", "attention_", "activation_")),
     *(f"model.{name}layerdrop" for name in ("", "encoder_", "decoder_")),
-    *(
-        f"task.{name}"
-        for name in ("mask", "mask_random", "mask_prob", "rotate", "permute_sentences")
-    ),
+    *("task.mask", "task.mask_random", "task.mask_prob", "task.rotate", "task.permute_sentences"),
     "criterion.label_smoothing",
     *(f"model.{name}_dropout" for name in ("pooler", "weight", "input", "adaptive_softmax")),
 )
 _POSITIVE = (
-    *(
-        f"dataset.{size}{split}"
-        for size in ("max_tokens", "batch_size")
-        for split in ("", "_valid")
-    ),
+    *("dataset.max_tokens", "dataset.max_tokens_valid"),
+    *("dataset.batch_size", "dataset.batch_size_valid"),
     "dataset.required_batch_size_multiple",
     "dataset.required_seq_len_multiple",
     "common.log_interval",
@@ -128,6 +113,10 @@ def lookup(cfg: Any, path: str) -> Any:
         else:
             cfg = getattr(cfg, key, None)
     return cfg
+
+
+def fields_of(*groups: Any) -> set[str]:
+    return {field.name for group in groups for field in fields(group)}
 
 
 def set_everywhere(node: Any, **values: Any) -> None:
@@ -210,7 +199,8 @@ def _announce_batch_flags(cfg: DictConfig, options: PluginConfig) -> None:
 
 
 def take_xla_settings(cfg: DictConfig) -> XlaSettings:
-    refused = [fix for path, fix in _REFUSED.items() if lookup(cfg, path)]
+    given = (_REFUSED[path] for path in _REFUSED if lookup(cfg, path))
+    refused = [f"--tpu does not support {flag}; {fix}" for flag, fix in given]
     distributed = cfg.distributed_training
     if distributed.ddp_backend == "slowmo":
         refused.append("--tpu does not support --ddp-backend slowmo; drop the flag")
@@ -225,10 +215,9 @@ def take_xla_settings(cfg: DictConfig) -> XlaSettings:
     if unbuildable or noisy or cfg.common.model_parallel_size > 1:
         raise UnsupportedError(*refused)
     halves = [name for name in _AS_BF16 if cfg.common[name]]
-    for name in (
-        name for name in halves if name != "fp16" or "memory_efficient_fp16" not in halves
-    ):
-        notices.give(f"{flag_name(name)} becomes --bf16, since a TPU has no fp16")
+    for name in halves:
+        if name != "fp16" or "memory_efficient_fp16" not in halves:
+            notices.give(f"{flag_name(name)} becomes --bf16, since a TPU has no fp16")
     for path, notice in _ANNOUNCED.items():
         if lookup(cfg, path):
             notices.give(notice)

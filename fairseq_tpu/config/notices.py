@@ -8,6 +8,6 @@ given: list[str] = []
 
 
 def give(notice: str) -> None:
-    if notice not in given:
+    if notice not in given:  # The flags are parsed more than once.
         given.append(notice)
-    logger.warning(notice)
+        logger.warning(notice)

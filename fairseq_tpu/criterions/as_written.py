@@ -41,12 +41,11 @@ def _tensors_of(sample: dict[str, Any]) -> dict[str, tuple[Tensor, int]]:
 
 
 def _changed(given: dict[str, tuple[Tensor, int]], sample: Any) -> dict[str, Tensor]:
-    now = _tensors_of(sample).items()
-    return {
-        k: x
-        for k, (x, version) in now
-        if k in given and (x is not given[k][0] or version != given[k][1])
-    }
+    changed = {}
+    for name, (x, version) in _tensors_of(sample).items():
+        if name in given and (x is not given[name][0] or version != given[name][1]):
+            changed[name] = x
+    return changed
 
 
 class AsWritten(Objective):
@@ -69,10 +68,9 @@ class AsWritten(Objective):
     def _without_filler(self, key: str | None, value: Any, batch: dict[str, Any]) -> Any:
         """Most criteria log `target.size(0)`, and that alone should not cost them a layout."""
         times = self._per_row.get(key)
-        counts_rows = (
-            times and isinstance(value, int | float) and value == times * len(batch["rows"])
-        )
-        return as_number(times * batch["nsentences"].long()) if counts_rows else value
+        if times and isinstance(value, int | float) and value == times * len(batch["rows"]):
+            return as_number(times * batch["nsentences"].long())
+        return value
 
     def host_statistics(self, sample: Any, details: Sequence[Tensor]) -> dict[str, Any]:
         return self._parent[1].host_statistics(sample, details) if self._parent else {}

@@ -12,19 +12,8 @@ from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.patches import replaced
 
 _BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow"]
-_OTHERS = {
-    name: getattr(operator, name) for name in ["lt", "le", "gt", "ge", "eq", "ne", "neg", "index"]
-}
-_OTHERS |= {
-    "int": int,
-    "float": float,
-    "bool": bool,
-    "hash": hash,
-    "format": format,
-    "str": str,
-    "abs": abs,
-    "round": round,
-}
+_OPERATORS = [*_BINARY, "lt", "le", "gt", "ge", "eq", "ne", "neg", "index"]
+_BUILTINS: list[Any] = [int, float, bool, hash, format, str, abs, round]
 
 
 class UpdateNumber:
@@ -48,10 +37,10 @@ def _swapped(question: Any, value: int, other: Any) -> Any:
     return question(other, value)
 
 
-for _name in _BINARY:
-    _OTHERS[_name] = getattr(operator, _name)
-    _OTHERS[f"r{_name}"] = functools.partial(_swapped, _OTHERS[_name])
-for _name, _question in _OTHERS.items():
+_QUESTIONS: dict[str, Any] = {name: getattr(operator, name) for name in _OPERATORS}
+_QUESTIONS |= {f"r{name}": functools.partial(_swapped, _QUESTIONS[name]) for name in _BINARY}
+_QUESTIONS |= {builtin.__name__: builtin for builtin in _BUILTINS}
+for _name, _question in _QUESTIONS.items():
     setattr(UpdateNumber, f"__{_name}__", functools.partialmethod(UpdateNumber.answer, _question))
 
 

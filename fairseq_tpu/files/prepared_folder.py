@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
-from fairseq_tpu.errors import UsageError
+from fairseq_tpu.errors import UsageError, require_known_version
 
 FORMAT_VERSION = 1
 DESCRIPTION = "fairseq_tpu.json"
@@ -67,8 +67,7 @@ def read_description(folder: Path, kind: str) -> dict[str, Any]:
     if not path.exists():
         raise UsageError(f"{path} does not exist; make {folder} with `fairseq-tpu prepare {kind}`")
     description = json.loads(path.read_text())
-    if description["version"] > FORMAT_VERSION:
-        raise UsageError(f"{folder} was prepared by a newer fairseq_tpu; upgrade to read it")
+    require_known_version(description, FORMAT_VERSION, folder)
     if description["kind"] != kind:
         raise UsageError(f"{folder} holds {description['kind']} data, not {kind} data")
     return description

@@ -71,13 +71,13 @@ class RunningBatch:
         orders = np.broadcast_arrays(self._heads, self._tails, most_steps, fewest_live)
         read = {"queue": self._queue, "orders": Orders(*self._upload(*orders))}
         found = self._graphs.decode({"states": self._engine.states(), **read}, {"rows": self._rows})
-        self._rows, self._news = found["rows"], found["news"]
+        self._rows, self._status = found["rows"], found["status"]
 
     def wait(self) -> dict[int, np.ndarray]:
         """For each sentence that has ended, its `Beams.finished`."""
         engine, count = self._engine, self._devices.count
         report, self.ages, self._numbers = map_arrays(
-            lambda x: x.unflatten(0, (count, -1)).numpy(), self._devices.download(self._news)
+            lambda x: x.unflatten(0, (count, -1)).numpy(), self._devices.download(self._status)
         )
         self._heads = report.head[:, 0]
         engine.reads += 1

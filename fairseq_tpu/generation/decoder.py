@@ -10,13 +10,12 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fairseq_tpu.generation.beams import Beams
 from fairseq_tpu.generation.choosing import fill, places
 from fairseq_tpu.generation.rows import Cache, Memory
-from fairseq_tpu.modules.attention import BLOCKED
+from fairseq_tpu.modules.attention import AttentionMask, attend
 from fairseq_tpu.modules.blockwise import wide_product
 from fairseq_tpu.modules.precision import project
 from fairseq_tpu.modules.static_model import StaticModel
@@ -57,23 +56,20 @@ def empty_caches(static: StaticModel, rows: Tensor, room: int) -> list[Cache]:
     ]
 
 
-def _attend(attention: Any, x: Tensor, cache: Cache, hidden: Tensor) -> Any:
+def _over_cache(
+    static: StaticModel, attention: Any, x: Tensor, cache: Cache, hidden: Tensor
+) -> tuple[Tensor, None]:
     """`x` is [sentence, hypothesis, channel]. The result is what a layer expects of attention."""
-    queries, (keys, values) = _by_head(attention, attention.q_proj(x)), cache
-    scores = wide_product("bhqd,bhdk->bhqk", queries, keys) * attention.scaling
-    weights = fill(scores, hidden[:, None], BLOCKED).softmax(dim=-1)
-    mixed = torch.einsum("bhqk,bhkd->bhqd", weights.to(values.dtype), values)
+    queries = _by_head(attention, attention.q_proj(x) * attention.scaling)
+    keys, mask = cache.keys.transpose(2, 3), AttentionMask(hidden=hidden)
+    # A module that sees the weights keeps `attend` from cutting these few queries into blocks.
+    mixed, _ = attend(static, queries, keys, cache.values, mask, nn.Identity())
     return attention.out_proj(mixed.transpose(1, 2).flatten(2).flatten(0, 1)[None]), None
 
 
 class _Step:
     def __init__(
-        self,
-        static: StaticModel,
-        beams: Beams,
-        clock: Tensor,
-        memory: Memory,
-        caches: list[Cache],
+        self, static: StaticModel, beams: Beams, clock: Tensor, memory: Memory, caches: list[Cache]
     ) -> None:
         self._start = clock * beams.scores.size(1)
         self._static, self._beams, self._memory, self.caches = static, beams, memory, list(caches)
@@ -83,23 +79,25 @@ class _Step:
     def _by_sentence(self, query: Tensor) -> Tensor:
         return query[0].unflatten(0, self._beams.scores.shape)
 
-    def own_attention(self, layer: int, attention: Any, query: Tensor, **unused: Any) -> Any:
+    def self_attention(self, layer: int, attention: Any, query: Tensor, **unused: Any) -> Any:
         x, cache = self._by_sentence(query), self.caches[layer]
         keys, values = _keys_and_values(self._static, attention, x)
-        # No mask hides a NaN among the values, so one would spoil the row's next sentence.
+        # No mask hides a NaN in the cache, so one would spoil the row's next sentence.
         # It goes into the query instead, and so ends this hypothesis, as it would in fairseq.
-        faults = values - values
-        values, x = fill(values, faults.bool(), 0), x + faults.sum(dim=(1, 3))[..., None]
+        faults = (values - values) + (keys - keys).transpose(2, 3)
+        keys, values = fill(keys, faults.bool().transpose(2, 3), 0), fill(values, faults.bool(), 0)
+        x = x + faults.sum(dim=(1, 3))[..., None]
         self.caches[layer] = Cache(
             write_at(cache.keys, keys, self._start, axis=3),
             write_at(cache.values, values, self._start, axis=2),
         )
-        return _attend(attention, x, self.caches[layer], self._hidden)
+        return _over_cache(self._static, attention, x, self.caches[layer], self._hidden)
 
     def source_attention(self, layer: int, attention: Any, query: Tensor, **unused: Any) -> Any:
         assert self._memory is not None
         padding, layers = self._memory
-        return _attend(attention, self._by_sentence(query), layers[layer], padding[:, None])
+        x = self._by_sentence(query)
+        return _over_cache(self._static, attention, x, layers[layer], padding[:, None])
 
     def position(self, table: Any, *unused: Any, **also_unused: Any) -> Tensor:
         # A shape may have a few steps more than the table, which no sentence takes.
@@ -111,7 +109,7 @@ class _Step:
     def within(self, decoder: Any) -> Iterator[None]:
         forwards = {decoder.embed_positions: self.position}
         for number, layer in enumerate(decoder.layers):
-            forwards[layer.self_attn] = functools.partial(self.own_attention, number)
+            forwards[layer.self_attn] = functools.partial(self.self_attention, number)
             forwards[layer.encoder_attn] = functools.partial(self.source_attention, number)
         forwards.pop(None, None)
         with contextlib.ExitStack() as stack:

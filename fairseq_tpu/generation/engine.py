@@ -22,7 +22,7 @@ from fairseq_tpu.xla.program import Policy
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_NEWS = 30
+_SECONDS_BETWEEN_LOGS = 30
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Engine:
     """Both are summed over steps and devices. A live row holds a sentence."""
 
     def __post_init__(self) -> None:
-        self._download, self._heard = SplitDownloads(self.devices), time.monotonic()
+        self._download, self._logged_at = SplitDownloads(self.devices), time.monotonic()
 
     @contextlib.contextmanager
     def gathered(self) -> Iterator[None]:
@@ -63,14 +63,14 @@ class Engine:
         return self._download(array).numpy()
 
     def batches(self, shape: SearchShape, examples: np.ndarray) -> Iterator[np.ndarray]:
-        """Each row's example, spread over the devices. Spare rows do the first one again."""
+        """Each row's example, spread over the devices, and padded with copies of the first."""
         devices = self.devices.count
         size = shape.rows * devices
         for start in range(0, len(examples), size):
             self.between_batches()
-            if time.monotonic() > self._heard + _SECONDS_BETWEEN_NEWS:
+            if time.monotonic() > self._logged_at + _SECONDS_BETWEEN_LOGS:
                 logger.info("%d of %d sentences in %s are done", start, len(examples), shape)
-                self._heard = time.monotonic()
+                self._logged_at = time.monotonic()
             batch = pad_to(examples[start : start + size], (size,), examples[start])
             yield batch.reshape(shape.rows, devices).T.flatten()
 

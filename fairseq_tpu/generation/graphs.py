@@ -88,9 +88,10 @@ class Graphs:
                 stack.enter_context(model.on_one_device(state, {}))
             rows, report = run(self.rules, self._logits, rows, queue, orders)
         ages = fill(rows.beams.age, rows.sentences.numbers < 0, NOTHING)
-        rows, news = leave((rows, (report, ages, rows.sentences.numbers)))
-        # Every host of a pod reads the news of all devices.
-        return {"rows": rows, "news": lay_out(news) if self.engine.devices.hosts > 1 else news}
+        rows, status = leave((rows, (report, ages, rows.sentences.numbers)))
+        if self.engine.devices.hosts > 1:  # Every host reads the status of all devices.
+            status = lay_out(status)
+        return {"rows": rows, "status": status}
 
     def _hand_over(
         self, short: Rows, long: Rows, origins: Tensor, given: dict[str, Tensor]

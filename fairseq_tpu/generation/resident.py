@@ -69,10 +69,6 @@ class Resident:
         static, weights = self.static, self.weights
         static.original.eval()
         tensors = weights.on_one_device(weights.whole(weights.buffers(state)))
-        bf16 = static.settings.dtype == torch.bfloat16
-        with (
-            static.given(weights.host_trained + weights.host_fixed, tensors, inputs),
-            torch.autocast("xla", torch.bfloat16, bf16, cache_enabled=False),
-            torch.no_grad(),
-        ):
+        originals = weights.host_trained + weights.host_fixed
+        with static.given(originals, tensors, inputs), static.autocast(), torch.no_grad():
             yield static.root

@@ -57,14 +57,12 @@ class Scoring:
         sources, targets = np.array([(on_grid(len(x.source)), len(x.target)) for x in rows]).T
         for source in np.unique(sources).tolist():
             (members,) = np.nonzero(sources == source)
-            shape = self._shapes.holding(
-                source, on_grid(targets[members].max()), expected or len(members)
-            )
+            steps = on_grid(targets[members].max())
+            shape = self._shapes.holding(source, steps, expected or len(members))
             logger.info("scoring %d sentences in %s", len(members), shape)
             for numbers in engine.batches(shape, members):
-                inputs = upload_by_rows(
-                    engine.devices, self._padded([rows[n] for n in numbers], shape)
-                )
+                padded = self._padded([rows[n] for n in numbers], shape)
+                inputs = upload_by_rows(engine.devices, padded)
                 scores = self._score({"states": engine.states(), "inputs": inputs})["scores"]
                 found |= dict(zip(numbers.tolist(), engine.read(scores), strict=True))
         return [[self._hypothesis(row, found[number])] for number, row in enumerate(rows)]

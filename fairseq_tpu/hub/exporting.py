@@ -5,7 +5,7 @@ from typing import Any
 
 import safetensors.torch
 
-from fairseq_tpu.errors import UsageError
+from fairseq_tpu.errors import UsageError, require_known_version
 from fairseq_tpu.hub.bridge import (
     OUR_SPARES,
     SPARE_VERSION,
@@ -26,8 +26,8 @@ def _load(
 ) -> Outgoing:
     loaded = load_model(checkpoint, data, user_dir, (flags.source_lang, flags.target_lang))
     spares = loaded.extra_state.get(THEIR_SPARES)
-    if spares and spares["version"] > SPARE_VERSION:
-        raise UsageError(f"{checkpoint} was imported by a newer fairseq_tpu; upgrade")
+    if spares:
+        require_known_version(spares, SPARE_VERSION, checkpoint)
     imported = spares["weights"] if spares else {}
     return Outgoing(
         loaded.model, loaded.task, loaded.cfg, flags, loaded.folders, spares is not None, imported

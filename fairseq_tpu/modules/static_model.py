@@ -158,6 +158,14 @@ class StaticModel:
     def count_products(self, products: int) -> None:
         self.flops += products * (6 if torch.is_grad_enabled() else 2)
 
+    def knobs_at(self, updates: int) -> dict[str, Tensor]:
+        return {name: torch.tensor([float(knob(updates))]) for name, knob in self.knobs.items()}
+
+    def autocast(self) -> torch.autocast:
+        """Our passes cast for themselves; this reaches the modules that they leave alone."""
+        bf16 = self.settings.dtype == torch.bfloat16
+        return torch.autocast("xla", torch.bfloat16, bf16, cache_enabled=False)
+
     def phase(self, num_updates: int) -> int:
         return sum(start <= num_updates for start in self.phase_starts)
 

@@ -119,15 +119,8 @@ def _try(func: Any, leaves: list[Any], structure: Any, fill: float | None) -> La
                 return None
             given = {x.data_ptr() for x in alone if isinstance(x, Tensor)}
             gives_views = parts[0].untyped_storage().data_ptr() in given and not parts[0]._version
-    return (
-        Law(
-            fill,
-            [min(outcomes, key=lambda x: x.how == "mean") for outcomes in map(sorted, found)],
-            gives_views,
-        )
-        if found
-        else None
-    )
+    chosen = [min(sorted(outcomes), key=lambda x: x.how == "mean") for outcomes in found]
+    return Law(fill, chosen, gives_views) if found else None
 
 
 _known: dict[tuple[Any, str], Law | None] = {}
@@ -137,7 +130,6 @@ def law_of(func: Any, leaves: list[Any], structure: Any) -> Law | None:
     """`leaves` are the flattened arguments, with an `Operand` for each tensor."""
     if (key := (func, repr((leaves, structure)))) not in _known:
         with torch._C.DisableTorchFunction(), torch.no_grad():
-            _known[key] = next(
-                filter(None, (_try(func, leaves, structure, x) for x in _FILLS)), None
-            )
+            laws = (_try(func, leaves, structure, fill) for fill in _FILLS)
+            _known[key] = next(filter(None, laws), None)
     return _known[key]

@@ -37,13 +37,11 @@ def is_number(value: Any) -> bool:
 
 def out_of_place(func: Any, args: Sequence[Any]) -> Any:
     """`+=` gives a name a new number, and leaves its other names alone."""
-    return (
-        _IN_PLACE.get(getattr(func, "__name__", ""), func) if args and is_number(args[0]) else func
-    )
+    name = getattr(func, "__name__", "")
+    return _IN_PLACE.get(name, func) if args and is_number(args[0]) else func
 
 
 def is_arithmetic_on_numbers(func: Any, args: Sequence[Any]) -> bool:
     tensors = [value for value in args if isinstance(value, Tensor)]
-    return (
-        getattr(func, "__name__", "") in _PLAIN and bool(tensors) and all(map(is_number, tensors))
-    )
+    is_plain = getattr(func, "__name__", "") in _PLAIN
+    return is_plain and bool(tensors) and all(map(is_number, tensors))

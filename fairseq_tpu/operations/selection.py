@@ -191,10 +191,8 @@ def joined(tensors: Any, dim: int = 0) -> Tensor | None:
 
 def reduced_loss(func: Any, input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """A loss function as its terms and then their sum, both of which a selection supports."""
-    each, reduction = (
-        func(input, target, *args, **kwargs | {"reduction": "none"}),
-        kwargs["reduction"],
-    )
+    reduction = kwargs["reduction"]
+    each = func(input, target, *args, **kwargs | {"reduction": "none"})
     if reduction != "mean":
         return each.sum() / input.size(0) if reduction == "batchmean" else each.sum()
     if "ignore_index" not in kwargs or target.is_floating_point():

@@ -11,14 +11,17 @@ Slots = dict[str, Tensor]
 """One weight's optimizer state, under fairseq's keys."""
 Picker = Callable[[Tensor], Tensor]
 """Takes a weight's own entry from a vector that has one for each weight."""
+Updated = tuple[Tensor, Slots]
+"""The new weight, and its new state."""
 
 
 class Rule:
+    slot_names: tuple[str, ...] = ()
+    """Of the state that has the weight's shape."""
     counts_steps = False
     """Whether fairseq stores `step` with each weight."""
     elementwise = True
     """Whether it can update a stack of weights as if that were one."""
-
     tensor_steps = False
     """Whether `step` is a tensor, as in torch's own optimizers."""
     spares_idle_slots = False
@@ -30,7 +33,7 @@ class Rule:
         """The stock optimizer's parameter group, in which the scheduler sets the learning rate."""
 
     def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        raise NotImplementedError
+        return dict.fromkeys(self.slot_names, shape)
 
     @property
     def is_sparse(self) -> bool:
@@ -48,9 +51,7 @@ class Rule:
         """Work out what all weights share. `steps` counts this update too."""
         self.lr = rates[0]
 
-    def update(
-        self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots
-    ) -> tuple[Tensor, Slots]:
+    def update(self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots) -> Updated:
         raise NotImplementedError
 
     def settings(self) -> dict[str, Any]:
@@ -73,9 +74,7 @@ def _one_minus_power(base: float, exponents: Tensor) -> Tensor:
 
 class Adam(Rule):
     counts_steps = spares_idle_slots = True
-
-    def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        return {"exp_avg": shape, "exp_avg_sq": shape}
+    slot_names = ("exp_avg", "exp_avg_sq")
 
     def begin(self, rates: Tensor, steps: Tensor, active: Tensor) -> None:
         super().begin(rates, steps, active)
@@ -91,9 +90,7 @@ class Adam(Rule):
         }
         return {name: torch.where(pick(self._active), new[name], slots[name]) for name in new}
 
-    def update(
-        self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots
-    ) -> tuple[Tensor, Slots]:
+    def update(self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots) -> Updated:
         new = self._moments(pick, grad, slots)
         change = new["exp_avg"] / (new["exp_avg_sq"].sqrt() + self.group["eps"])
         return self._decayed(weight) - pick(self._step_sizes) * change, new
@@ -103,13 +100,9 @@ class OnHost(Rule):
     """It only keeps the clipped gradient, for a step that the host makes."""
 
     counts_steps = spares_idle_slots = True
+    slot_names = ("gradient",)
 
-    def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        return {"gradient": shape}
-
-    def update(
-        self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots
-    ) -> tuple[Tensor, Slots]:
+    def update(self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots) -> Updated:
         return weight, {"gradient": grad}
 
 
@@ -121,9 +114,7 @@ class Sgd(Rule):
     def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         return {"momentum_buffer": shape} if self.group["momentum"] else {}
 
-    def update(
-        self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots
-    ) -> tuple[Tensor, Slots]:
+    def update(self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots) -> Updated:
         grad = self._with_decay(grad, weight)
         if slots:
             grad = slots["momentum_buffer"] * self.group["momentum"] + grad
@@ -131,8 +122,7 @@ class Sgd(Rule):
 
 
 class Nag(Rule):
-    def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        return {"momentum_buffer": shape}
+    slot_names = ("momentum_buffer",)
 
     def rates(self) -> list[float]:
         lr = float(self.group["lr"])
@@ -146,9 +136,7 @@ class Nag(Rule):
         super().begin(rates, steps, active)
         self._carried = rates[1] * self.group["momentum"]
 
-    def update(
-        self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots
-    ) -> tuple[Tensor, Slots]:
+    def update(self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots) -> Updated:
         descent = self.lr * grad
         velocity = slots["momentum_buffer"] * self._carried - descent
         change = velocity * self.group["momentum"] - descent
@@ -174,9 +162,7 @@ class Adafactor(Rule):
         self._one_minus_decay = torch.exp(steps.log() * self.group["decay_rate"])
         self._active = active
 
-    def update(
-        self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots
-    ) -> tuple[Tensor, Slots]:
+    def update(self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots) -> Updated:
         floor, least_scale = self.group["eps"]
         if self.group["scale_parameter"]:
             # fairseq writes the scaled rate back, so each weight scales the one before it.
@@ -206,18 +192,14 @@ class Adafactor(Rule):
 
 class Adamax(Rule):
     counts_steps = True
-
-    def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        return {"exp_avg": shape, "exp_inf": shape}
+    slot_names = ("exp_avg", "exp_inf")
 
     def begin(self, rates: Tensor, steps: Tensor, active: Tensor) -> None:
         super().begin(rates, steps, active)
         beta1 = self.group["betas"][0] if self.group["bias_correction"] else 0
         self._step_sizes = self.lr / _one_minus_power(beta1, steps)
 
-    def update(
-        self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots
-    ) -> tuple[Tensor, Slots]:
+    def update(self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots) -> Updated:
         beta1, beta2 = self.group["betas"]
         mean = slots["exp_avg"] * beta1 + grad * (1 - beta1)
         peak = torch.maximum(slots["exp_inf"] * beta2, grad.abs())
@@ -234,9 +216,7 @@ class TorchAdam(Adam):
         super().begin(rates, steps, active)
         self._eps = self.group["eps"] * _one_minus_power(self.group["betas"][1], steps).sqrt()
 
-    def update(
-        self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots
-    ) -> tuple[Tensor, Slots]:
+    def update(self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots) -> Updated:
         if self.group.get("decoupled_weight_decay"):
             weight = self._decayed(weight)
         else:
@@ -248,17 +228,13 @@ class TorchAdam(Adam):
 
 class Adagrad(Rule):
     counts_steps = tensor_steps = True
-
-    def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        return {"sum": shape}
+    slot_names = ("sum",)
 
     def begin(self, rates: Tensor, steps: Tensor, active: Tensor) -> None:
         super().begin(rates, steps, active)
         self._step_sizes = self.lr / (1 + (steps - 1) * self.group["lr_decay"])
 
-    def update(
-        self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots
-    ) -> tuple[Tensor, Slots]:
+    def update(self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots) -> Updated:
         grad = self._with_decay(grad, weight)
         total = slots["sum"] + grad * grad
         change = pick(self._step_sizes) * (grad / (total.sqrt() + self.group["eps"]))
@@ -267,13 +243,9 @@ class Adagrad(Rule):
 
 class Adadelta(Rule):
     counts_steps = tensor_steps = True
+    slot_names = ("square_avg", "acc_delta")
 
-    def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        return {"square_avg": shape, "acc_delta": shape}
-
-    def update(
-        self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots
-    ) -> tuple[Tensor, Slots]:
+    def update(self, pick: Picker, weight: Tensor, grad: Tensor, slots: Slots) -> Updated:
         rho, eps, grad = self.group["rho"], self.group["eps"], self._with_decay(grad, weight)
         square = slots["square_avg"] * rho + grad * grad * (1 - rho)
         delta = (slots["acc_delta"] + eps).sqrt() / (square + eps).sqrt() * grad

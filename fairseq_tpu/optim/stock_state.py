@@ -29,12 +29,8 @@ def read_state(rule: Rule, weight: Tensor) -> tuple[int, Slots]:
 
 def write_state(rule: Rule, weight: Tensor, step: int, slots: Slots) -> None:
     if step and slots:
-        counter = (
-            {"step": torch.tensor(float(step)) if rule.tensor_steps else step}
-            if rule.counts_steps
-            else {}
-        )
-        rule.state[weight] = {**counter, **slots}
+        count = torch.tensor(float(step)) if rule.tensor_steps else step
+        rule.state[weight] = {"step": count, **slots} if rule.counts_steps else dict(slots)
 
 
 def _split_flat_state(flat: dict[str, Any], weights: Sequence[Tensor]) -> dict[int, Any]:

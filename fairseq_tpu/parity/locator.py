@@ -80,10 +80,7 @@ class _Locator(XlaTrainer):
             self.get_model(),
             Settings(dtype, longest, self.options.pack, self.objective.masked_lm, around=around),
         )
-        arrays |= {
-            name: np.array([knob(self.get_num_updates())], np.float32)
-            for name, knob in static.knobs.items()
-        }
+        arrays |= {name: x.numpy() for name, x in static.knobs_at(self.get_num_updates()).items()}
         arrays["gates"] = np.ones(1 + len(static.gates), np.float32)
         self._rewritten = dict(static.root.named_modules())
         static.updates = self.get_num_updates()

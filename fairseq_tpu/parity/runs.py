@@ -10,6 +10,7 @@ from fairseq_tpu.machine.children import run
 FP16 = ("--fp16", "--memory-efficient-fp16", "--amp")
 HALVES = (*FP16, "--bf16", "--memory-efficient-bf16")
 """Each means bf16 on XLA."""
+_OUTPUTS = ("--tensorboard-logdir", "--log-file", "--wandb-project", "--aim-repo", "--profile-dir")
 
 
 def _without(
@@ -24,14 +25,7 @@ def _without(
 
 def comparable(words: Sequence[str], folder: Path, updates: int) -> list[str]:
     """The user's job without dropout, touching none of its files."""
-    outputs = (
-        "--tensorboard-logdir",
-        "--log-file",
-        "--wandb-project",
-        "--aim-repo",
-        "--profile-dir",
-    )
-    words = _without(words, ("--tpu", "--cpu", "--profile"), outputs)
+    words = _without(words, ("--tpu", "--cpu", "--profile"), _OUTPUTS)
     words += ["--user-dir", "fairseq_tpu", "--max-update", str(updates)]
     logging = ["--rawloss-interval", "1", "--log-format", "simple"]
     return [*words, *logging, "--parity", "--no-save", "--save-dir", str(folder / "checkpoints")]

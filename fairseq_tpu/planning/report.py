@@ -72,16 +72,10 @@ def plan(
         job["notices"].append("only the largest shapes were compiled; other graphs may need more")
     for graph in graphs:
         figures = {"name": graph["name"], **processes.compile_graph(graph, topology)}
-        parts = (
-            "argument_bytes",
-            "new_output_bytes",
-            "temporary_bytes",
-            "code_bytes",
-            "exhausted_bytes",
-        )
+        parts = ("argument", "new_output", "temporary", "code", "exhausted", "other")
         # What lies on the device too, though this graph does not read it.
         figures["other_bytes"] = graph["other_bytes"]
-        figures["memory_bytes"] = sum(figures.get(part, 0) for part in (*parts, "other_bytes"))
+        figures["memory_bytes"] = sum(figures.get(f"{part}_bytes", 0) for part in parts)
         if graph["name"] in shapes:
             figures["model_flops"] = shapes[graph["name"]]["model_flops"]
             if "flops" in figures:
@@ -118,9 +112,8 @@ def search(
             too_large = size
         other, its_memory = seen[-2] if len(seen) > 1 else (0, fixed)
         slope = (memory - its_memory) / (size - other)
-        guess = (
-            size + (limit - memory) / slope if slope > 0 else size * (2 if memory <= limit else 0.5)
-        )
+        blind_guess = size * (2 if memory <= limit else 0.5)
+        guess = size + (limit - memory) / slope if slope > 0 else blind_guess
         if fitting and max(guess, fitting) < fitting * _CLOSE_ENOUGH and guess >= fitting:
             break
         if too_large is not None and too_large <= max(fitting + step, fitting * _CLOSE_ENOUGH):

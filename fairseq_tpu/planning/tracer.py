@@ -159,11 +159,8 @@ class _Tracer(XlaTrainer):
             for exported in self.devices.exported:
                 has_shape = exported.name in (WHOLE_UPDATE, GRADIENT)
                 if has_shape or not number:
-                    graphs.append(
-                        self._kept(
-                            exported, shape if has_shape else exported.name, str(len(graphs))
-                        )
-                    )
+                    name = shape if has_shape else exported.name
+                    graphs.append(self._kept(exported, name, str(len(graphs))))
             self.devices.exported.clear()
         for largest, filler in (next(fillers(self.devices, choice)) for choice in validation):
             # Without a backward pass, only a much larger batch can need more memory.

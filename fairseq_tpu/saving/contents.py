@@ -46,6 +46,12 @@ def plain_config(node: Any) -> Any:
     return kept
 
 
+def settings_of(group: Any) -> dict[str, Any]:
+    """A group of the config as a plain dict. An older class's group is a namespace."""
+    plain = plain_config(group) or {}
+    return vars(plain) if isinstance(plain, Namespace) else plain
+
+
 def fused_copies(names: Collection[str]) -> list[str]:
     """fairseq 0.12.2 rebuilds these whenever it loads an encoder layer, and its git main refuses
     a checkpoint that has them."""

@@ -15,7 +15,7 @@ import torch
 from fairseq import checkpoint_utils
 from fairseq.data import Dictionary
 
-from fairseq_tpu.errors import Refusal, UsageError, without_traceback
+from fairseq_tpu.errors import Refusal, UsageError, require_known_version, without_traceback
 from fairseq_tpu.patches import replaced
 
 KEY, VERSION = "fairseq_tpu_dictionaries", 1
@@ -71,11 +71,9 @@ def digests(task: Any) -> dict[str, Any]:
 
 def stored_digests(state: dict[str, Any], path: str) -> dict[str, dict[str, Any]]:
     """By role. fairseq itself keeps the dictionaries of speech tasks, and no others."""
-    stored = state["extra_state"].get(KEY) or digests(
-        SimpleNamespace(**(state.get("task_state") or {}))
-    )
-    if stored["version"] > VERSION:
-        raise UsageError(f"{path} was written by a newer fairseq_tpu; upgrade")
+    task = SimpleNamespace(**(state.get("task_state") or {}))
+    stored = state["extra_state"].get(KEY) or digests(task)
+    require_known_version(stored, VERSION, path)
     return stored["roles"]
 
 

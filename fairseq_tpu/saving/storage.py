@@ -44,6 +44,11 @@ def _locate(path: str) -> tuple[Any, str]:
     return system, name
 
 
+def cache_folder() -> str:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.join(home, "fairseq_tpu")
+
+
 def on_disk(path: str) -> str | None:
     """The absolute path, unless it is a remote URL."""
     system, name = _locate(path)

@@ -42,9 +42,8 @@ MANY_UPDATES = 100_000
 def flag_of(cfg: Any, group: str) -> str:
     """A part of the job, in the words of its command line."""
     name = lookup(cfg, f"{group}._name")
-    return (
-        f"--arch {lookup(cfg, 'model.arch') or name}" if group == "model" else f"--{group} {name}"
-    )
+    architecture = lookup(cfg, "model.arch") or name
+    return f"--arch {architecture}" if group == "model" else f"--{group} {name}"
 
 
 def group_maker_for(devices: Devices, training: bool) -> GroupMaker:

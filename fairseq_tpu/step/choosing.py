@@ -62,10 +62,9 @@ class LayoutChoice:
             try:
                 finding = self.probe.check(kind, updates, not self.planner.has_own_batches)
             except Exception as error:  # Code may fail in any way on a batch that it never had.
-                own_fault = isinstance(error, UsageError) and not isinstance(
-                    error, UnsupportedError
-                )
-                if own_fault or kind >= Kind.EXACT_ROWS or kind is self._kinds[-1]:
+                if isinstance(error, UsageError) and not isinstance(error, UnsupportedError):
+                    raise
+                if kind >= Kind.EXACT_ROWS or kind is self._kinds[-1]:
                     raise
                 finding = Finding(repr(error))
             if finding.difference:

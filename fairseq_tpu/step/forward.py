@@ -77,10 +77,8 @@ class Forward:
         return group
 
     def knobs(self, **others: np.ndarray) -> Knobs:
-        values = {
-            name: np.array([knob(self.num_updates)]) for name, knob in self.static.knobs.items()
-        }
-        return {k: torch.from_numpy(x.astype(np.float32)) for k, x in (values | others).items()}
+        given = {name: torch.from_numpy(x.astype(np.float32)) for name, x in others.items()}
+        return self.static.knobs_at(self.num_updates) | given
 
     def micro_step_of(self, replicas: Any) -> int:
         """Which of a device's replicas these are."""
@@ -96,9 +94,8 @@ class Forward:
 
     def gathered(self, state: ModelState) -> ModelState:
         """In a trace: with every stack whole."""
-        return state._replace(
-            trained=[*self.weights.whole(dict(enumerate(state.trained))).values()]
-        )
+        whole = self.weights.whole(dict(enumerate(state.trained)))
+        return state._replace(trained=list(whole.values()))
 
     @contextlib.contextmanager
     def on_one_replica(
@@ -108,9 +105,8 @@ class Forward:
         static, weights = self.static, self.weights
         count, originals = weights.stacks.count, weights.host_trained + weights.host_fixed
         tensors = weights.on_one_device(weights.buffers(state))
-        tensors[count:] = (
-            [x.clone() for x in tensors[count:]] if self.has_own_code else tensors[count:]
-        )
+        if self.has_own_code:
+            tensors[count:] = [x.clone() for x in tensors[count:]]
         looked_up = weights.separate.look_up(state.tables, inputs)
         for weight, tensor in zip(weights.host_trained, tensors, strict=False):
             tensor.requires_grad_(training and weight.requires_grad)
@@ -147,9 +143,8 @@ class Forward:
         """
         if not (training in self._has_effects or (always and self.has_own_code)):
             return lambda: None
-        return Snapshot(
-            [self.static.original, self.objective.criterion, self.objective.task]
-        ).restore
+        owners = [self.static.original, self.objective.criterion, self.objective.task]
+        return Snapshot(owners).restore
 
     def _guard(self, guards: Guards) -> Callable[[], str | None]:
         trained = self.weights.host_trained
@@ -174,9 +169,7 @@ class Forward:
     def score(self, replica: Replica) -> dict[str, Any]:
         static, batch = self.static, replica.batch
         static.flops = 0
-        # Our passes cast for themselves; autocast reaches the modules that they leave alone.
-        bf16 = static.settings.dtype == torch.bfloat16
-        with torch.autocast("xla", torch.bfloat16, bf16, cache_enabled=False):
+        with static.autocast():
             replica.scores = score(static, self.objective, batch, self.conditions)
         if isinstance(self.objective, OwnStep) and torch.is_grad_enabled():
             number = self.objective.number
@@ -188,10 +181,8 @@ class Forward:
         """In a trace: [1, replica, column], zero but for this device's replica."""
         row = torch.stack([scores[name].detach().float().reshape(()) for name in self.columns])
         replica = scores["replica"]
-        is_this_replica = (
-            torch.arange(self.replica_slots, dtype=replica.dtype, device=replica.device) == replica
-        )
-        return torch.where(is_this_replica[None, :, None], row, 0.0)
+        replicas = torch.arange(self.replica_slots, dtype=replica.dtype, device=replica.device)
+        return torch.where((replicas == replica)[None, :, None], row, 0.0)
 
     def _trace_validation(self, state: ModelState, batch: MicroBatch, knobs: Knobs) -> Named:
         with self.on_one_replica(self.gathered(state), batch, knobs, training=False) as replica:

@@ -69,12 +69,8 @@ class Gradients:
         places, sums = {}, replica.batch.setdefault("running_sums", RunningSums())
         for place, (index, *others) in enumerate(self._weights.stacks.groups):
             total, weight = so_far[place], replica.trained[index]
-            if (
-                self._loss_may_accumulate
-                and total is not None
-                and weight.requires_grad
-                and not others
-            ):
+            may_take = self._loss_may_accumulate and weight.requires_grad and not others
+            if may_take and total is not None:
                 places[id(weight)], sums.offered[id(weight)] = place, total[0]
         return places
 
@@ -85,10 +81,8 @@ class Gradients:
         rng.restart()  # As if it were a graph of its own.
         so_far = earlier()
         with forward.on_one_replica(state, batch, knobs, training=True) as replica:
-            places, sums = (
-                self._offer_sums(replica, so_far.gradients),
-                replica.batch["running_sums"],
-            )
+            places = self._offer_sums(replica, so_far.gradients)
+            sums = replica.batch["running_sums"]
             scores = forward.score(replica)
             found = _differentiate(scores["loss"], [*replica.trained, *replica.looked_up.values()])
         taken = {place for weight, place in places.items() if weight not in sums.offered}

@@ -254,11 +254,8 @@ class HostCode(TorchFunctionMode):
         values |= {_Ref("constant", n): x for n, x in enumerate(enter(constants))}
         _play(tape, values, tracing_device())
         watch(lambda: None if self._tape == tape else "a number in a hook")
-        written = {
-            h: tensors
-            for h, tensors in members.items()
-            if any(x._version for x in tensors.values())
-        }
-        return {
-            "changed": weights.leave({h: list(tensors.values()) for h, tensors in written.items()})
-        }
+        written = {}
+        for buffer, tensors in members.items():
+            if any(x._version for x in tensors.values()):
+                written[buffer] = list(tensors.values())
+        return {"changed": weights.leave(written)}

@@ -371,9 +371,7 @@ class Probe:
     def _ours(self, parts: list[_Part]) -> tuple[float, float, list[dict[str, Any]]]:
         static, objective, loss, size = self._static, self._objective, 0.0, 0.0
         logs: list[dict[str, Any]] = []
-        knobs = {
-            name: torch.tensor([float(knob(static.updates))]) for name, knob in static.knobs.items()
-        }
+        knobs = static.knobs_at(static.updates)
         knobs["gates"] = torch.ones(len(static.gates))
         for part in parts:
             for arrays in with_counts(self._source, part.sample, part.batch, part.shape):

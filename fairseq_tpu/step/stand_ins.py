@@ -63,10 +63,8 @@ class Dropout:
 
     def _repeats(self, values: Tensor) -> int:
         """How often the forward passes have dropped these values before the last time."""
-        key, samples = (
-            zlib.crc32(values.contiguous().numpy().tobytes()),
-            self._samples[values.shape],
-        )
+        key = zlib.crc32(values.contiguous().numpy().tobytes())
+        samples = self._samples[values.shape]
         sample = values.flatten()[:: values.numel() // _SAMPLED + 1].clone()
         if torch._C._current_graph_task_id() < 0:
             samples[key] = sample

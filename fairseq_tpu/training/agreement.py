@@ -33,14 +33,7 @@ _COMPARED = (
     GROUP,
 )
 # How a host works through its share, and what the facts below say better.
-_OWN = (
-    "num_workers",
-    "data_buffer_size",
-    "distributed_rank",
-    "device_id",
-    "host_index",
-    "seed",
-)
+_OWN = ("num_workers", "data_buffer_size", "distributed_rank", "device_id", "host_index", "seed")
 
 
 def _is_shared(name: str, value: Any) -> bool:
@@ -57,17 +50,15 @@ def _facts(trainer: Any) -> dict[str, str]:
     flags = {"precision and sharding": str(trainer.settings)}
     for group in _COMPARED:
         settings = trainer.cfg[group]
-        values = (
-            vars(settings) if isinstance(settings, Namespace) else OmegaConf.to_container(settings)
-        )
+        is_older = isinstance(settings, Namespace)
+        values = vars(settings) if is_older else OmegaConf.to_container(settings)
         flags |= {
             flag_name(name.removeprefix(f"{GROUP}_")): str(value)
             for name, value in values.items()
             if _is_shared(name, value)
         }
-    valid = zlib.crc32(
-        b"".join(survey.lengths.tobytes() for survey, _ in trainer.validation_splits())
-    )
+    lengths = (survey.lengths.tobytes() for survey, _ in trainer.validation_splits())
+    valid = zlib.crc32(b"".join(lengths))
     return {
         "checkpoint": (
             f"update {trainer.get_num_updates()}, step {iterator.iterations_in_epoch} of "

@@ -20,7 +20,7 @@ from fairseq_tpu.data.batching.custom_batches import CustomBatching
 from fairseq_tpu.data.batching.layout import Layout
 from fairseq_tpu.data.batching.shapes import LengthHistogram
 from fairseq_tpu.data.batching.steps import Steps
-from fairseq_tpu.data.feeding.ahead import Ahead
+from fairseq_tpu.data.feeding.background import Ahead
 from fairseq_tpu.data.feeding.groups import Group, GroupMaker
 from fairseq_tpu.data.feeding.iterator import Feed, GroupIterator
 from fairseq_tpu.data.feeding.loader import Loader
@@ -110,11 +110,9 @@ class BaseTrainer(Trainer):
     def _add_parts_of_subsets(self) -> None:
         if hasattr(self.task, "parts_of"):
             data = self.cfg.dataset
-            names = [
-                n
-                for subset in data.valid_subset.split(",")
-                for n in (subset, *self.task.parts_of(subset))
-            ]
+            names = []
+            for subset in data.valid_subset.split(","):
+                names += [subset, *self.task.parts_of(subset)]
             data.valid_subset = ",".join(dict.fromkeys(names))
 
     def reads_whole_samples(self) -> bool:
@@ -166,9 +164,8 @@ class BaseTrainer(Trainer):
             return
         # fairscale's sharded state can only be read by all ranks together.
         sharded = self.is_fsdp or self.cfg.distributed_training.zero_sharding == "os"
-        if self.should_save_checkpoint_on_current_rank and not (
-            self.cfg.checkpoint.no_save or sharded
-        ):
+        saves = self.should_save_checkpoint_on_current_rank and not self.cfg.checkpoint.no_save
+        if saves and not sharded:
             ema = self._ema  # It starts from the weights at its first use, and this is none.
             check_can_save(self.state_dict(), self.cfg.checkpoint.save_dir)
             self._ema = ema
@@ -263,11 +260,8 @@ class BaseTrainer(Trainer):
                 "--skip-remainder-batch or --grouped-shuffling leaves no step in an epoch, since "
                 f"the data has too few batches for {self.replicas} replicas; drop the flag"
             )
-        if (
-            not self.surveyor.has_custom_batches
-            and schedule.keeps_batches
-            and self.cfg.dataset.curriculum
-        ):
+        keeps_order = schedule.keeps_batches and not self.surveyor.has_custom_batches
+        if self.cfg.dataset.curriculum and keeps_order:
             logger.warning(
                 "as in fairseq 0.12.2, --curriculum keeps the order in every epoch; add "
                 "--update-epoch-batch-itr to shuffle the later ones"
@@ -281,7 +275,7 @@ class BaseTrainer(Trainer):
         if self.surveyor.has_custom_batches:
             of_stock = rounded(schedule.count_stocks_steps() / schedule.update_freq)
             return f"{updates}, where stock fairseq makes {of_stock}; schedules count updates"
-        return f"{updates}, each with the examples that fairseq gives {self.replicas} replicas"
+        return f"{updates}, with the examples that fairseq has at a world size of {self.replicas}"
 
     def _feed(
         self, training: bool, survey: Survey, steps: Steps, epoch: int, update_freq: int
@@ -392,20 +386,18 @@ class BaseTrainer(Trainer):
         if self.data_parallel_world_size > 1:
             self.optimizer  # noqa: B018 (building it wraps the model, which all ranks must do)
         model, tell = self.get_model(), self.get_model().set_num_updates
+
+        def tell_one_less(updates: int) -> None:
+            """The saved model was last told one less, and is yet to act on this count."""
+            tell(updates if reset_optimizer else max(0, updates - 1))
+
         with (
             resuming.naming_misfits(filename),
             replaced(checkpoint_utils, "load_checkpoint_to_cpu", load_and_adapt),
-            # The saved model was last told one less, and is yet to act on this count.
-            replaced(
-                model,
-                "set_num_updates",
-                lambda updates: tell(max(0, updates - (not reset_optimizer))),
-            ),
+            replaced(model, "set_num_updates", tell_one_less),
         ):
             extra_state = super().load_checkpoint(filename, reset_optimizer, *args, **kwargs)
         if self.data_parallel_world_size > 1:  # Only the first rank has read the file.
-            group, device = self.data_parallel_process_group, self.device
-            (self._loaded_cfg,) = distributed_utils.broadcast_object(
-                [self._loaded_cfg], 0, group, device
-            )
+            group, loaded = self.data_parallel_process_group, [self._loaded_cfg]
+            (self._loaded_cfg,) = distributed_utils.broadcast_object(loaded, 0, group, self.device)
         return extra_state

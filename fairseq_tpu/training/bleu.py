@@ -58,11 +58,8 @@ class Bleu:
             )
             batches = epochs.next_epoch_itr(shuffle=False, set_dataset_epoch=False)
             # fairseq takes one step more than the flag says.
-            most = (
-                None
-                if data.max_valid_steps is None
-                else (data.max_valid_steps + 1) * self._replicas
-            )
+            steps = data.max_valid_steps
+            most = None if steps is None else (steps + 1) * self._replicas
             self._batches[subset] = list(itertools.islice(filter(None, batches), most))
         return self._batches[subset]
 
@@ -84,9 +81,8 @@ class Bleu:
             return f"{type(task).__name__}'s own decoding"
         if own_hooks(task):
             return f"{type(task).__name__}'s hooks, which may change the model"
-        return standing_in.against_search(task.sequence_generator) or standing_in.against_model(
-            forward.static
-        )
+        reason = standing_in.against_search(task.sequence_generator)
+        return reason or standing_in.against_model(forward.static)
 
     def move_to_devices(self, forward: Forward, may_gather: bool) -> None:
         """Or say why not. For `may_gather`, see `Engine`."""

@@ -155,12 +155,7 @@ class _ScoredText:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for group in self._groups:
-            samples = [
-                x
-                for samples_of_micro_step in group.samples
-                for x in samples_of_micro_step.values()
-                if x
-            ]
+            samples = [sample for _, sample in group.by_replica() if sample]
             yield {
                 "net_input": None,
                 "id": torch.cat([sample["id"] for sample in samples]),

@@ -14,6 +14,7 @@ from fairseq.trainer import Trainer
 from fairseq_tpu.config.job import uses_legacy_ddp
 from fairseq_tpu.data.batching.steps import Batch
 from fairseq_tpu.data.feeding.groups import Group, GroupMaker
+from fairseq_tpu.data.feeding.survey import Survey
 from fairseq_tpu.errors import UnsupportedError
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.training import rawloss
@@ -50,7 +51,7 @@ class ReferenceTrainer(BaseTrainer):
             try:
                 iterator = super().get_train_iterator(epoch, load_dataset=False)
                 if self.data_parallel_world_size > 1:
-                    self._keep_dummy_batch(iterator)
+                    self._keep_dummy_batch(iterator.survey)
                 return iterator
             except UnsupportedError as error:
                 if self.options.emulate_replicas or self.options.pack or self.options.input_shapes:
@@ -60,12 +61,10 @@ class ReferenceTrainer(BaseTrainer):
         self.epoch_iterator = Trainer.get_train_iterator(self, epoch, combine, False, **options)
         return self.epoch_iterator
 
-    def _keep_dummy_batch(self, iterator: Any) -> None:
+    def _keep_dummy_batch(self, survey: Survey) -> None:
         """A rank without examples in a step still has to take part in it."""
-        batch = Batch(iterator.survey.examples[:1], None)
-        self.reset_dummy_batch(
-            iterator.survey.source.collate(batch, iterator.survey.roomy_shape(batch), (0,))
-        )
+        batch = Batch(survey.examples[:1], None)
+        self.reset_dummy_batch(survey.source.collate(batch, survey.roomy_shape(batch), (0,)))
 
     def get_valid_iterator(self, subset: str, disable_iterator_cache: bool = False) -> Any:
         owner = BaseTrainer if self._our_loader else Trainer
@@ -74,7 +73,7 @@ class ReferenceTrainer(BaseTrainer):
     def _by_replica(self, groups: list[Any]) -> list[tuple[int, Any]]:
         if not self._our_loader:
             return [(self.data_parallel_rank, sample) for sample in groups]
-        work = [pair for group in groups for samples in group.samples for pair in samples.items()]
+        work = [pair for group in groups for pair in group.by_replica()]
         if self.data_parallel_world_size == 1:
             work = [pair for pair in work if pair[1] is not None]
         # fairseq discards a rank's statistics if its last batch is empty.
@@ -116,11 +115,8 @@ class ReferenceTrainer(BaseTrainer):
                 loss, size, logged = train_step(sample=plain, ignore_grad=ignore_grad, **kwargs)
             if ignore_grad:
                 return loss, 0, {key: value * 0 for key, value in logged.items()}
-            records[place] = (
-                replicas[place],
-                loss.detach() if torch.is_tensor(loss) else loss,
-                size,
-            )
+            detached = loss.detach() if torch.is_tensor(loss) else loss
+            records[place] = replicas[place], detached, size
             return loss, size, logged
 
         return step
@@ -149,9 +145,7 @@ class ReferenceTrainer(BaseTrainer):
             return loss, size, logged
 
         with replaced(self.task, "valid_step", step):
-            for replica, batch in (
-                pair for micro_step in sample.samples for pair in micro_step.items()
-            ):
+            for replica, batch in sample.by_replica():
                 if batch is not None or self.data_parallel_world_size > 1:
                     with self._buffers.of(replica):
                         super().valid_step(batch, raise_oom)
@@ -173,9 +167,8 @@ class ReferenceTrainer(BaseTrainer):
             for replica, loss, size in records:
                 row[:, replica] += torch.tensor([float(loss), float(size)], dtype=row.dtype)
         if self.data_parallel_world_size > 1:
-            sums = distributed_utils.all_reduce(
-                sums.to(self.device), self.data_parallel_process_group
-            )
+            group = self.data_parallel_process_group
+            sums = distributed_utils.all_reduce(sums.to(self.device), group)
         device = f"cuda:{torch.cuda.current_device()}" if self.cuda else "cpu"
         if self.is_data_parallel_master:
             for (losses, sizes), (update, _) in zip(sums.tolist(), self._pending, strict=True):

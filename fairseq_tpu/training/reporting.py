@@ -64,11 +64,8 @@ class Reporter:
 
     def _log(self, update: int, report: Report) -> bool:
         """Returns whether the update was made."""
-        forward, metric_sums, norm = (
-            self._forward,
-            report.metric_sums.double().numpy(),
-            report.norm[0],
-        )
+        forward, norm = self._forward, report.norm[0]
+        metric_sums = report.metric_sums.double().numpy()
         if self._devices.host == 0:
             replica_slots = slice(forward.replicas if self._options.rawloss_per_replica else None)
             losses, sizes = (

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import hashlib
 import json
@@ -18,11 +17,12 @@ from fairseq.dataclass import configs
 from fairseq.distributed import utils as distributed_utils
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from fairseq_tpu.config.job import fields_of
 from fairseq_tpu.config.options import GROUP
-from fairseq_tpu.errors import UsageError
+from fairseq_tpu.errors import UsageError, require_known_version
 from fairseq_tpu.patches import replaced
 from fairseq_tpu.saving import recovery, storage
-from fairseq_tpu.saving.contents import plain_config
+from fairseq_tpu.saving.contents import settings_of
 from fairseq_tpu.saving.writer import IteratorPosition
 
 logger = logging.getLogger(__name__)
@@ -31,26 +31,19 @@ VERSION = 2
 """From 2 on, BLEU is scored without language tags."""
 
 _TRAINED = ("task", "model", "criterion", "optimizer", "lr_scheduler", "optimization")
-_MAY_CHANGE = {"max_update", "max_epoch", "stop_time_hours", "update_freq", "seed"} | {
-    field.name
-    for group in (
-        configs.CommonConfig,
-        configs.DistributedTrainingConfig,
-        configs.DatasetConfig,
-        configs.CheckpointConfig,
-    )
-    for field in dataclasses.fields(group)
-}
+_MAY_CHANGE = {"max_update", "max_epoch", "stop_time_hours", "update_freq", "seed"} | fields_of(
+    configs.CommonConfig,
+    configs.DistributedTrainingConfig,
+    configs.DatasetConfig,
+    configs.CheckpointConfig,
+)
 
 
 def command_digest(cfg: Any) -> str:
     """The same for a job that is started again, maybe on other devices or for longer."""
-    groups = [plain_config(cfg[name]) or {} for name in _TRAINED]
     settings: list[Any] = [
-        {key: value for key, value in group.items() if key not in _MAY_CHANGE}
-        for group in (
-            vars(settings) if isinstance(settings, Namespace) else settings for settings in groups
-        )
+        {key: value for key, value in settings_of(cfg[name]).items() if key not in _MAY_CHANGE}
+        for name in _TRAINED
     ]
     settings += [cfg.checkpoint[name] for name in ("restore_file", *recovery.RESETS)]
     settings += [cfg.common.seed, cfg.dataset.train_subset]
@@ -103,10 +96,9 @@ def _choose(cfg: Any, trainer: Any) -> recovery.Start:
         start = recovery.choose_start(cfg, trainer.checkpoint_suffix, trainer.command)
     if trainer.data_parallel_world_size > 1:
         group = trainer.data_parallel_process_group
-        first = distributed_utils.broadcast_object(
-            [start and vars(start)], 0, group, trainer.device
-        )
-        start = start or recovery.Start(**first[0])
+        chosen = [start and vars(start)]
+        (first,) = distributed_utils.broadcast_object(chosen, 0, group, trainer.device)
+        start = start or recovery.Start(**first)
     assert start is not None
     return start
 
@@ -163,8 +155,7 @@ def _go_on(trainer: Any, extra_state: dict[str, Any]) -> None:
     has_new_scores = _forget_inflated_best(trainer, extra_state)
     if stored is None:
         return
-    if stored["version"] > VERSION:
-        raise UsageError("the checkpoint was written by a newer fairseq_tpu; upgrade")
+    require_known_version(stored, VERSION, "the checkpoint")
     if stored["metric"] == cfg.best_checkpoint_metric and not has_new_scores:
         _patience(trainer).update(stored["patience"])
         if 0 < cfg.patience <= stored["patience"].get("num_runs", 0):

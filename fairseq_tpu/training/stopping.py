@@ -159,11 +159,9 @@ class Stopper:
         trainer.flush()
         updates, cfg = trainer.get_num_updates(), copy.deepcopy(trainer.cfg.checkpoint)
         # Whatever the flags say of ordinary checkpoints, this is the one to go on from.
-        cfg.no_last_checkpoints, cfg.no_epoch_checkpoints, cfg.save_interval_updates = (
-            False,
-            True,
-            0,
-        )
+        cfg.no_last_checkpoints = False
+        cfg.no_epoch_checkpoints = True
+        cfg.save_interval_updates = 0
         trainer.cfg.checkpoint.no_save_optimizer_state = False
         if self.place is not None and trainer.writer.resumable_at != updates:
             checkpoint_utils.save_checkpoint(cfg, trainer, self.place, None)

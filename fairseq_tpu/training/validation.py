@@ -27,8 +27,8 @@ def validate_group(
     restore = forward.restorer(training=False)
     for micro_step, samples in zip(group.micro_steps, group.samples, strict=True):
         restore()
-        part, details, own_logs = forward.evaluate(micro_step, forward.micro_step_of(samples))
-        metric_sums, logs = metric_sums + part, logs + own_logs
+        part, details, its_logs = forward.evaluate(micro_step, forward.micro_step_of(samples))
+        metric_sums, logs = metric_sums + part, logs + its_logs
         for device, sample in enumerate(samples.values()):
             if sample is not None and details:
                 of_device = [detail[device] for detail in details]
@@ -47,9 +47,7 @@ def validate_on_host(
     """A task's own valid_step may do anything with the model, so it gets the host's."""
     criterion.eval()
     results = []
-    for sample in filter(
-        None, (sample for samples in group.samples for sample in samples.values())
-    ):
+    for sample in (sample for _, sample in group.by_replica() if sample):
         with source.for_stock_model(sample) as plain:
             results.append(task.valid_step(plain, model, criterion)[1:])
     if hosts.count > 1:

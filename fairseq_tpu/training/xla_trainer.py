@@ -173,13 +173,11 @@ class XlaTrainer(BaseTrainer):
 
     def new_builder(self, rules: list[Rule]) -> Builder:
         clip_norm, model = self.cfg.optimization.clip_norm, self.get_model()
-        sparse = (
-            len(rules) == 1 and rules[0].is_sparse and not (clip_norm or self.cfg.ema.store_ema)
-        )
+        reads_all_weights = clip_norm or self.cfg.ema.store_ema
+        sparse = len(rules) == 1 and rules[0].is_sparse and not reads_all_weights
+        accumulates = set(self.cfg.optimization.update_freq) != {1}
         # A task's own train_step has code between the gradient and the optimizer's step.
-        one_step = (
-            set(self.cfg.optimization.update_freq) == {1} and "train_step" not in self._own_hooks
-        )
+        one_step = not accumulates and "train_step" not in self._own_hooks
         settings = replace(self.settings, sparse_tables=sparse, one_graph=one_step)
         if any(isinstance(rule, OnHost) for rule in rules):
             logger.warning(
@@ -281,10 +279,9 @@ class XlaTrainer(BaseTrainer):
         """Those of the next two updates, since many do nothing in the first."""
         with Snapshot([*self.forward.static.roots(), self.task]):
             for ahead in (0, 1) if self.forward.has_own_code else ():
+                no_work = self._host_code.paused()(lambda: None)
                 with self._host_code.running(self._hooks_seed(), True, compiling):
-                    self._task_hooks(
-                        self.get_num_updates() + ahead, self._host_code.paused()(lambda: None)
-                    )
+                    self._task_hooks(self.get_num_updates() + ahead, no_work)
 
     def _update(self, groups: list[Group], dry_run: bool = False) -> Report:
         if not self.forward.has_own_code:
@@ -427,9 +424,8 @@ class XlaTrainer(BaseTrainer):
             self._average.copy_to_host()
         state = super().state_dict()
         if self.started and (changed := self.forward.weights.changed_fixed()):
-            state["extra_state"][late_state.KEY] = late_state.stored(
-                self.get_model(), changed, state["model"]
-            )
+            stored = late_state.stored(self.get_model(), changed, state["model"])
+            state["extra_state"][late_state.KEY] = stored
         return state
 
     def load_checkpoint(

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from fairseq_tpu.errors import UsageError
+from fairseq_tpu.errors import require_known_version
 from fairseq_tpu.user_code.foreign import is_foreign
 from fairseq_tpu.user_code.places import Place, Substitution, loose_places, registered_places
 from fairseq_tpu.user_code.snapshot import Snapshot
@@ -58,8 +58,7 @@ def stored(model: nn.Module, changed: list[Tensor], saved: dict[str, Any]) -> di
 
 
 def restore(model: nn.Module, state: dict[str, Any]) -> None:
-    if state["version"] > _VERSION:
-        raise UsageError("the checkpoint was written by a newer fairseq_tpu; upgrade")
+    require_known_version(state, _VERSION, "the checkpoint")
     tensors = dict(enumerate(_loose(model)))
     if all(n in tensors and tensors[n].shape == x.shape for n, x in state["tensors"].items()):
         for place, value in state["tensors"].items():

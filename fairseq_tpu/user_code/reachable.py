@@ -160,9 +160,9 @@ def _parts(value: Any) -> list[Any] | None:
     if isinstance(value, types.BuiltinFunctionType):
         owner = value.__self__
         is_method = not (owner is None or isinstance(owner, type | types.ModuleType))
-        return (
-            [owner] if is_method and value.__module__ is None else [] if _is_pure(value) else None
-        )
+        if is_method and value.__module__ is None:
+            return [owner]
+        return [] if _is_pure(value) else None
     if isinstance(value, _WRAPPERS):
         return [x for x in gc.get_referents(value) if x is not getattr(value, "__dict__", None)]
     if isinstance(value, _MEMOISED):

@@ -28,11 +28,6 @@ _FORMAT = b"fairseq_tpu graph 1\n"
 _ENTRY = re.compile(r"\.?[0-9a-f]{64}\.graph(\.partial)?")
 
 
-def default_folder() -> str:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.path.join(home, "fairseq_tpu", "graphs")
-
-
 def _compiler(devices: Sequence[Any]) -> list[Any]:
     """All that a compile depends on besides its module."""
     client = devices[0].client
@@ -55,7 +50,7 @@ class CompileCache:
         """Whoever can write an entry can run code in this process, so nobody else may."""
         if folder == "off":
             return None
-        cache = cls(folder or default_folder())
+        cache = cls(folder or os.path.join(storage.cache_folder(), "graphs"))
         if cache._on_disk:
             with cache.forgiving():
                 os.makedirs(cache._on_disk, 0o700, exist_ok=True)

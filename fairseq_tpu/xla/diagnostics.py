@@ -13,6 +13,9 @@ import torch
 import fairseq_tpu
 from fairseq_tpu.xla.library import load_tracer
 
+start_profile, stop_profile = jax.profiler.start_trace, jax.profiler.stop_trace
+"""Only this package imports JAX."""
+
 
 class Metrics:
     """How often the host has done each thing, and for how many seconds."""
@@ -85,11 +88,3 @@ def silenced() -> Iterator[None]:
             restore.callback(os.dup2, copy, number)
             os.dup2(nowhere.fileno(), number)
         yield
-
-
-def start_profile(folder: str) -> None:
-    jax.profiler.start_trace(folder)
-
-
-def stop_profile() -> None:
-    jax.profiler.stop_trace()

@@ -39,13 +39,7 @@ def load_torch_xla() -> Any:
     handlers = root.handlers[:]
     torch_xla = importlib.import_module("torch_xla")
     root.handlers[:] = handlers  # It calls basicConfig, which would disable fairseq's own call.
-    for module in (
-        "backends",
-        "core.xla_model",
-        "core.xla_builder",
-        "debug.metrics",
-        "runtime",
-    ):
+    for module in ("backends", "core.xla_model", "core.xla_builder", "debug.metrics", "runtime"):
         importlib.import_module(f"torch_xla.{module}")
     return torch_xla
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fairseq_tpu.xla.library import load_tracer
+from fairseq_tpu.xla.tracing import lower
 
 State = TypeVar("State")
 
@@ -17,15 +18,9 @@ class _Function:
     """What computes `outputs` from the placeholders of a loop's state, and what else it reads."""
 
     def __init__(self, outputs: list[Tensor]) -> None:
-        xla = load_tracer()
-        context = xla._XLAC.lowering.LoweringContext("looped")
-        context.build(outputs)
-        inputs = [x for _, x in sorted(context.device_parameter_id_tensor_mapping().items())]
-        self.inputs = dict(zip(xla._XLAC._get_tensors_handle(inputs), inputs, strict=True))
-        self._count = len(outputs)
-        self._computation = xla.core.xla_builder.computation_from_module_proto(
-            "looped", context.hlo()
-        )
+        hlo, self.inputs = lower("looped", outputs)
+        builder, self._count = load_tracer().core.xla_builder, len(outputs)
+        self._computation = builder.computation_from_module_proto("looped", hlo)
 
     def __call__(self, operands: dict[int, Any]) -> list[Any]:
         operations = load_tracer().core.xla_builder.Op

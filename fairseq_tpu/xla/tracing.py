@@ -52,6 +52,15 @@ def barrier(tensors: Sequence[Tensor]) -> list[Tensor]:
     return copies
 
 
+def lower(name: str, outputs: list[Tensor]) -> tuple[bytes, dict[int, Tensor]]:
+    """The HLO module that computes `outputs`, and its inputs in order, by their handles."""
+    native = load_tracer()._XLAC
+    context = native.lowering.LoweringContext(name)
+    context.build(outputs)
+    inputs = [x for _, x in sorted(context.device_parameter_id_tensor_mapping().items())]
+    return context.hlo(), dict(zip(native._get_tensors_handle(inputs), inputs, strict=True))
+
+
 class HostReadError(UnsupportedError):
     """The function needed a tensor's value on the host."""
 
@@ -127,12 +136,9 @@ class Trace:
         return number, _WHOLE
 
     def _module(self, outputs: list[Tensor], local: bool) -> tuple[Module, tuple[Part, ...]]:
-        context = self._native.lowering.LoweringContext("traced")
-        context.build([tensor.detach() for tensor in outputs])
-        inputs = [x for _, x in sorted(context.device_parameter_id_tensor_mapping().items())]
-        handles, hlo = self._native._get_tensors_handle(inputs), context.hlo()
+        hlo, inputs = lower("traced", [tensor.detach() for tensor in outputs])
         module = Module(hashlib.sha256(hlo).hexdigest(), tuple(map(type_of, outputs)), hlo)
-        return module, tuple(self._operand(*x, local) for x in zip(handles, inputs, strict=True))
+        return module, tuple(self._operand(*x, local) for x in inputs.items())
 
     def _computed(self, tensors: list[Tensor]) -> list[Part]:
         """Of whole arrays. What is still to be computed of them becomes a module."""
@@ -146,9 +152,8 @@ class Trace:
 
     def enter(self, tensor: Tensor, split: Split) -> Tensor:
         ((number, _),), spec = self._computed([tensor]), spec_of(split)
-        shape = [
-            n // pieces for n, pieces in zip(tensor.shape, self._pieces(tensor, spec), strict=True)
-        ]
+        pieces = self._pieces(tensor, spec)
+        shape = [size // count for size, count in zip(tensor.shape, pieces, strict=True)]
         part = self._placeholder(shape, tensor.dtype, (number, spec), local=True)
         # An operation, so that a read of its value counts as one, and a write leaves it alone.
         return torch.view_copy(part, shape)
@@ -166,14 +171,11 @@ class Trace:
         return joined
 
     def lay_out(self, placed: list[Placed]) -> list[Tensor]:
-        moved = []
-        for entry, (number, _) in zip(
-            placed, self._computed([x.tensor for x in placed]), strict=True
-        ):
-            moved.append(
-                self._new_array(entry.tensor.shape, entry.tensor.dtype, spec_of(entry.split))
-            )
-            self.composition.steps.append(Move(number, self._wholes[id(moved[-1])]))
+        moved, parts = [], self._computed([x.tensor for x in placed])
+        for entry, (number, _) in zip(placed, parts, strict=True):
+            array = self._new_array(entry.tensor.shape, entry.tensor.dtype, spec_of(entry.split))
+            self.composition.steps.append(Move(number, self._wholes[id(array)]))
+            moved.append(array)
         return moved
 
     def finish(self, outputs: list[Tensor], donated: int) -> None:

@@ -56,7 +56,7 @@ def jobs(draw):
 
 def batches(custom_steps):
     for group, replica in itertools.product(
-        range(len(custom_steps)), range(custom_steps.custom_batching.replicas)
+        range(len(custom_steps)), range(custom_steps.batching.replicas)
     ):
         yield custom_steps.shape(group), custom_steps.batch(group, replica)
 
@@ -135,7 +135,7 @@ def test_one_long_pair_sets_no_other_row_and_is_not_alone(outlier):
     lengths = sentences(100_000, longest=100)
     plain, longer = (packed_steps(variant) for variant in (lengths, np.vstack([lengths, outlier])))
     assert len(longer) <= 1.02 * len(plain)
-    assert max(longer.custom_batching.shapes[-2].lengths) <= 128
+    assert max(longer.batching.shapes[-2].lengths) <= 128
     assert np.diff(longer.spans).sum(axis=(1, 2)).min() >= 32
 
 

@@ -11,7 +11,7 @@ from support.commands import reference, train
 from support.jobs import MBART, ROBERTA, TRANSLATION
 
 from fairseq_tpu.compat import data_checks
-from fairseq_tpu.data.feeding.ahead import Ahead
+from fairseq_tpu.data.feeding.background import Ahead
 from fairseq_tpu.data.feeding.remembered import remembered
 from fairseq_tpu.errors import UsageError
 

@@ -76,7 +76,7 @@ class Comparison:
         if filler:
             batch = Batch(nothing, None if batch.rows is None else nothing)
         (arrays,) = with_counts(self.source, None if filler else self.sample, batch, shape)
-        knobs = {k: torch.tensor([float(f(self.updates))]) for k, f in self.static.knobs.items()}
+        knobs = self.static.knobs_at(self.updates)
         knobs["gates"] = torch.ones(len(self.static.gates))
         return unpack_counts(map_arrays(torch.from_numpy, arrays)) | knobs
 

@@ -49,7 +49,7 @@ class CustomBatching:
 
 @dataclass(frozen=True)
 class CustomSteps(Steps):
-    custom_batching: CustomBatching
+    batching: CustomBatching
     examples: np.ndarray
     rows: np.ndarray | None
     spans: np.ndarray
@@ -60,17 +60,16 @@ class CustomSteps(Steps):
         return len(self.spans)
 
     def shape(self, group: int) -> Shape:
-        return self.custom_batching.shapes[self.shape_indices[group]]
+        return self.batching.shapes[self.shape_indices[group]]
 
     def batch(self, group: int, replica: int) -> Batch:
         span = slice(*self.spans[group, replica])
         rows = None if self.rows is None else self.rows[span].astype(np.int64)
-        return Batch(
-            self.examples[span].astype(np.int64), None if rows is None else rows - rows[:1]
-        )
+        examples = self.examples[span].astype(np.int64)
+        return Batch(examples, None if rows is None else rows - rows[:1])
 
     def batches(self, group: int) -> list[Batch]:
-        return [self.batch(group, replica) for replica in range(self.custom_batching.replicas)]
+        return [self.batch(group, replica) for replica in range(self.batching.replicas)]
 
     def examples_from(self, group: int) -> np.ndarray:
         marks = np.zeros(len(self.examples) + 1, np.int64)
@@ -79,24 +78,22 @@ class CustomSteps(Steps):
         return np.sort(self.examples[marks.cumsum()[:-1] > 0])
 
 
-def _batch_sizes(count: int, rows: int, custom_batching: CustomBatching) -> np.ndarray:
+def _batch_sizes(count: int, rows: int, batching: CustomBatching) -> np.ndarray:
     """Spread rows evenly over the fewest groups that hold them, so that no update is tiny."""
-    groups = -(-count // (rows * custom_batching.replicas))
-    batches = groups * custom_batching.replicas
-    if custom_batching.whole_rows and not custom_batching.packed:
+    groups = -(-count // (rows * batching.replicas))
+    batches = groups * batching.replicas
+    if batching.whole_rows and not batching.packed:
         full, rest = divmod(count, rows)
         others = max(1, batches - full)
         spread = rest // others + (np.arange(batches - full) < rest % others)
-        return np.concatenate([np.full(full, rows), spread]).reshape(
-            groups, custom_batching.replicas
-        )
-    multiple = custom_batching.row_multiple
+        return np.concatenate([np.full(full, rows), spread]).reshape(groups, batching.replicas)
+    multiple = batching.row_multiple
     unit = multiple if rows % multiple == 0 and count >= batches * multiple else 1
     units = -(-count // unit)
     sizes = np.full(batches, units // batches * unit)
     sizes[: units % batches] += unit
     sizes[0] -= units * unit - count
-    return sizes.reshape(custom_batching.replicas, groups).T
+    return sizes.reshape(batching.replicas, groups).T
 
 
 def _spans(sizes: np.ndarray) -> np.ndarray:
@@ -115,24 +112,22 @@ class _Part:
 
 
 def _buckets(
-    examples: np.ndarray, lengths: np.ndarray, custom_batching: CustomBatching
+    examples: np.ndarray, lengths: np.ndarray, batching: CustomBatching
 ) -> list[np.ndarray]:
     """Per shape, the examples that fit no earlier one, in their given order."""
-    chosen = assign(lengths, custom_batching.shapes)[examples]
+    chosen = assign(lengths, batching.shapes)[examples]
     if len(homeless := examples[chosen < 0]):
         raise UsageError(
             f"example {homeless[0]} (counted from 0), with {lengths[homeless[0]].tolist()} tokens, "
             "fits none of the shapes. If the data has changed since the start, start the run again."
         )
-    return [examples[chosen == index] for index in range(len(custom_batching.shapes))]
+    return [examples[chosen == index] for index in range(len(batching.shapes))]
 
 
-def _top_up(
-    buckets: list[np.ndarray], lengths: np.ndarray, custom_batching: CustomBatching
-) -> None:
+def _top_up(buckets: list[np.ndarray], lengths: np.ndarray, batching: CustomBatching) -> None:
     """A shape with less than half a group's examples takes the longest of the shorter shapes."""
-    for index, shape in reversed(list(enumerate(custom_batching.shapes))):
-        room = shape.rows * custom_batching.replicas
+    for index, shape in reversed(list(enumerate(batching.shapes))):
+        room = shape.rows * batching.replicas
         if not 0 < 2 * len(buckets[index]) <= room:
             continue
         wanted = min(room - len(buckets[index]), sum(map(len, buckets[:index])) // 2)
@@ -145,7 +140,7 @@ def _top_up(
                 buckets[donor] = np.delete(buckets[donor], taken)
                 wanted -= len(taken)
     for index, bucket in enumerate(buckets):
-        for other, shape in enumerate(custom_batching.shapes if len(bucket) == 1 else ()):
+        for other, shape in enumerate(batching.shapes if len(bucket) == 1 else ()):
             if other != index and len(buckets[other]) and fits(lengths[bucket], shape).all():
                 buckets[other], buckets[index] = np.append(buckets[other], bucket), bucket[:0]
                 break
@@ -154,16 +149,16 @@ def _top_up(
 def _padded_parts(
     buckets: list[np.ndarray],
     lengths: np.ndarray,
-    custom_batching: CustomBatching,
+    batching: CustomBatching,
     random: Generator | None,
 ) -> Iterator[_Part]:
-    if custom_batching.version > 1 and not custom_batching.alike:
-        _top_up(buckets, lengths, custom_batching)
-    for index, (shape, bucket) in enumerate(zip(custom_batching.shapes, buckets, strict=True)):
+    if batching.version > 1 and not batching.alike:
+        _top_up(buckets, lengths, batching)
+    for index, (shape, bucket) in enumerate(zip(batching.shapes, buckets, strict=True)):
         if not len(bucket):
             continue
-        spans = _spans(_batch_sizes(len(bucket), shape.rows, custom_batching))
-        if custom_batching.alike or random is None:
+        spans = _spans(_batch_sizes(len(bucket), shape.rows, batching))
+        if batching.alike or random is None:
             bucket = bucket[np.argsort(lengths[bucket, 0], kind="stable")]
             if random is not None:
                 # Each replica's batches in an order of their own, so that a group mixes lengths.
@@ -173,13 +168,11 @@ def _padded_parts(
 
 
 def _fill_rows(
-    buckets: list[np.ndarray], index: int, lengths: np.ndarray, custom_batching: CustomBatching
+    buckets: list[np.ndarray], index: int, lengths: np.ndarray, batching: CustomBatching
 ) -> None:
     """Examples of the first shape take the slots that a longer one leaves in its last group."""
-    shape, members, donors = custom_batching.shapes[index], buckets[index], buckets[0]
-    capacity = round_up(
-        row_count(members, lengths, shape.lengths), shape.rows * custom_batching.replicas
-    )
+    shape, members, donors = batching.shapes[index], buckets[index], buckets[0]
+    capacity = round_up(row_count(members, lengths, shape.lengths), shape.rows * batching.replicas)
     free = capacity * np.array(shape.lengths) - totals_of(lengths[members])
     able = np.flatnonzero(fits(lengths[donors[: min(len(donors) // 2, free.max())]], shape))
     count = int((lengths[donors[able]].cumsum(axis=0) <= 0.99 * free).all(axis=1).sum())
@@ -192,49 +185,51 @@ def _fill_rows(
 def _packed_parts(
     buckets: list[np.ndarray],
     lengths: np.ndarray,
-    custom_batching: CustomBatching,
+    batching: CustomBatching,
     random: Generator | None,
 ) -> Iterator[_Part]:
-    for index, shape in reversed(list(enumerate(custom_batching.shapes))):
+    for index, shape in reversed(list(enumerate(batching.shapes))):
         if not len(buckets[index]):
             continue
         if index:
-            _fill_rows(buckets, index, lengths, custom_batching)
-        packer = pack if custom_batching.version > 1 else pack_first_fit
+            _fill_rows(buckets, index, lengths, batching)
+        packer = pack if batching.version > 1 else pack_first_fit
         examples, rows = packer(buckets[index], lengths, shape.lengths, random)
-        spans = _spans(_batch_sizes(int(rows[-1]) + 1, shape.rows, custom_batching))
+        spans = _spans(_batch_sizes(int(rows[-1]) + 1, shape.rows, batching))
         yield _Part(index, examples, rows.searchsorted(spans.astype(rows.dtype)), rows)
 
 
 def make_custom_steps(
     examples: np.ndarray,
     lengths: np.ndarray,
-    custom_batching: CustomBatching,
+    batching: CustomBatching,
     seed: tuple[int, ...] | None,
 ) -> CustomSteps:
-    """Batch `examples`, which index `lengths` and must each fit a shape. Unseeded, short
-    first."""
+    """Batch `examples`, which index `lengths` and must each fit a shape.
+
+    Without a seed, the short ones come first.
+    """
     random = None if seed is None else np.random.default_rng([part % 2**63 for part in seed])
     examples = examples.astype(np.int32 if len(lengths) < 2**31 else np.int64)
     if random is not None:
         random.shuffle(examples)
-    buckets = _buckets(examples, lengths, custom_batching)
+    buckets = _buckets(examples, lengths, batching)
     del examples
-    parts_of = _packed_parts if custom_batching.packed else _padded_parts
+    parts_of = _packed_parts if batching.packed else _padded_parts
     parts, moments = [], []
-    for part in parts_of(buckets, lengths, custom_batching, random):
+    for part in parts_of(buckets, lengths, batching, random):
         parts.append(part)
         steps = len(part.spans)
-        if random is None or (custom_batching.packed and custom_batching.version == 1):
+        if random is None or (batching.packed and batching.version == 1):
             moments.append(np.full(steps, part.shape_index))
         else:
             # Each shape is spread over the epoch, so that no stretch sees only short examples.
             moments.append((random.permutation(steps) + random.random(steps)) / steps)
     del buckets
-    return _joined(parts, custom_batching, np.argsort(np.concatenate(moments), kind="stable"))
+    return _joined(parts, batching, np.argsort(np.concatenate(moments), kind="stable"))
 
 
-def _joined(parts: list[_Part], custom_batching: CustomBatching, order: np.ndarray) -> CustomSteps:
+def _joined(parts: list[_Part], batching: CustomBatching, order: np.ndarray) -> CustomSteps:
     spans, rows = [], []
     examples_in_use = rows_in_use = 0
     for part in parts:
@@ -244,7 +239,7 @@ def _joined(parts: list[_Part], custom_batching: CustomBatching, order: np.ndarr
             rows.append(np.add(part.rows, rows_in_use, out=part.rows))
             rows_in_use = int(part.rows[-1]) + 1
     return CustomSteps(
-        custom_batching,
+        batching,
         np.concatenate([part.examples for part in parts]),
         np.concatenate(rows) if rows else None,
         np.concatenate(spans)[order],

@@ -163,13 +163,8 @@ def _kinds(
         steps //= 2
     table[found] = kind_of
     example_kinds = table.take(cells)
-    counts = np.sum(
-        [
-            np.bincount(example_kinds[piece], None, len(kinds))
-            for piece in pieces(len(example_kinds))
-        ],
-        0,
-    )
+    parts = (example_kinds[piece] for piece in pieces(len(example_kinds)))
+    counts = np.sum([np.bincount(part, None, len(kinds)) for part in parts], 0)
     described = np.array(np.unravel_index(kinds, grid), np.int32)
     return example_kinds, _patterns(described.tobytes(), counts.tobytes(), room)
 

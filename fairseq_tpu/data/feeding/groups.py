@@ -34,6 +34,9 @@ class Group:
     busy: list[list[int]] = field(default_factory=list)
     """For each micro-step, the devices of all hosts that have examples in it."""
 
+    def by_replica(self) -> list[tuple[int, Sample | None]]:
+        return [pair for samples in self.samples for pair in samples.items()]
+
 
 @dataclass(frozen=True)
 class GroupMaker:
@@ -147,12 +150,8 @@ def _check_widths(source: Source, samples: list[Sample | None], shape: Shape) ->
 
 def _check_positions(source: Source, micro_steps: list[MicroBatch], longest: int) -> None:
     """Attention would not see all of a longer example."""
-    positions = (
-        x
-        for micro_step in micro_steps
-        for name, x in micro_step.items()
-        if name.endswith("_positions")
-    )
+    arrays = (pair for micro_step in micro_steps for pair in micro_step.items())
+    positions = (x for name, x in arrays if name.endswith("_positions"))
     if (found := max((int(x.max()) for x in positions), default=0)) > longest:
         raise UnsupportedError(
             f"an example of {type(source.dataset).__name__} is {found} long, and size() promised "

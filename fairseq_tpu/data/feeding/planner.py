@@ -132,11 +132,8 @@ class Planner:
         """Those that the data allows, and that may be worth a try."""
         source = self.survey.source
         if self._custom_steps is not None:
-            return (
-                [Kind.PACKED]
-                if self._custom_steps.custom_batching.packed
-                else [Kind.FILLED, Kind.EXACT_ROWS]
-            )
+            packed = self._custom_steps.batching.packed
+            return [Kind.PACKED] if packed else [Kind.FILLED, Kind.EXACT_ROWS]
         regroups = not (source.alike or self.keeps_whole or self._fill_one_shape())
         allowed = {
             Kind.PACKED: regroups and source.packable,
@@ -201,12 +198,8 @@ class Planner:
         return replace(layout, longest_example=longest) if skips and is_known else layout
 
     def _branches(self, kind: Kind) -> bool:
-        return (
-            self.may_branch
-            and self.devices > 1
-            and not kind.regroups
-            and self._custom_steps is None
-        )
+        has_stock_batches = not (kind.regroups or self.has_own_batches)
+        return self.may_branch and self.devices > 1 and has_stock_batches
 
     def _demand(self, kind: Kind) -> capacities.Demand:
         if self.training:
@@ -245,9 +238,9 @@ class Planner:
     def _custom_shapes(self, kind: Kind) -> tuple[Shape, ...]:
         assert self._custom_steps is not None
         if kind <= Kind.FILLED:
-            return self._custom_steps.custom_batching.shapes
+            return self._custom_steps.batching.shapes
         shapes = {
-            replace(steps.custom_batching.shapes[index], rows=rows): None
+            replace(steps.batching.shapes[index], rows=rows): None
             for _, steps in self.splits
             if isinstance(steps, CustomSteps)
             for index, counts in zip(steps.shape_indices, np.diff(steps.spans), strict=True)
@@ -323,10 +316,12 @@ class Planner:
     def describe(self, layout: Layout) -> tuple[str, str]:
         """A line on its shapes, and one on how full they are."""
         usage, kind = self.usage(layout), "packed" if layout.kind is Kind.PACKED else "batch"
-        each = f"{self.devices} devices" if self._regroups(layout) else f"{self._replicas} replicas"
+        regroups = self._regroups(layout)
+        count, who = (self.devices, "device") if regroups else (self._replicas, "replica")
+        each = f"each of {count} {who}s" if count > 1 else f"each {who}"
         shapes = ", ".join(f"{shape} ({count} steps)" for shape, count in usage.micro_steps.items())
         return (
-            f"{kind} shapes for each of {each}: {shapes}",
+            f"{kind} shapes for {each}: {shapes}",
             f"real tokens: {usage.real_share:.1%} of the rows in use, "
             f"{usage.real_share_with_filler:.1%} with filler rows",
         )

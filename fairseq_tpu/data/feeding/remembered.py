@@ -3,11 +3,12 @@
 import contextlib
 import hashlib
 import json
-import os
 import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
+
+from fairseq_tpu.saving.storage import cache_folder
 
 VERSION = 1
 
@@ -22,8 +23,7 @@ def remembered(files: Iterable[Path], question: Any, scan: Callable[[], Any]) ->
     stamps = sorted(map(_stamp, files))
     # Named without the times, so that changed files overwrite their entry.
     key = json.dumps([[stamp[0] for stamp in stamps], question], sort_keys=True, default=str)
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    entry = home / "fairseq_tpu" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+    entry = Path(cache_folder(), f"{hashlib.sha256(key.encode()).hexdigest()}.json")
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads(entry.read_text())
         if stored["version"] == VERSION and stored["files"] == stamps:

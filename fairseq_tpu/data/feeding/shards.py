@@ -1,9 +1,7 @@
 """Data in several folders, `dir1:dir2:...`, of which each epoch reads one."""
 
 import copy
-import dataclasses
 import os
-from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,10 +9,10 @@ from typing import Any
 from fairseq.dataclass import configs
 from fairseq.tasks import TASK_REGISTRY
 
-from fairseq_tpu.config.job import lookup
+from fairseq_tpu.config.job import fields_of, lookup
 from fairseq_tpu.data.batching.shapes import LengthHistogram
 from fairseq_tpu.data.feeding.remembered import remembered
-from fairseq_tpu.saving.contents import plain_config
+from fairseq_tpu.saving.contents import settings_of
 from fairseq_tpu.user_code.foreign import is_foreign
 
 _PLAIN = (
@@ -25,16 +23,12 @@ _PLAIN = (
     "masked_lm",
     "language_modeling",
 )
-_NOT_ABOUT_DATA = {
-    field.name
-    for group in (
-        configs.CommonConfig,
-        configs.CheckpointConfig,
-        configs.DistributedTrainingConfig,
-        configs.OptimizationConfig,
-    )
-    for field in dataclasses.fields(group)
-} - {"seed"}
+_NOT_ABOUT_DATA = fields_of(
+    configs.CommonConfig,
+    configs.CheckpointConfig,
+    configs.DistributedTrainingConfig,
+    configs.OptimizationConfig,
+) - {"seed"}
 """An older task's config is the whole command line."""
 
 
@@ -67,13 +61,12 @@ def remembered_histogram(
     take: Callable[[], LengthHistogram],
 ) -> LengthHistogram:
     """`shard` counts from 1. `limits` is whatever else `take` depends on."""
-    folder, flags = Path(folders[shard - 1]), plain_config(cfg.task)
+    folder, flags = Path(folders[shard - 1]), settings_of(cfg.task)
     files = [
         *folder.glob(f"{split}*"),
         *folder.glob(f"*/{split}*"),
         *Path(folders[0]).glob("dict*"),
     ]
-    flags = vars(flags) if isinstance(flags, Namespace) else flags
     flags = {name: x for name, x in flags.items() if name not in {*_NOT_ABOUT_DATA, "data"}}
     found = remembered(
         filter(Path.is_file, files), [split, flags, limits], lambda: take().as_plain_data()

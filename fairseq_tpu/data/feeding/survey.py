@@ -98,9 +98,8 @@ class Surveyor:
             self.task.can_reuse_epoch_itr(dataset) and not self._own_iterator
         )
         if known is None or known.source.dataset is not dataset or not reusable:
-            known = self._surveys[split, training] = self.survey_of(
-                split, dataset, training, epoch=epoch
-            )
+            known = self.survey_of(split, dataset, training, epoch=epoch)
+            self._surveys[split, training] = known
         return known
 
     def resampled(self, survey: Survey, custom: bool) -> Survey:
@@ -134,11 +133,8 @@ class Surveyor:
         max_positions = utils.resolve_max_positions(*limits, data.max_tokens if training else None)
         if self._own_iterator:
             collater = self._own_collater(dataset, max_positions, epoch)
-            source = (
-                source
-                if collater == getattr(dataset, "collater", None)
-                else AnySource(dataset, collater)
-            )
+            if collater != getattr(dataset, "collater", None):
+                source = AnySource(dataset, collater)
         elif type(source) is AnySource:  # Some data sets choose their examples only here.
             with data_utils.numpy_seed(self.cfg.common.seed):
                 dataset.ordered_indices()

@@ -176,10 +176,8 @@ class TokenSource(AnySource):
         """A user's code may have changed a class of fairseq's in place."""
         sample = self.collate(batch, shape, (0,))
         shape = Shape(len(batch.examples), tuple(map(max, shape.lengths, self.widths(sample))))
-        (expected,), found = (
-            TokenSource.pad(self, sample, batch, shape),
-            self._stack([batch], shape),
-        )
+        (expected,) = TokenSource.pad(self, sample, batch, shape)
+        found = self._stack([batch], shape)
         return (
             found is not None
             and found.arrays.keys() == expected.keys()
