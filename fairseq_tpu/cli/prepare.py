@@ -7,6 +7,27 @@ from typing import Any
 from fairseq_tpu.config.arguments import positive
 
 
+def _run(args: argparse.Namespace) -> None:
+    from fairseq_tpu.preparing import text
+    from fairseq_tpu.preparing.classification import prepare_classification
+    from fairseq_tpu.preparing.columns import Columns
+    from fairseq_tpu.preparing.encoder import TextJob
+
+    splits = {name: path for name in ("train", "valid", "test") if (path := getattr(args, name))}
+    job = TextJob(splits, args.out, args.vocab_size, args.vocab_from)
+    if args.kind == "translation":
+        text.prepare_translation(job, args.source_lang, args.target_lang, args.text)
+    elif args.kind == "pairs":
+        text.prepare_pairs(job, args.lang_pairs, args.text)
+    elif args.kind == "multilingual":
+        text.prepare_multilingual(job, args.langs.split(","), args.text)
+    elif args.kind == "monolingual":
+        text.prepare_monolingual(job, args.text)
+    else:
+        columns = Columns(args.text, args.label, not args.no_header, args.regression, args.classes)
+        prepare_classification(job, columns)
+
+
 def _text_parser(
     kinds: Any, name: str, summary: str, files: str, unit: str = "sentence or document per line"
 ) -> argparse.ArgumentParser:
@@ -39,27 +60,8 @@ def _text_parser(
         metavar="FOLDER",
         help="use the tokenizer and dictionary of this prepared or imported folder",
     )
+    parser.set_defaults(run=_run, kind=name)
     return parser
-
-
-def _translation(args: argparse.Namespace) -> None:
-    from fairseq_tpu.preparing import text
-
-    text.prepare_translation(_job(args), args.source_lang, args.target_lang, args.text)
-
-
-def _pairs(args: argparse.Namespace) -> None:
-    from fairseq_tpu.preparing import text
-
-    text.prepare_pairs(_job(args), args.lang_pairs, args.text)
-
-
-def _classification(args: argparse.Namespace) -> None:
-    from fairseq_tpu.preparing.classification import prepare_classification
-    from fairseq_tpu.preparing.columns import Columns
-
-    columns = Columns(args.text, args.label, not args.no_header, args.regression, args.classes)
-    prepare_classification(_job(args), columns)
 
 
 def _listed(text: str) -> list[str]:
@@ -91,26 +93,6 @@ def _add_classification(kinds: Any) -> None:
         help="each label is a class, even if it looks like a score, a gap or another label",
     )
     parser.add_argument("--no-header", action="store_true", help="the first row is an example")
-    parser.set_defaults(run=_classification)
-
-
-def _multilingual(args: argparse.Namespace) -> None:
-    from fairseq_tpu.preparing import text
-
-    text.prepare_multilingual(_job(args), args.langs.split(","), args.text)
-
-
-def _monolingual(args: argparse.Namespace) -> None:
-    from fairseq_tpu.preparing import text
-
-    text.prepare_monolingual(_job(args), args.text)
-
-
-def _job(args: argparse.Namespace) -> Any:
-    from fairseq_tpu.preparing.encoder import TextJob
-
-    splits = {name: path for name in ("train", "valid", "test") if (path := getattr(args, name))}
-    return TextJob(splits, args.out, args.vocab_size, args.vocab_from)
 
 
 def add_parser(commands: Any) -> Any:
@@ -121,18 +103,14 @@ def add_parser(commands: Any) -> Any:
     pairs = _text_parser(kinds, "translation", "line-aligned text, for translation", "PREFIX.LANG")
     pairs.add_argument("-s", "--source-lang", required=True, metavar="LANG")
     pairs.add_argument("-t", "--target-lang", required=True, metavar="LANG")
-    pairs.set_defaults(run=_translation)
 
     summary = "line-aligned text in several language pairs, for one model"
     several = _text_parser(kinds, "pairs", summary, "PREFIX.PAIR.LANG or else PREFIX.LANG")
     several.add_argument("--lang-pairs", type=_listed, required=True, metavar="LANG-LANG,...")
-    several.set_defaults(run=_pairs)
 
-    many = _text_parser(
-        kinds, "multilingual", "text in several languages, for mBART", "PREFIX.LANG"
-    )
+    summary = "text in several languages, for mBART"
+    many = _text_parser(kinds, "multilingual", summary, "PREFIX.LANG")
     many.add_argument("--langs", required=True, metavar="LANG,LANG")
-    many.set_defaults(run=_multilingual)
 
     for parallel in (pairs, several, many):
         parallel.add_argument(
@@ -146,7 +124,6 @@ def add_parser(commands: Any) -> Any:
     summary = "text in one language, for BART, RoBERTa and language models"
     one = _text_parser(kinds, "monolingual", summary, "the file PREFIX")
     one.add_argument("--text", metavar="KEY", help="in JSON Lines, the text's key (default: text)")
-    one.set_defaults(run=_monolingual)
     _add_classification(kinds)
 
     return kinds
