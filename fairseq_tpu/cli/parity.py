@@ -32,21 +32,11 @@ def describe(verdict: Verdict) -> str:
     if verdict.first_divergence is not None:
         lines.append(f"  first divergence:     update {verdict.first_divergence}")
     last = {subset: (update, a, b) for subset, update, a, b in verdict.validation}
-    lines += [
-        f"  loss on {name}: {a:g} and {b:g}, at update {n}" for name, (n, a, b) in last.items()
-    ]
+    for subset, (update, a, b) in last.items():
+        lines.append(f"  loss on {subset}: {a:g} and {b:g}, at update {update}")
     if verdict.cause:
         lines.append(f"  likely cause: {verdict.cause}")
     return "\n".join(lines)
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _compare(args: argparse.Namespace, folder: Path) -> int:
@@ -70,19 +60,20 @@ def _compare(args: argparse.Namespace, folder: Path) -> int:
     tolerance = usual if args.tolerance is None else args.tolerance
     verdict = compare(a, b, tolerance)
     report = {**asdict(verdict), "not_tested": untested}
-    text = "\n".join([describe(verdict), *(f"  not tested: {what}" for what in untested)])
+    lines = [describe(verdict), *(f"  not tested: {what}" for what in untested)]
     if args.run_both and not verdict.passed:
         report["first_module"] = fault = runs.locate(words, folder, tolerance)
         if fault:
-            text += "\n  first module whose {part} differs: {module} (by {difference:.1e})".format(
-                **fault
-            )
+            line = "  first module whose {part} differs: {module} (by {difference:.1e})"
+            lines.append(line.format(**fault))
         else:
-            text += (
-                "\n  no module differs on one example, so look at the loss, the optimizer or "
-                "rounding"
-            )
-    print(json.dumps(_finite(report), indent=1) if args.json else text)
+            advice = "look at the loss, the optimizer or rounding"
+            lines.append(f"  no module differs on one example, so {advice}")
+    if args.json:
+        finite = json.loads(json.dumps(report), parse_constant=lambda _: None)  # JSON has no NaN.
+        print(json.dumps(finite, indent=1))
+    else:
+        print("\n".join(lines))
     if args.plot:
         from fairseq_tpu.parity.plot import draw
 
@@ -100,10 +91,8 @@ def add_parser(commands: Any) -> None:
         "parity",
         help="compare the losses of two runs",
         allow_abbrev=False,
-        usage=(
-            "%(prog)s [options] A.log B.log\n       %(prog)s [options] "
-            "--run <fairseq-train arguments>"
-        ),
+        usage="%(prog)s [options] A.log B.log\n"
+        "       %(prog)s [options] --run <fairseq-train arguments>",
         description="Compare two runs' losses. One of two logs may be that of plain fairseq.",
         epilog="Exit status: 0 if they agree, 1 if they do not, 2 if they cannot be read or run.",
     )
