@@ -66,10 +66,8 @@ def check_versions(chips: int) -> Iterator[Finding]:
     for package, wanted in {**_TESTED, "libtpu": _LIBTPU}.items():
         found = _version(package)
         fits = (found or "").startswith(wanted) or (package == "libtpu" and not chips)
-        fix = (
-            f"install {package}=={wanted}{'*' * wanted.endswith('.')}, or install fairseq_tpu "
-            "again with its `tpu` extra"
-        )
+        pin = f"{wanted}*" if wanted.endswith(".") else wanted
+        fix = f"install {package}=={pin}, or install fairseq_tpu again with its `tpu` extra"
         yield Finding(package, found or "not installed", None if fits else fix)
 
 
@@ -80,14 +78,12 @@ def _is_installed_libtpu(path: str) -> bool:
 
 def check_environment(environment: Mapping[str, str], chips: int) -> Iterator[Finding]:
     harmful = dict(_HARMFUL)
-    if chips:
+    if chips and "TPU_ACCELERATOR_TYPE" not in environment:  # GKE and notebooks give them all.
         harmful["TPU_SKIP_MDS_QUERY"] = (
             "keeps libtpu from learning about this TPU, unless its other TPU_* settings are given"
         )
-        if environment.get("PJRT_DEVICE", "TPU") != "TPU":
-            harmful["PJRT_DEVICE"] = "passes over the TPU's chips"
-        if "TPU_ACCELERATOR_TYPE" in environment:  # As in GKE and notebooks, which give them all.
-            del harmful["TPU_SKIP_MDS_QUERY"]
+    if chips and environment.get("PJRT_DEVICE", "TPU") != "TPU":
+        harmful["PJRT_DEVICE"] = "passes over the TPU's chips"
     # GKE lists a pod's hosts there. A notebook leaves one word, such as `local`.
     if "," not in environment.get("TPU_PROCESS_ADDRESSES", ""):
         harmful["TPU_PROCESS_ADDRESSES"] = (
@@ -115,10 +111,8 @@ def self_test(chips: int, pod: list[str]) -> Iterator[Finding]:
         # Only a pod's first host prints RAWLOSS, so the others go by fairseq's own figures.
         reference, ours = logs.on_common_ground(*map(logs.read, paths))
     verdict = compare(reference, ours, _SELF_TEST_TOLERANCE)
-    found = (
-        f"{len(ours.updates)} updates on each device differ from the CPU's by at most "
-        f"{verdict.largest or 0:.1e}"
-    )
+    updates, largest = len(ours.updates), verdict.largest or 0
+    found = f"{updates} updates on each device differ from the CPU's by at most {largest:.1e}"
     fix = f"{verdict.cause}; mend the problems above, or try another TPU VM"
     yield Finding("self-test", found, None if verdict.passed else fix)
 

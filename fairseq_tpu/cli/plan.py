@@ -51,19 +51,17 @@ def describe(job: dict[str, Any]) -> str:
 
 
 def _run(args: argparse.Namespace) -> int:
-    topology = parse_topology(args.topology)
-    if not args.fairseq_arguments:
+    topology, words = parse_topology(args.topology), args.fairseq_arguments
+    if not words:
         raise UsageError("give the job's fairseq-train arguments after plan's own")
     if not args.shapes_only:
         processes.check_compiler()
     with tempfile.TemporaryDirectory() as scratch:
         folder = (args.keep or Path(scratch)).resolve()
         if args.fit:
-            job = report.fit(args.fairseq_arguments, topology, folder)
+            job = report.fit(words, topology, folder)
         else:
-            job = report.plan(
-                args.fairseq_arguments, topology, folder, args.shapes_only, args.largest_only
-            )
+            job = report.plan(words, topology, folder, args.shapes_only, args.largest_only)
     print(json.dumps(job, indent=1) if args.json else describe(job))
     return 0 if job.get("fits", True) else 1
 

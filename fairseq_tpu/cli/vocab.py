@@ -17,19 +17,18 @@ def _run(args: argparse.Namespace) -> None:
     load_libraries()
     from fairseq_tpu.preparing.vocab.resizing import VocabJob, change_vocabulary
 
-    change_vocabulary(
-        VocabJob(
-            checkpoint=args.checkpoint,
-            out=args.out,
-            data=args.data,
-            user_dir=args.user_dir,
-            languages=[x.strip() for listed in args.add_langs for x in listed.split(",")],
-            extend_to=args.extend_to,
-            subwords=args.subwords,
-            trim_to=args.trim_to,
-            text_key=args.text,
-        )
+    job = VocabJob(
+        checkpoint=args.checkpoint,
+        out=args.out,
+        data=args.data,
+        user_dir=args.user_dir,
+        languages=[x.strip() for listed in args.add_langs for x in listed.split(",")],
+        extend_to=args.extend_to,
+        subwords=args.subwords,
+        trim_to=args.trim_to,
+        text_key=args.text,
     )
+    change_vocabulary(job)
 
 
 def add_parser(commands: Any) -> None:
