@@ -38,6 +38,10 @@ class Vocabulary:
             raise UsageError(f"{name} has no embedding for <mask>, which fairseq's task appends")
 
 
+def load_tokenizer(name: str | Path, config: Any = None) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
+
+
 def write_dictionary(symbols: Iterable[str], path: Path) -> None:
     """Without the four that every dictionary begins with."""
     path.parent.mkdir(exist_ok=True)
@@ -126,7 +130,7 @@ def import_vocabulary(job: Incoming) -> Vocabulary:
     """Writes `dict.txt`. A task appends mBART's tags and a `<mask>` that would be at its end."""
     folder = job.folder
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(job.name, trust_remote_code=False)
+        tokenizer = load_tokenizer(job.name)
     except (TypeError, ValueError) as error:
         raise UsageError(
             f"the tokenizer of {job.name} does not load ({error}); download its files again"

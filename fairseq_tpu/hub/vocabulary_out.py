@@ -22,7 +22,7 @@ from fairseq_tpu.hub import tokenizer_files as files
 from fairseq_tpu.hub.bridge import Outgoing, TokenizerFlags
 from fairseq_tpu.hub.framing import Side, framing_of, languages_of
 from fairseq_tpu.hub.splitters import Imported, Pieces, Splitter, Words, splitter_of
-from fairseq_tpu.hub.vocabulary_in import PROBES, charsmap_of, write_dictionary
+from fairseq_tpu.hub.vocabulary_in import PROBES, charsmap_of, load_tokenizer, write_dictionary
 
 TARGET = "target"
 """The folder of the targets' tokenizer, where the sources' does not do for them."""
@@ -120,7 +120,7 @@ def _original(source: _Texts, target: _Texts) -> Iterator[Any]:
         return
     if not (path := source.splitter.path.with_name(files.ORIGINAL)).is_dir():
         return
-    tokenizer = _load(path)
+    tokenizer = load_tokenizer(path)
     tags = [tokenizer.convert_ids_to_tokens(x.tag) for x in (source, target) if x.tag]
     if isinstance(tokenizer, transformers.M2M100Tokenizer):
         tags = [files.language_of(tag) for tag in tags]
@@ -201,19 +201,13 @@ def _candidates(source: _Texts, target: _Texts, scratch: Path) -> Iterator[Any]:
     yield from _with_sentencepiece(source, target, scratch)
 
 
-def _load(folder: Path, config: Any = None) -> Any:
-    return transformers.AutoTokenizer.from_pretrained(
-        folder, config=config, trust_remote_code=False
-    )
-
-
 def _write(source: _Texts, target: _Texts | None, config: Any, folder: Path) -> bool:
     """Returns whether the tokenizer does for the targets too."""
     with tempfile.TemporaryDirectory(dir=folder) as name:
         scratch, best, mistakes, both = Path(name), None, [], False
         for number, made in enumerate(_candidates(source, target or source, scratch)):
             made.save_pretrained(saved := scratch / str(number))
-            tokenizer = _load(saved, config)
+            tokenizer = load_tokenizer(saved, config)
             if (mistake := source.mistake(tokenizer)) is not None:
                 mistakes.append(mistake)
                 continue
@@ -239,7 +233,7 @@ def _write(source: _Texts, target: _Texts | None, config: Any, folder: Path) -> 
 
 
 def _as_imported(original: Path, folder: Path) -> DecoderStart:
-    tokenizer = _load(original)
+    tokenizer = load_tokenizer(original)
     tokenizer.save_pretrained(folder)
     if pieces := files.pieces_in(original.parent):
         shutil.copyfile(pieces, folder / files.PIECES)

@@ -4,24 +4,16 @@ import json
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import transformers
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.hub import tokenizer_files as files
 from fairseq_tpu.hub.encoder_decoder import GENERATION
+from fairseq_tpu.hub.vocabulary_in import load_tokenizer
 from fairseq_tpu.preparing.vocab.segmenters import PiecesModel, TokenizerJson, halves
 
 _CONFIG, _WORDS, _PIECES = "tokenizer_config.json", "vocab.json", "sentencepiece.bpe.model"
-
-
-def _read(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes())
-
-
-def _load(folder: Path) -> Any:
-    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def is_m2m100(folder: Path) -> bool:
@@ -31,7 +23,7 @@ def is_m2m100(folder: Path) -> bool:
 def open_to_new_languages(folder: Path, symbols: Sequence[str], tags: Sequence[str]) -> None:
     """`M2M100Tokenizer` has its languages built in. `NllbTokenizer` frames alike, and takes any."""
     original, model = folder / files.ORIGINAL, PiecesModel(folder / files.PIECES)
-    old, search = _load(original), original / GENERATION
+    old, search = load_tokenizer(original), original / GENERATION
     for path in set(original.iterdir()) - {search}:
         path.unlink()
     if not model.is_bpe:  # An export then makes a tokenizer from SentencePiece's file.
@@ -74,7 +66,7 @@ def spell_new_tags(tags: Sequence[str], names: dict[str, str]) -> None:
 
 def _move_ids(path: Path, places: Mapping[int, int]) -> None:
     """Of a generation config, which may force or forbid tokens."""
-    search = _read(path)
+    search = json.loads(path.read_bytes())
     for key in search:
         if key.endswith("_token_id") and isinstance(search[key], int):
             search[key] = places.get(search[key])
@@ -95,7 +87,7 @@ def renumber(
 ) -> None:
     """`tokens` has their spelling of each new id, and `places` the new id of each old one."""
     original, ids = folder / files.ORIGINAL, {token: n for n, token in enumerate(tokens)}
-    config = _read(original / _CONFIG)
+    config = json.loads((original / _CONFIG).read_bytes())
     if tokenizer:
         files.original_json(folder).write_text(json.dumps(tokenizer.numbered(tokens, tags)))
         special = [*(config.get("extra_special_tokens") or ()), *tags]
@@ -112,7 +104,7 @@ def renumber(
     if (original / GENERATION).exists():
         _move_ids(original / GENERATION, places)
     # Each class builds its tokenizer anew as it loads, and `prepare` must split as that one does.
-    loaded = _load(original)
+    loaded = load_tokenizer(original)
     if loaded.convert_tokens_to_ids(list(tokens)) != list(range(len(tokens))):
         raise UsageError(f"transformers' {type(loaded).__name__} cannot take another vocabulary")
     loaded.save_pretrained(original)
