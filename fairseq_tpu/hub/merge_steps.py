@@ -8,12 +8,18 @@ model only looks the result up.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 Merge = tuple[str, str]
+
+
+def halves(piece: str, pieces: Collection[str]) -> Iterator[Merge]:
+    """SentencePiece's BPE merges any two pieces that spell a third."""
+    cuts = ((piece[:cut], piece[cut:]) for cut in range(1, len(piece)))
+    return ((left, right) for left, right in cuts if left in pieces and right in pieces)
 
 
 def _rounds(merges: Iterable[Merge]) -> list[list[Merge]]:

@@ -188,13 +188,8 @@ class Pieces(Splitter):
         return [*steps, normalizers.Replace(" ", "▁")]
 
     def _merges(self) -> list[tuple[str, str]]:
-        scores = self._scores
-        return [
-            (piece[:cut], piece[cut:])
-            for piece in sorted(scores, key=lambda piece: -scores[piece])
-            for cut in range(1, len(piece))
-            if piece[:cut] in scores and piece[cut:] in scores
-        ]
+        in_order = sorted(self._scores, key=lambda piece: -self._scores[piece])
+        return [pair for piece in in_order for pair in merge_steps.halves(piece, self._scores)]
 
     def backend(self) -> Any:
         spec, dictionary, steps = self._model.trainer_spec, self.dictionary, self._normalizing()

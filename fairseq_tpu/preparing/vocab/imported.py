@@ -10,8 +10,9 @@ import transformers
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.hub import tokenizer_files as files
 from fairseq_tpu.hub.encoder_decoder import GENERATION
+from fairseq_tpu.hub.merge_steps import halves
 from fairseq_tpu.hub.vocabulary_in import load_tokenizer
-from fairseq_tpu.preparing.vocab.segmenters import PiecesModel, TokenizerJson, halves
+from fairseq_tpu.preparing.vocab.segmenters import PiecesModel, TokenizerJson
 
 _CONFIG, _WORDS, _PIECES = "tokenizer_config.json", "vocab.json", "sentencepiece.bpe.model"
 

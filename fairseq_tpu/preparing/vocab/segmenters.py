@@ -18,16 +18,11 @@ from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Tokenizer
 
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.hub.merge_steps import halves
 
 SPACE = "▁"
 NewPieces = Mapping[str, Sequence[str]]
 """Each with the pieces that it joins, which come before it. A character joins none."""
-
-
-def halves(piece: str, pieces: Collection[str]) -> Iterator[tuple[str, str]]:
-    """SentencePiece's BPE merges any two pieces that spell a third."""
-    cuts = ((piece[:cut], piece[cut:]) for cut in range(1, len(piece)))
-    return ((left, right) for left, right in cuts if left in pieces and right in pieces)
 
 
 class Segmenter(abc.ABC):
