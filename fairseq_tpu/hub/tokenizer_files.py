@@ -35,6 +35,11 @@ def language_of(tag: str) -> str | None:
     return found[1] or found[2] if found else None
 
 
+def is_filler(symbol: str) -> bool:
+    """It stands for a row that no token uses."""
+    return symbol.startswith(FILLER)
+
+
 def write_languages(languages: Sequence[str], folder: Path) -> None:
     (folder / LANGUAGES).write_text("".join(f"{x}\n" for x in languages), encoding="utf-8")
 
@@ -64,7 +69,7 @@ def copy_tokenizer(source: Path, target: Path) -> None:
 
 def write_gpt2(tokens: Sequence[str], merges: Sequence[Sequence[str]], folder: Path) -> list[str]:
     """Returns the tokens' symbols. Numbered as GPT-2 does, they are those of fairseq's releases."""
-    words = (token for token in tokens if not token.startswith(FILLER))
+    words = (token for token in tokens if not is_filler(token))
     in_order = dict.fromkeys([*bytes_to_unicode().values(), *map("".join, merges), *words])
     numbers = {token: number for number, token in enumerate(in_order)}
     (folder / NUMBERS).write_text(json.dumps(numbers))

@@ -12,17 +12,12 @@ from fairseq_tpu.hub import tokenizer_files as files
 from fairseq_tpu.hub.loading import options_of
 
 
-def is_filler(symbol: str) -> bool:
-    """It stands for a row that no token uses."""
-    return symbol.startswith(files.FILLER)
-
-
 def inserted(
     symbols: list[str], pieces: Sequence[str], tags: Sequence[str], new_tags: Sequence[str]
 ) -> list[str]:
     """A dictionary's file may end with tags and `<mask>`, or leave those to the task."""
     end = len(symbols)
-    while end and (symbols[end - 1] == "<mask>" or is_filler(symbols[end - 1])):
+    while end and (symbols[end - 1] == "<mask>" or files.is_filler(symbols[end - 1])):
         end -= 1
     if not (places := [place for place, symbol in enumerate(symbols) if symbol in tags]):
         return [*symbols[:end], *pieces, *symbols[end:]]

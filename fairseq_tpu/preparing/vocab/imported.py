@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import transformers
+from fairseq.data import Dictionary
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.hub import tokenizer_files as files
 from fairseq_tpu.hub.encoder_decoder import GENERATION
 from fairseq_tpu.hub.merge_steps import halves
 from fairseq_tpu.hub.vocabulary_in import load_tokenizer
-from fairseq_tpu.preparing.vocab.segmenters import PiecesModel, TokenizerJson
+from fairseq_tpu.preparing.vocab.segmenters import PiecesModel, Segmenter, TokenizerJson
 
 _CONFIG, _WORDS, _PIECES = "tokenizer_config.json", "vocab.json", "sentencepiece.bpe.model"
 
@@ -81,15 +82,20 @@ def _move_ids(path: Path, places: Mapping[int, int]) -> None:
 
 def renumber(
     folder: Path,
-    tokenizer: TokenizerJson | None,
-    tokens: Sequence[str],
+    tokenizer: Segmenter,
+    names: Mapping[str, str],
     tags: Sequence[str],
-    places: Mapping[int, int],
+    old: Dictionary,
+    new: Dictionary,
 ) -> None:
-    """`tokens` has their spelling of each new id, and `places` the new id of each old one."""
+    """From the ids of `old` to those of `new`. `names` has their spelling of our symbols."""
+    tokens = [names.get(symbol, symbol) for symbol in new.symbols]
+    while files.is_filler(tokens[-1]):
+        tokens.pop()
+    tags = [names.get(tag, tag) for tag in tags]
     original, ids = folder / files.ORIGINAL, {token: n for n, token in enumerate(tokens)}
     config = json.loads((original / _CONFIG).read_bytes())
-    if tokenizer:
+    if isinstance(tokenizer, TokenizerJson):
         files.original_json(folder).write_text(json.dumps(tokenizer.numbered(tokens, tags)))
         special = [*(config.get("extra_special_tokens") or ()), *tags]
         config["extra_special_tokens"] = list(dict.fromkeys(special))
@@ -103,9 +109,10 @@ def renumber(
     (original / "added_tokens.json").unlink(missing_ok=True)
     (original / _CONFIG).write_text(json.dumps(config))
     if (original / GENERATION).exists():
+        places = {n: new.indices[symbol] for n, symbol in enumerate(old.symbols) if symbol in new}
         _move_ids(original / GENERATION, places)
     # Each class builds its tokenizer anew as it loads, and `prepare` must split as that one does.
     loaded = load_tokenizer(original)
-    if loaded.convert_tokens_to_ids(list(tokens)) != list(range(len(tokens))):
+    if loaded.convert_tokens_to_ids(tokens) != list(range(len(tokens))):
         raise UsageError(f"transformers' {type(loaded).__name__} cannot take another vocabulary")
     loaded.save_pretrained(original)

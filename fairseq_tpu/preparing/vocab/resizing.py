@@ -6,7 +6,7 @@ The new dictionary keeps the old one's order: pieces, new pieces, tags, new tags
 import json
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -71,9 +71,7 @@ def _segmenters(folder: Path, dictionary: Dictionary, source: Path) -> list[Segm
         found.append(TokenizerJson(files.original_json(folder)))
     if (folder / files.PIECES).exists():
         found.append(PiecesModel(folder / files.PIECES))
-    pieces = [
-        x for x in dictionary.symbols if not (files.language_of(x) or dictionary_files.is_filler(x))
-    ]
+    pieces = [x for x in dictionary.symbols if not (files.language_of(x) or files.is_filler(x))]
     if sum(piece in found[0].scores for piece in pieces) < len(pieces) / 2:
         raise UsageError(f"the tokenizer in {source} did not make this model's dictionary")
     return found
@@ -132,26 +130,6 @@ def _measure(folder: Path, dictionary: Dictionary, texts: Sequence[Text]) -> lis
             tokens, unknown = tokens + len(ids) + 1, unknown + (ids == dictionary.unk()).sum()
         found.append((tokens, unknown))
     return found
-
-
-def _write_tokenizers(
-    segmenters: Sequence[Segmenter],
-    names: Mapping[str, str],
-    tags: Sequence[str],
-    old: Dictionary,
-    new: Dictionary,
-    folder: Path,
-) -> None:
-    if isinstance(segmenters[-1], PiecesModel):
-        (folder / files.PIECES).write_bytes(segmenters[-1].serialized())
-    if not (folder / files.ORIGINAL).is_dir():
-        return
-    tokens = [names.get(symbol, symbol) for symbol in new.symbols]
-    while dictionary_files.is_filler(tokens[-1]):
-        tokens.pop()
-    places = {n: new.indices[symbol] for n, symbol in enumerate(old.symbols) if symbol in new}
-    theirs = segmenters[0] if isinstance(segmenters[0], TokenizerJson) else None
-    imported.renumber(folder, theirs, tokens, [names.get(tag, tag) for tag in tags], places)
 
 
 def _languages(tags: Iterable[str]) -> list[str]:
@@ -225,7 +203,10 @@ def _change(job: VocabJob, loaded: Loaded, texts: list[Text], folder: Path) -> l
     dictionary_files.write(symbols, old, {*file_names, *new_names}, folder)
     task = _new_task(loaded, list(new_tags), folder)
     new = task.source_dictionary
-    _write_tokenizers(segmenters, names, [*tags, *new_tags], old, new, folder)
+    if isinstance(segmenters[-1], PiecesModel):
+        (folder / files.PIECES).write_bytes(segmenters[-1].serialized())
+    if (folder / files.ORIGINAL).is_dir():
+        imported.renumber(folder, main, names, [*tags, *new_tags], old, new)
 
     starts = rows.relatives(pieces, old.indices, joined, ordinary) | new_tags
     members = [[old.indices[x] for x in starts.get(symbol, [symbol])] for symbol in new.symbols]
