@@ -78,18 +78,14 @@ def _is_code(value: str) -> bool:
     return len(value) < 100 and value.isascii() and bool(_CODE.fullmatch(value))
 
 
-def _place(table: Table, name: str) -> int | None:
-    """By its name, or by its number from 1."""
-    place = table.column(name)
-    if place is None and name.isdecimal() and 0 < int(name) <= len(table.names):
-        return int(name) - 1
-    return place
-
-
 def _named(table: Table, names: Sequence[str], flag: str) -> list[int]:
+    """Each by its name, or by its number from 1."""
     places = []
     for name in names:
-        if (place := _place(table, name)) is None:
+        place = table.column(name)
+        if place is None and name.isdecimal() and 0 < int(name) <= len(table.names):
+            place = int(name) - 1
+        if place is None:
             raise UsageError(
                 f"{table.path} has no column {name!r}. Give {flag} one of {table.described()}"
                 + "; for a table that starts with an example, add --no-header" * any(table.names)

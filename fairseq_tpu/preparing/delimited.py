@@ -5,14 +5,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.files.text_files import LONGEST_LINE
 
 Row = tuple[int, list[str]]
 """The number of its first line, and its fields."""
 
 
 def quoted_rows(path: Path, lines: Iterable[str], delimiter: str, start: int) -> Iterator[Row]:
-    csv.field_size_limit(LONGEST_LINE)
     ended = (line + "\n" for line in lines)
     reader = csv.reader(ended, delimiter=delimiter, strict=True, skipinitialspace=delimiter != "\t")
     number = start
@@ -27,10 +25,6 @@ def quoted_rows(path: Path, lines: Iterable[str], delimiter: str, start: int) ->
         ) from None
 
 
-def bare_rows(lines: Iterable[str], start: int) -> Iterator[Row]:
-    return enumerate((line.split("\t") for line in lines), start)
-
-
 def _as_written(lines: Iterable[str]) -> Iterator[tuple[list[str], list[tuple[str, bool]]]]:
     """Each row's lines, and its fields as a CSV reader gets them, with whether they were quoted."""
     taken: list[str] = []
@@ -40,7 +34,6 @@ def _as_written(lines: Iterable[str]) -> Iterator[tuple[list[str], list[tuple[st
             taken.append(line + "\n")
             yield taken[-1]
 
-    csv.field_size_limit(LONGEST_LINE)
     for fields in csv.reader(noted(), delimiter="\t", strict=True):
         written, place, row = "".join(taken), 0, []
         for field in fields:

@@ -14,7 +14,7 @@ from fairseq_tpu.errors import UsageError
 from fairseq_tpu.files.json_lines import is_json, records
 from fairseq_tpu.files.text_files import LONGEST_LINE
 from fairseq_tpu.preparing import glue
-from fairseq_tpu.preparing.delimited import Row, bare_rows, quoted_rows, tabs_are_quoted
+from fairseq_tpu.preparing.delimited import Row, quoted_rows, tabs_are_quoted
 from fairseq_tpu.preparing.inputs import Input
 
 _DELIMITERS = "\t;,|"
@@ -102,7 +102,6 @@ def _by_shape(head: list[str], delimiters: str) -> tuple[int, str]:
 
 def _start(file: Input, has_header: bool, known: set[str]) -> tuple[int, str, bool]:
     """The lines above the table, its delimiter, and whether it begins with a header."""
-    csv.field_size_limit(LONGEST_LINE)
     numbered = ((n, line) for n, line in enumerate(file.lines()) if line.strip(_DELIMITERS + ' "'))
     head = dict(itertools.islice(numbered, _FIRST_LINES))
     delimiters = _DELIMITERS
@@ -129,6 +128,7 @@ def open_table(file: Input, has_header: bool, known: set[str]) -> Table:
     """`known` are the folded names by which the header is told from a title above it."""
     if is_json(file.path, file.first_line()):
         return _json_table(file)
+    csv.field_size_limit(LONGEST_LINE)  # It holds for every reader in the process.
     above, delimiter, has_header = _start(file, has_header, known)
     if above:
         print(f"{file.path}: the table starts on line {above + 1}")
@@ -139,9 +139,11 @@ def open_table(file: Input, has_header: bool, known: set[str]) -> Table:
     quoted = delimiter != "\t" or tabs_are_quoted(file.path, lines(), has_header)
 
     def all_rows() -> Iterator[Row]:
-        start = above + 1
-        rows = quoted_rows(file.path, lines(), delimiter, start)
-        for number, fields in rows if quoted else bare_rows(lines(), start):
+        if quoted:
+            rows = quoted_rows(file.path, lines(), delimiter, above + 1)
+        else:
+            rows = enumerate((line.split("\t") for line in lines()), above + 1)
+        for number, fields in rows:
             if any(field.strip() for field in fields):
                 yield number, fields
 
