@@ -14,7 +14,7 @@ from fairseq.data import Dictionary, indexed_dataset
 from tqdm import tqdm
 
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.hub import tokenizer_files
+from fairseq_tpu.hub import tokenizer_files as files
 from fairseq_tpu.preparing.corpus import Text
 from fairseq_tpu.preparing.pieces import learn_pieces
 
@@ -50,7 +50,7 @@ def chunks(lines: Iterable[str]) -> Iterator[list[str]]:
 
 
 def _pieces_splitter(folder: Path, dictionary: Dictionary) -> Split:
-    model = sentencepiece.SentencePieceProcessor(model_file=str(folder / tokenizer_files.PIECES))
+    model = sentencepiece.SentencePieceProcessor(model_file=str(folder / files.PIECES))
     places = np.array([dictionary.index(x) for x in model.id_to_piece(list(range(len(model))))])
 
     def placed(line: str, ids: list[int]) -> np.ndarray:
@@ -64,7 +64,7 @@ def _pieces_splitter(folder: Path, dictionary: Dictionary) -> Split:
 
 def _hub_splitter(folder: Path, dictionary: Dictionary) -> Split:
     """A text may spell out `<pad>`, or a symbol that only a task appends."""
-    tokenizer = tokenizer_files.hub_tokenizer(folder, dictionary)
+    tokenizer = files.hub_tokenizer(folder, dictionary)
     ids = np.arange(max(tokenizer.get_vocab().values()) + 1)
     places = np.where((ids < len(dictionary)) & (ids != dictionary.pad()), ids, dictionary.unk())
     return lambda lines: [
@@ -74,7 +74,7 @@ def _hub_splitter(folder: Path, dictionary: Dictionary) -> Split:
 
 def splitter(folder: Path, dictionary: Dictionary) -> Split:
     """The folder's tokenizer."""
-    is_theirs = tokenizer_files.has_hub_tokenizer(folder)
+    is_theirs = files.has_hub_tokenizer(folder)
     return (_hub_splitter if is_theirs else _pieces_splitter)(folder, dictionary)
 
 
@@ -82,11 +82,9 @@ def _joint_dictionary(folder: Path) -> Path:
     dictionaries = {path.read_bytes(): path for path in folder.glob("dict*.txt")}
     if len(dictionaries) > 1:
         raise UsageError(f"--vocab-from {folder} has different dictionaries; it needs a joint one")
-    if not dictionaries or not (
-        tokenizer_files.pieces_in(folder) or tokenizer_files.has_hub_tokenizer(folder)
-    ):
+    if not dictionaries or not (files.pieces_in(folder) or files.has_hub_tokenizer(folder)):
         raise UsageError(
-            f"--vocab-from {folder} must hold {tokenizer_files.PIECES} and dict.txt, or come from "
+            f"--vocab-from {folder} must hold {files.PIECES} and dict.txt, or come from "
             "`fairseq-tpu import`"
         )
     return dictionaries.popitem()[1]
@@ -97,16 +95,16 @@ class Encoder:
         self._given = None
         if job.vocab_from is None:
             lines = (line for text in training for line in text.lines())
-            (folder / tokenizer_files.PIECES).write_bytes(learn_pieces(lines, job.vocab_size))
-        else:
-            self._given = _joint_dictionary(job.vocab_from)
-            tokenizer_files.copy_tokenizer(job.vocab_from, folder)
-        self.dictionary = Dictionary.load(str(self._given)) if self._given else Dictionary()
-        if not self._given:
-            path = str(folder / tokenizer_files.PIECES)
-            model = sentencepiece.SentencePieceProcessor(model_file=path)
+            learned = learn_pieces(lines, job.vocab_size)
+            (folder / files.PIECES).write_bytes(learned)
+            model = sentencepiece.SentencePieceProcessor(model_proto=learned)
+            self.dictionary = Dictionary()
             for piece in model.id_to_piece(list(range(len(model)))):
                 self.dictionary.add_symbol(piece, n=0)
+        else:
+            self._given = _joint_dictionary(job.vocab_from)
+            files.copy_tokenizer(job.vocab_from, folder)
+            self.dictionary = Dictionary.load(str(self._given))
         self._split = splitter(folder, self.dictionary)
         self._counts = np.zeros(len(self.dictionary), np.int64)
 
@@ -135,7 +133,7 @@ class Encoder:
     def _remedy(self, text: Text) -> str:
         if not self._given:
             return "Its characters are rare in --train, or absent; add text like it there."
-        model = self._given.with_name(tokenizer_files.MODEL)
+        model = self._given.with_name(files.MODEL)
         words = [str(model) if model.exists() else "CHECKPOINT", "--extend-to", str(text.path)]
         return (
             f"Add the missing pieces to the model with `fairseq-tpu vocab {shlex.join(words)} "
