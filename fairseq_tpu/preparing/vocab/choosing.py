@@ -41,9 +41,8 @@ def frequent_subwords(segmenter: Segmenter, texts: Sequence[Text], count: int) -
 
     The library learns from characters, so each piece is written as one.
     """
-    letters = sorted(
-        filter(_is_of_letters, used_pieces(segmenter, texts) & segmenter.scores.keys())
-    )
+    used = used_pieces(segmenter, texts) & segmenter.scores.keys()
+    letters = sorted(filter(_is_of_letters, used))
     piece_of = {chr(code): piece for code, piece in enumerate(letters, _FIRST_CODE)}
     written = {x: " " * x.startswith(SPACE) + code for code, x in piece_of.items()}
     sentences = (pieces for chunk in _chunks(texts) for pieces in segmenter.split(chunk))

@@ -151,20 +151,18 @@ def _new_task(loaded: Loaded, new_tags: Sequence[str], folder: Path) -> Any:
 
 def _save(loaded: Loaded, task: Any, members: list[list[int]], folder: Path, job: VocabJob) -> None:
     """Adam's moments are of the old rows, so the checkpoint has no optimizer state."""
-    size = len(_dictionary(loaded))
+    cfg, size = loaded.cfg, len(_dictionary(loaded))
     weights = rows.resized(loaded.model.state_dict(), size, members)
     drop_fused_copies(weights)
-    state = new_checkpoint(loaded.cfg, weights, task, folder, job.out)
+    state = new_checkpoint(cfg, weights, task, folder, job.out)
     if spares := loaded.extra_state.get(THEIR_SPARES):
         kept = rows.resized(spares["weights"], size, members)
         state["extra_state"][THEIR_SPARES] = spares | {"weights": kept}
     try:
-        task.build_model(loaded.cfg.model).load_state_dict(
-            dict(weights), model_cfg=loaded.cfg.model
-        )
+        task.build_model(cfg.model).load_state_dict(dict(weights), model_cfg=cfg.model)
     except RuntimeError as error:
         raise UsageError(
-            f"--arch {name_of(loaded.cfg.model)} has more that depends on its vocabulary than "
+            f"--arch {name_of(cfg.model)} has more that depends on its vocabulary than "
             f"embeddings and an output layer. {error}"
         ) from None
     storage.save(str(folder / files.MODEL), state)
@@ -232,9 +230,8 @@ def change_vocabulary(job: VocabJob) -> None:
         if languages := _change(job, loaded, texts, folder):
             files.write_languages(languages, folder)
         described = loaded.folders[-1] / DESCRIPTION
-        if described.exists() and (
-            flags := json.loads(described.read_bytes()).get(files.FINE_TUNING)
-        ):
+        old_description = json.loads(described.read_bytes()) if described.exists() else {}
+        if flags := old_description.get(files.FINE_TUNING):
             description[files.FINE_TUNING] = flags
     print(f"wrote {job.out / files.MODEL}; prepare its data with --vocab-from {job.out}")
     if job.languages:

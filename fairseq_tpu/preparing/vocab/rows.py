@@ -54,9 +54,8 @@ def resized(
     if misfits := [name for name in named if len(weights[name]) != size]:
         raise UsageError(f"{listed(misfits)} must have one row for each of the {size:,} tokens")
     # Any other weight with a row for each token fails to load afterwards, unless the size stays.
-    others = [
-        name for name, x in weights.items() if x.dim() and len(x) == size and name not in named
-    ]
+    as_long = (name for name, x in weights.items() if x.dim() and len(x) == size)
+    others = [name for name in as_long if name not in named]
     if others and len(members) == size and list(members) != [[n] for n in range(size)]:
         raise UsageError(f"{listed(others)} may have a row for each token, and cannot be changed")
     firsts, made = torch.tensor([places[0] for places in members]), {}

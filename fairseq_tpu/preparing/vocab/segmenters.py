@@ -85,6 +85,7 @@ class PiecesModel(Segmenter):
         self.is_bpe = spec.model_type == spec.BPE
         self.scores = {x.piece: x.score for x in model.pieces if x.type == x.NORMAL}
         self.reserved = {x.piece for x in model.pieces if x.type != x.NORMAL}
+        self.charsmap = model.normalizer_spec.precompiled_charsmap or None
         self._processor = sentencepiece.SentencePieceProcessor(model_file=str(path))
 
     def normalize(self, text: str) -> str:
@@ -98,14 +99,11 @@ class PiecesModel(Segmenter):
 
     def _rebuild(self) -> None:
         model, new = self._model, dict(self.scores)
-        entries = [
-            (x.piece, x.score, x.type)
-            for x in model.pieces
-            if x.type != x.NORMAL or new.pop(x.piece, None) is not None
-        ]
+        old = [(x.piece, x.score, x.type) for x in model.pieces]
         del model.pieces[:]
-        for piece, score, kind in entries:
-            model.pieces.add(piece=piece, score=score, type=kind)
+        for piece, score, kind in old:
+            if kind != model.SentencePiece.NORMAL or new.pop(piece, None) is not None:
+                model.pieces.add(piece=piece, score=score, type=kind)
         for piece, score in new.items():
             model.pieces.add(piece=piece, score=score)
         model.trainer_spec.vocab_size = len(model.pieces)
@@ -113,10 +111,6 @@ class PiecesModel(Segmenter):
 
     def serialized(self) -> bytes:
         return self._model.SerializeToString()
-
-    @property
-    def charsmap(self) -> bytes | None:
-        return self._model.normalizer_spec.precompiled_charsmap or None
 
 
 class TokenizerJson(Segmenter):
