@@ -13,14 +13,7 @@ from fairseq import tasks
 from transformers.utils import cached_file
 
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.hub.bridge import (
-    OUR_SPARES,
-    SPARE_VERSION,
-    Bridge,
-    Incoming,
-    Weights,
-    bridges,
-)
+from fairseq_tpu.hub.bridge import OUR_SPARES, SPARE_VERSION, Bridge, Incoming, Weights, bridges
 from fairseq_tpu.hub.loading import THEIR_SPARES
 from fairseq_tpu.hub.table import is_weight, listed
 from fairseq_tpu.hub.tokenizer_files import MODEL
@@ -61,11 +54,10 @@ def _snapshot(name: str, revision: str) -> Path:
         raise UsageError(f"--revision is for a name on the hub, and {name} is a folder; drop it")
     small = ["*.json", "*.model", "*.txt", OUR_SPARES]
     try:
-        return Path(
-            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=small)
-        )
+        folder = huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=small)
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot get --revision {revision} of {name}: {error}") from None
+    return Path(folder)
 
 
 def _choose(name: str) -> Bridge:
@@ -76,19 +68,16 @@ def _choose(name: str) -> Bridge:
                 f"the config.json of {name} has {key}; only plain weights of transformers' own "
                 "classes are imported, and a model's own code is never run"
             )
-    types = {
-        bridge: bridge.their_class.config_class.model_type for bridge in bridges() if bridge.imports
-    }
+    importing = (bridge for bridge in bridges() if bridge.imports)
+    types = {bridge: bridge.their_class.config_class.model_type for bridge in importing}
     fitting = [bridge for bridge, kind in types.items() if kind == config.get("model_type")]
     if not fitting:
         raise UsageError(
             f"{name} has the model_type {config.get('model_type')!r}; those that can be imported "
             f"are {listed(set(types.values()))}"
         )
-    named = (
-        bridge for bridge in fitting if bridge.architecture in (config.get("architectures") or ())
-    )
-    return next(named, fitting[0])
+    named = config.get("architectures") or ()
+    return next((bridge for bridge in fitting if bridge.architecture in named), fitting[0])
 
 
 def _load(bridge: Bridge, name: str, commit: str | None) -> tuple[Any, Weights]:
@@ -121,15 +110,10 @@ def _load(bridge: Bridge, name: str, commit: str | None) -> tuple[Any, Weights]:
         raise UsageError(f"{name} lacks weights that its config.json needs: {listed(needed)}")
     if missing:
         print(f"{name} lacks {listed(missing)}; they get random values, and need training")
-    base = (
-        transformers.AutoModel.from_pretrained(name, revision=commit).state_dict() if unused else {}
-    )
+    if not unused:
+        return model, {}
+    base = transformers.AutoModel.from_pretrained(name, revision=commit).state_dict()
     return model, {key: base[key.removeprefix(prefix)] for key in unused}
-
-
-def _our_spares(name: str) -> Weights:
-    path = cached_file(name, OUR_SPARES, _raise_exceptions_for_missing_entries=False)
-    return safetensors.torch.load_file(path) if path else {}
 
 
 def _filled(bridge: Bridge, job: Incoming, model: Any) -> Weights:
@@ -165,9 +149,9 @@ def import_model(name: str, out: Path, revision: str | None = None) -> None:
         source = str(snapshot or name)
         bridge = _choose(source)
         theirs, unused = _load(bridge, name, snapshot.name if snapshot else None)
-        job = Incoming(
-            source, theirs, theirs.state_dict(), _our_spares(source), folder, description
-        )
+        path = cached_file(source, OUR_SPARES, _raise_exceptions_for_missing_entries=False)
+        our_spares = safetensors.torch.load_file(path) if path else {}
+        job = Incoming(source, theirs, theirs.state_dict(), our_spares, folder, description)
         cfg = bridge.bring_in(job)
         task = tasks.setup_task(cfg.task)
         model = task.build_model(cfg.model)

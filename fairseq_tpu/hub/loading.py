@@ -128,9 +128,8 @@ def _find_encoder(cfg: Any, folders: list[Path], checkpoint: str) -> None:
     if not storage.exists(cfg.w2v_path):
         places = (folder / path.name for folder in folders)
         # Both files may be called checkpoint_last.pt.
-        others = [
-            x for x in places if x.is_file() and not x.samefile(storage.local_path(checkpoint))
-        ]
+        itself = storage.local_path(checkpoint)
+        others = [place for place in places if place.is_file() and not place.samefile(itself)]
         if not others:
             raise UsageError(
                 f"{checkpoint} does not hold its encoder's options, which are in {path}; put that "
@@ -173,9 +172,8 @@ def load_model(
         folders = [path.parent]
     task, folder = _task(state, folders, checkpoint)
     if ENCODER in state["extra_state"]:
-        options_of(cfg.model)["w2v_args"] = OmegaConf.create(
-            state["extra_state"][ENCODER]["options"]
-        )
+        encoder = state["extra_state"][ENCODER]["options"]
+        options_of(cfg.model)["w2v_args"] = OmegaConf.create(encoder)
     if name_of(cfg.model) in _CTC:
         _find_encoder(cfg.model, [folder, path.parent], checkpoint)
     if name_of(cfg.model) == "hubert_ctc":

@@ -63,10 +63,8 @@ class Table:
     def their_name(self, ours: str) -> str | None:
         for pattern in sorted(self.weights, key=len, reverse=True):
             if found := re.match(re.escape(pattern).replace(r"\*", r"(\d+)") + r"(?=\.|$)", ours):
-                return (
-                    self.weights[pattern].replace("*", "".join(found.groups()))
-                    + ours[found.end() :]
-                )
+                theirs = self.weights[pattern].replace("*", "".join(found.groups()))
+                return theirs + ours[found.end() :]
         return None
 
     def is_only_ours(self, name: str) -> bool:
@@ -103,11 +101,11 @@ class Table:
 
         for option, default in self.our_defaults.items():
             value = getattr(args, option, None)
-            if (
-                bool(value) != default
-                if isinstance(default, bool)
-                else value is not None and str(value) != str(default)
-            ):
+            if isinstance(default, bool):
+                differs = bool(value) != default
+            else:
+                differs = value is not None and str(value) != str(default)
+            if differs:
                 raise refuse(option, value)
         config = dict(self.their_defaults)
         for option, entry in self.options.items():

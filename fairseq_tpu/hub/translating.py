@@ -74,6 +74,5 @@ def advise(job: Incoming, vocabulary: Vocabulary, model: dict[str, Any]) -> None
     purpose = "to generate with it" + ", with your own languages" * bool(vocabulary.languages)
     if not vocabulary.flags:
         purpose += ", from a folder of `prepare --vocab-from`"
-    job.advise(
-        purpose, {"path": checkpoint} | task | pair | vocabulary.flags | _search_options(job)
-    )
+    generating = {"path": checkpoint} | task | pair | vocabulary.flags | _search_options(job)
+    job.advise(purpose, generating)

@@ -111,14 +111,12 @@ def _write_pieces(job: Incoming, described: dict[str, Any] | None, words: set[st
 def _bpe_flags(job: Incoming, tokenizer: Any) -> dict[str, Any]:
     """There are none where fairseq's --bpe would split text otherwise."""
     folder = job.folder
-    flags: dict[str, Any] = {"bpe": "sentencepiece", "sentencepiece_model": folder / files.PIECES}
-    if (folder / files.NUMBERS).exists():
-        paths = {
-            "gpt2_encoder_json": folder / files.NUMBERS,
-            "gpt2_vocab_bpe": folder / files.MERGES,
-        }
-        flags = {"bpe": "gpt2", **paths}
-    elif not (folder / files.PIECES).exists():
+    pieces, numbers, merges = folder / files.PIECES, folder / files.NUMBERS, folder / files.MERGES
+    if numbers.exists():
+        flags = {"bpe": "gpt2", "gpt2_encoder_json": numbers, "gpt2_vocab_bpe": merges}
+    elif pieces.exists():
+        flags = {"bpe": "sentencepiece", "sentencepiece_model": pieces}
+    else:
         return {}
     bpe = encoders.build_bpe(Namespace(**{name: str(value) for name, value in flags.items()}))
     dictionary = Dictionary.load(str(folder / "dict.txt"))
