@@ -67,12 +67,9 @@ class EncoderDecoder(Bridge):
         if ours.cfg.encoder.learned_pos and limits[0] != limits[1]:
             raise UsageError("transformers needs one --max-source- and --max-target-positions")
         config |= {**self.describe(job, weights), "max_position_embeddings": max(limits)}
-        start = vocabulary_out.export_tokenizer(
-            job,
-            self.their_class.config_class(),
-            (limits[0], None if classifies else limits[1]),
-            folder,
-        )
+        longest = (limits[0], None if classifies else limits[1])
+        blank_config = self.their_class.config_class()
+        start = vocabulary_out.export_tokenizer(job, blank_config, longest, folder)
         if classifies:
             return config | heads.export_labels(job)
         if len(start.forced) > 1:

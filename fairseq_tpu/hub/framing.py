@@ -194,11 +194,8 @@ def _frames(batch: Any, pad: int, generates: bool) -> tuple[Frame | None, Frame 
     inputs = next(value for key, value in batch.items() if key.startswith("net_input"))
     source, target = inputs["src_tokens"][0], batch.get("target")
     if (previous := inputs.get("prev_output_tokens")) is None:
-        if (
-            target is not None
-            and target[0].shape == source.shape
-            and not target.is_floating_point()
-        ):
+        is_aligned = target is not None and target[0].shape == source.shape
+        if is_aligned and not target.is_floating_point():
             source = torch.where(target[0] != pad, target[0], source)  # The masked words.
         return _frame(source, pad), None, None
     start = int(previous[previous != pad][0])
@@ -218,8 +215,6 @@ def framing_of(job: Outgoing, generates: bool) -> Framing:
     if target is None:
         sentences = [sentence for text in texts for sentence in text]
         return Framing(Side(task.source_dictionary, source, sentences), None, start)
-    return Framing(
-        Side(task.source_dictionary, source, texts[0]),
-        Side(task.target_dictionary, target, texts[-1]),
-        start,
-    )
+    source_side = Side(task.source_dictionary, source, texts[0])
+    target_side = Side(task.target_dictionary, target, texts[-1])
+    return Framing(source_side, target_side, start)

@@ -43,10 +43,8 @@ def export_labels(job: Outgoing) -> dict[str, Any]:
     names = job.task.label_dictionary
     given = [x for x in names.symbols[names.nspecial :] if x != "<mask>" and "madeupword" not in x]
     labels = [*given, *(f"LABEL_{place}" for place in range(len(given), classes))][:classes]
-    return {
-        "id2label": dict(enumerate(labels)),
-        "label2id": {label: place for place, label in enumerate(labels)},
-    }
+    places = {label: place for place, label in enumerate(labels)}
+    return {"id2label": dict(enumerate(labels)), "label2id": places}
 
 
 def with_usual_head(weights: dict[str, Any], model: Any) -> dict[str, Any]:

@@ -194,10 +194,8 @@ class Pieces(Splitter):
     def backend(self) -> Any:
         spec, dictionary, steps = self._model.trainer_spec, self.dictionary, self._normalizing()
         if spec.model_type == spec.UNIGRAM:
-            scores, least = (
-                self._scores | dict.fromkeys(self._whole, 0.0),
-                min(self._scores.values()),
-            )
+            scores = self._scores | dict.fromkeys(self._whole, 0.0)
+            least = min(self._scores.values())
             entries = [(symbol, scores.get(symbol, least - 10)) for symbol in dictionary.symbols]
             tokenizer = Tokenizer(models.Unigram(entries, dictionary.unk(), spec.byte_fallback))
         elif self._missing or self._whole or self._foreign:
@@ -253,11 +251,10 @@ def splitter_of(job: Outgoing, side: Side) -> Splitter:
         return right
     if not found and not _has_subwords(dictionary):
         return Words(dictionary)
-    problem = (
-        f"{found[0].path} is not the tokenizer that made the data and its dictionary"
-        if found
-        else f"the dictionary is of subwords, and {job.folders[0]} lacks their tokenizer"
-    )
+    if found:
+        problem = f"{found[0].path} is not the tokenizer that made the data and its dictionary"
+    else:
+        problem = f"the dictionary is of subwords, and {job.folders[0]} lacks their tokenizer"
     raise UsageError(
         f"{problem}. Put its {files.PIECES}, or {files.NUMBERS} and {files.MERGES}, there; or add "
         "--pretokenized, and split each text yourself as you did for fairseq-preprocess."

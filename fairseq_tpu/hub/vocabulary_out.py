@@ -59,15 +59,10 @@ class _Texts:
         texts = [text for text in decoded if literal or not _SYMBOL.search(text)]
         texts += [text for text in (*PROBES, *splitter.hard_texts()) if not _SYMBOL.search(text)]
         spellings = (x for name in languages_of(job.task) for x in (f"[{name}]", f"__{name}__"))
-        tags = {*map(dictionary.index, spellings), *side.frame.before, *side.frame.after}
-        return cls(
-            side,
-            splitter,
-            {text: splitter.encode(text) for text in texts if text},
-            sorted(tag for tag in tags if tag >= dictionary.nspecial),
-            longest,
-            literal,
-        )
+        around = {*map(dictionary.index, spellings), *side.frame.before, *side.frame.after}
+        tags = sorted(tag for tag in around if tag >= dictionary.nspecial)
+        encoded = {text: splitter.encode(text) for text in texts if text}
+        return cls(side, splitter, encoded, tags, longest, literal)
 
     @property
     def tag(self) -> int | None:
@@ -96,9 +91,8 @@ class _Texts:
         frame, unknown = self.side.frame, self.side.dictionary.unk()
         known = [ids for ids in self.ids.values() if unknown not in ids][:20]
         framed = [[*frame.before, *ids, *frame.after] for ids in known]
-        return [tokenizer.decode(ids, skip_special_tokens=True).split() for ids in framed] == [
-            self.splitter.decode(ids).split() for ids in known
-        ]
+        read = [tokenizer.decode(ids, skip_special_tokens=True).split() for ids in framed]
+        return read == [self.splitter.decode(ids).split() for ids in known]
 
 
 def _settings(texts: _Texts, names: list[str]) -> dict[str, Any]:
