@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from fairseq_tpu.config.options import flag_name
 from fairseq_tpu.errors import UsageError
 
 _NO_WEIGHT = re.compile(r"\.(version|_float_tensor|(in_proj|out_proj|fc1|fc2)_(weight|bias))$")
@@ -29,15 +30,11 @@ def listed(names: Collection[str]) -> str:
     return ", ".join(sorted(names)[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
 
 
-def _flag(option: str) -> str:
-    return "--" + option.replace("_", "-")
-
-
 def as_flags(options: Mapping[str, Any]) -> list[str]:
     words = []
     for option, value in options.items():
         if value is not False and value is not None:
-            words += [_flag(option)] if value is True else [_flag(option), str(value)]
+            words += [flag_name(option)] if value is True else [flag_name(option), str(value)]
     return words
 
 
@@ -96,7 +93,7 @@ class Table:
 
     def their_config(self, args: Any, architecture: str) -> dict[str, Any]:
         def refuse(option: str, value: Any) -> UsageError:
-            given = " ".join(as_flags({option: value})) or f"a model without {_flag(option)}"
+            given = " ".join(as_flags({option: value})) or f"a model without {flag_name(option)}"
             return UsageError(f"{given} has no counterpart in transformers' {architecture}")
 
         for option, default in self.our_defaults.items():
