@@ -78,7 +78,8 @@ def _is_installed_libtpu(path: str) -> bool:
 
 def check_environment(environment: Mapping[str, str], chips: int) -> Iterator[Finding]:
     harmful = dict(_HARMFUL)
-    if chips and "TPU_ACCELERATOR_TYPE" not in environment:  # GKE and notebooks give them all.
+    # GKE and notebooks set this, and all of the other TPU_* settings with it.
+    if chips and "TPU_ACCELERATOR_TYPE" not in environment:
         harmful["TPU_SKIP_MDS_QUERY"] = (
             "keeps libtpu from learning about this TPU, unless its other TPU_* settings are given"
         )
