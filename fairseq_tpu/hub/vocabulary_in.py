@@ -38,6 +38,10 @@ class Vocabulary:
             raise UsageError(f"{name} has no embedding for <mask>, which fairseq's task appends")
 
 
+def load_tokenizer(name: str | Path, config: Any = None) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
+
+
 def write_dictionary(symbols: Iterable[str], path: Path) -> None:
     """Without the four that every dictionary begins with."""
     path.parent.mkdir(exist_ok=True)
@@ -107,14 +111,12 @@ def _write_pieces(job: Incoming, described: dict[str, Any] | None, words: set[st
 def _bpe_flags(job: Incoming, tokenizer: Any) -> dict[str, Any]:
     """There are none where fairseq's --bpe would split text otherwise."""
     folder = job.folder
-    flags: dict[str, Any] = {"bpe": "sentencepiece", "sentencepiece_model": folder / files.PIECES}
-    if (folder / files.NUMBERS).exists():
-        paths = {
-            "gpt2_encoder_json": folder / files.NUMBERS,
-            "gpt2_vocab_bpe": folder / files.MERGES,
-        }
-        flags = {"bpe": "gpt2", **paths}
-    elif not (folder / files.PIECES).exists():
+    pieces, numbers, merges = folder / files.PIECES, folder / files.NUMBERS, folder / files.MERGES
+    if numbers.exists():
+        flags = {"bpe": "gpt2", "gpt2_encoder_json": numbers, "gpt2_vocab_bpe": merges}
+    elif pieces.exists():
+        flags = {"bpe": "sentencepiece", "sentencepiece_model": pieces}
+    else:
         return {}
     bpe = encoders.build_bpe(Namespace(**{name: str(value) for name, value in flags.items()}))
     dictionary = Dictionary.load(str(folder / "dict.txt"))
@@ -126,7 +128,7 @@ def import_vocabulary(job: Incoming) -> Vocabulary:
     """Writes `dict.txt`. A task appends mBART's tags and a `<mask>` that would be at its end."""
     folder = job.folder
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(job.name, trust_remote_code=False)
+        tokenizer = load_tokenizer(job.name)
     except (TypeError, ValueError) as error:
         raise UsageError(
             f"the tokenizer of {job.name} does not load ({error}); download its files again"

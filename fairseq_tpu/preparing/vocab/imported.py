@@ -4,24 +4,18 @@ import json
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import transformers
+from fairseq.data import Dictionary
 
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.hub import tokenizer_files as files
 from fairseq_tpu.hub.encoder_decoder import GENERATION
-from fairseq_tpu.preparing.vocab.segmenters import PiecesModel, TokenizerJson, halves
+from fairseq_tpu.hub.merge_steps import halves
+from fairseq_tpu.hub.vocabulary_in import load_tokenizer
+from fairseq_tpu.preparing.vocab.segmenters import PiecesModel, Segmenter, TokenizerJson
 
 _CONFIG, _WORDS, _PIECES = "tokenizer_config.json", "vocab.json", "sentencepiece.bpe.model"
-
-
-def _read(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes())
-
-
-def _load(folder: Path) -> Any:
-    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def is_m2m100(folder: Path) -> bool:
@@ -31,7 +25,7 @@ def is_m2m100(folder: Path) -> bool:
 def open_to_new_languages(folder: Path, symbols: Sequence[str], tags: Sequence[str]) -> None:
     """`M2M100Tokenizer` has its languages built in. `NllbTokenizer` frames alike, and takes any."""
     original, model = folder / files.ORIGINAL, PiecesModel(folder / files.PIECES)
-    old, search = _load(original), original / GENERATION
+    old, search = load_tokenizer(original), original / GENERATION
     for path in set(original.iterdir()) - {search}:
         path.unlink()
     if not model.is_bpe:  # An export then makes a tokenizer from SentencePiece's file.
@@ -74,7 +68,7 @@ def spell_new_tags(tags: Sequence[str], names: dict[str, str]) -> None:
 
 def _move_ids(path: Path, places: Mapping[int, int]) -> None:
     """Of a generation config, which may force or forbid tokens."""
-    search = _read(path)
+    search = json.loads(path.read_bytes())
     for key in search:
         if key.endswith("_token_id") and isinstance(search[key], int):
             search[key] = places.get(search[key])
@@ -88,15 +82,20 @@ def _move_ids(path: Path, places: Mapping[int, int]) -> None:
 
 def renumber(
     folder: Path,
-    tokenizer: TokenizerJson | None,
-    tokens: Sequence[str],
+    tokenizer: Segmenter,
+    names: Mapping[str, str],
     tags: Sequence[str],
-    places: Mapping[int, int],
+    old: Dictionary,
+    new: Dictionary,
 ) -> None:
-    """`tokens` has their spelling of each new id, and `places` the new id of each old one."""
+    """From the ids of `old` to those of `new`. `names` has their spelling of our symbols."""
+    tokens = [names.get(symbol, symbol) for symbol in new.symbols]
+    while files.is_filler(tokens[-1]):
+        tokens.pop()
+    tags = [names.get(tag, tag) for tag in tags]
     original, ids = folder / files.ORIGINAL, {token: n for n, token in enumerate(tokens)}
-    config = _read(original / _CONFIG)
-    if tokenizer:
+    config = json.loads((original / _CONFIG).read_bytes())
+    if isinstance(tokenizer, TokenizerJson):
         files.original_json(folder).write_text(json.dumps(tokenizer.numbered(tokens, tags)))
         special = [*(config.get("extra_special_tokens") or ()), *tags]
         config["extra_special_tokens"] = list(dict.fromkeys(special))
@@ -110,9 +109,10 @@ def renumber(
     (original / "added_tokens.json").unlink(missing_ok=True)
     (original / _CONFIG).write_text(json.dumps(config))
     if (original / GENERATION).exists():
+        places = {n: new.indices[symbol] for n, symbol in enumerate(old.symbols) if symbol in new}
         _move_ids(original / GENERATION, places)
     # Each class builds its tokenizer anew as it loads, and `prepare` must split as that one does.
-    loaded = _load(original)
-    if loaded.convert_tokens_to_ids(list(tokens)) != list(range(len(tokens))):
+    loaded = load_tokenizer(original)
+    if loaded.convert_tokens_to_ids(tokens) != list(range(len(tokens))):
         raise UsageError(f"transformers' {type(loaded).__name__} cannot take another vocabulary")
     loaded.save_pretrained(original)

@@ -6,7 +6,7 @@ The new dictionary keeps the old one's order: pieces, new pieces, tags, new tags
 import json
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -71,9 +71,7 @@ def _segmenters(folder: Path, dictionary: Dictionary, source: Path) -> list[Segm
         found.append(TokenizerJson(files.original_json(folder)))
     if (folder / files.PIECES).exists():
         found.append(PiecesModel(folder / files.PIECES))
-    pieces = [
-        x for x in dictionary.symbols if not (files.language_of(x) or dictionary_files.is_filler(x))
-    ]
+    pieces = [x for x in dictionary.symbols if not (files.language_of(x) or files.is_filler(x))]
     if sum(piece in found[0].scores for piece in pieces) < len(pieces) / 2:
         raise UsageError(f"the tokenizer in {source} did not make this model's dictionary")
     return found
@@ -134,26 +132,6 @@ def _measure(folder: Path, dictionary: Dictionary, texts: Sequence[Text]) -> lis
     return found
 
 
-def _write_tokenizers(
-    segmenters: Sequence[Segmenter],
-    names: Mapping[str, str],
-    tags: Sequence[str],
-    old: Dictionary,
-    new: Dictionary,
-    folder: Path,
-) -> None:
-    if isinstance(segmenters[-1], PiecesModel):
-        (folder / files.PIECES).write_bytes(segmenters[-1].serialized())
-    if not (folder / files.ORIGINAL).is_dir():
-        return
-    tokens = [names.get(symbol, symbol) for symbol in new.symbols]
-    while dictionary_files.is_filler(tokens[-1]):
-        tokens.pop()
-    places = {n: new.indices[symbol] for n, symbol in enumerate(old.symbols) if symbol in new}
-    theirs = segmenters[0] if isinstance(segmenters[0], TokenizerJson) else None
-    imported.renumber(folder, theirs, tokens, [names.get(tag, tag) for tag in tags], places)
-
-
 def _languages(tags: Iterable[str]) -> list[str]:
     return list(filter(None, map(files.language_of, tags)))
 
@@ -173,20 +151,18 @@ def _new_task(loaded: Loaded, new_tags: Sequence[str], folder: Path) -> Any:
 
 def _save(loaded: Loaded, task: Any, members: list[list[int]], folder: Path, job: VocabJob) -> None:
     """Adam's moments are of the old rows, so the checkpoint has no optimizer state."""
-    size = len(_dictionary(loaded))
+    cfg, size = loaded.cfg, len(_dictionary(loaded))
     weights = rows.resized(loaded.model.state_dict(), size, members)
     drop_fused_copies(weights)
-    state = new_checkpoint(loaded.cfg, weights, task, folder, job.out)
+    state = new_checkpoint(cfg, weights, task, folder, job.out)
     if spares := loaded.extra_state.get(THEIR_SPARES):
         kept = rows.resized(spares["weights"], size, members)
         state["extra_state"][THEIR_SPARES] = spares | {"weights": kept}
     try:
-        task.build_model(loaded.cfg.model).load_state_dict(
-            dict(weights), model_cfg=loaded.cfg.model
-        )
+        task.build_model(cfg.model).load_state_dict(dict(weights), model_cfg=cfg.model)
     except RuntimeError as error:
         raise UsageError(
-            f"--arch {name_of(loaded.cfg.model)} has more that depends on its vocabulary than "
+            f"--arch {name_of(cfg.model)} has more that depends on its vocabulary than "
             f"embeddings and an output layer. {error}"
         ) from None
     storage.save(str(folder / files.MODEL), state)
@@ -225,7 +201,10 @@ def _change(job: VocabJob, loaded: Loaded, texts: list[Text], folder: Path) -> l
     dictionary_files.write(symbols, old, {*file_names, *new_names}, folder)
     task = _new_task(loaded, list(new_tags), folder)
     new = task.source_dictionary
-    _write_tokenizers(segmenters, names, [*tags, *new_tags], old, new, folder)
+    if isinstance(segmenters[-1], PiecesModel):
+        (folder / files.PIECES).write_bytes(segmenters[-1].serialized())
+    if (folder / files.ORIGINAL).is_dir():
+        imported.renumber(folder, main, names, [*tags, *new_tags], old, new)
 
     starts = rows.relatives(pieces, old.indices, joined, ordinary) | new_tags
     members = [[old.indices[x] for x in starts.get(symbol, [symbol])] for symbol in new.symbols]
@@ -251,9 +230,8 @@ def change_vocabulary(job: VocabJob) -> None:
         if languages := _change(job, loaded, texts, folder):
             files.write_languages(languages, folder)
         described = loaded.folders[-1] / DESCRIPTION
-        if described.exists() and (
-            flags := json.loads(described.read_bytes()).get(files.FINE_TUNING)
-        ):
+        old_description = json.loads(described.read_bytes()) if described.exists() else {}
+        if flags := old_description.get(files.FINE_TUNING):
             description[files.FINE_TUNING] = flags
     print(f"wrote {job.out / files.MODEL}; prepare its data with --vocab-from {job.out}")
     if job.languages:
