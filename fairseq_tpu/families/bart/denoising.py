@@ -23,20 +23,6 @@ from fairseq_tpu.families.bart.text_noise import Noise
 logger = logging.getLogger(__name__)
 
 
-def _add_flags(stock_task: Any, parser: argparse.ArgumentParser) -> None:
-    def unless_the_model_has_it(*names: str, **options: Any) -> None:
-        try:
-            parser.add_argument(*names, **options)
-        except argparse.ArgumentError:
-            parser.set_defaults(**{names[0][2:].replace("-", "_"): options["default"]})
-
-    stock_task.add_args(SimpleNamespace(add_argument=unless_the_model_has_it))
-    parser.add_argument("--no-bos", action="store_true", help="leave <s> off source and target")
-    parser.add_argument(
-        "--no-input-eos", action="store_true", help="leave the closing </s> off the source"
-    )
-
-
 def _format(task: Any) -> Format:
     args, dictionary = task.args, task.dictionary
     allowed = (0, 1) if args.mask_length == "subword" else (-1, 0, 1)
@@ -84,18 +70,31 @@ def _text(task: Any, path: str, combine: bool) -> Any:
 
 
 def _blocks(task: Any, text: Any, **options: Any) -> Any:
-    size, dictionary = task.args.tokens_per_sample - 2, task.dictionary
-    mode = task.args.sample_break_mode
-    return TokenBlockDataset(
-        text, text.sizes, size, dictionary.pad(), dictionary.eos(), mode, **options
-    )
+    size, mode = task.args.tokens_per_sample - 2, task.args.sample_break_mode
+    pad, eos = task.dictionary.pad(), task.dictionary.eos()
+    return TokenBlockDataset(text, text.sizes, size, pad, eos, mode, **options)
 
 
-class TpuDenoisingTask(DenoisingTask):
-    @staticmethod
-    def add_args(parser: argparse.ArgumentParser) -> None:
-        _add_flags(DenoisingTask, parser)
+class _Denoising(DenoisingTask):
+    @classmethod
+    def add_args(cls, parser: argparse.ArgumentParser) -> None:
+        def unless_the_model_has_it(*names: str, **options: Any) -> None:
+            try:
+                parser.add_argument(*names, **options)
+            except argparse.ArgumentError:
+                parser.set_defaults(**{names[0][2:].replace("-", "_"): options["default"]})
 
+        super().add_args(SimpleNamespace(add_argument=unless_the_model_has_it))
+        parser.add_argument("--no-bos", action="store_true", help="leave <s> off source and target")
+        parser.add_argument(
+            "--no-input-eos", action="store_true", help="leave the closing </s> off the source"
+        )
+
+    def batch_source(self, dataset: Any, model: Any, training: bool) -> NoisedSource:
+        return NoisedSource(dataset, self.dictionary)
+
+
+class TpuDenoisingTask(_Denoising):
     def load_dataset(
         self, split: str, epoch: int = 1, combine: bool = False, **kwargs: Any
     ) -> None:
@@ -114,15 +113,8 @@ class TpuDenoisingTask(DenoisingTask):
         language = Language(0, _blocks(self, text, document_sep_len=0), eos, starts_word)
         self.datasets[split] = NoisedText([language], form, training=split == args.train_subset)
 
-    def batch_source(self, dataset: Any, model: Any, training: bool) -> NoisedSource:
-        return NoisedSource(dataset, self.dictionary)
 
-
-class TpuMultilingualDenoisingTask(MultilingualDenoisingTask):
-    @staticmethod
-    def add_args(parser: argparse.ArgumentParser) -> None:
-        _add_flags(MultilingualDenoisingTask, parser)
-
+class TpuMultilingualDenoisingTask(_Denoising, MultilingualDenoisingTask):
     @classmethod
     def setup_task(cls, args: Any, **kwargs: Any) -> Any:
         if args.langs is None:
@@ -146,9 +138,8 @@ class TpuMultilingualDenoisingTask(MultilingualDenoisingTask):
                 )
             blocks = _blocks(self, _text(self, os.path.join(path, split), combine))
             end = dictionary.index(f"[{name}]") if args.add_lang_token else dictionary.eos()
-            languages.append(
-                Language(number, blocks, end, None if name in unsegmented else starts_word)
-            )
+            word_starts = None if name in unsegmented else starts_word
+            languages.append(Language(number, blocks, end, word_starts))
         return languages
 
     def load_dataset(
@@ -159,19 +150,16 @@ class TpuMultilingualDenoisingTask(MultilingualDenoisingTask):
             languages = self._languages(split, epoch, combine)
             sizes = np.array([len(language.blocks) for language in languages], float)
             shares = self._get_sample_prob(sizes)
-            logger.info(
-                "shares of an epoch: %s", dict(zip(names, shares.round(4).tolist(), strict=True))
-            )
+            by_name = dict(zip(names, shares.round(4).tolist(), strict=True))
+            logger.info("shares of an epoch: %s", by_name)
             # As in a run that was never stopped, which loads data in one folder only once.
             loaded_in = epoch if self.has_sharded_data(split) else 1
             ratios = shares * sizes.sum() / sizes
             self.datasets[split] = NoisedText(languages, form, True, ratios, loaded_in)
             self.datasets[split].set_epoch(epoch)
             return
-        suffix = max(
-            (f"_{name}" for name in names if split.endswith(f"_{name}")), key=len, default=""
-        )
-        split = split.removesuffix(suffix)
+        suffixes = [f"_{name}" for name in names if split.endswith(f"_{name}")]
+        split = split.removesuffix(max(suffixes, key=len, default=""))
         languages = self._languages(split, epoch, combine)
         self.datasets[split] = NoisedText(languages, form, training=False, shuffled_in=epoch)
         for name, language in zip(names, languages, strict=True):
@@ -181,9 +169,6 @@ class TpuMultilingualDenoisingTask(MultilingualDenoisingTask):
         """The subsets that are reported beside `subset`."""
         names = (f"{subset}_{name}" for name in self.langs.split(","))
         return [name for name in names if name in self.datasets]
-
-    def batch_source(self, dataset: Any, model: Any, training: bool) -> NoisedSource:
-        return NoisedSource(dataset, self.dictionary)
 
     def adapt_checkpoint(self, state: dict[str, Any], path: str) -> None:
         """Languages may be added at the end. Their tags come before <mask>, the last entry."""

@@ -29,11 +29,6 @@ class TpuTranslationFromPretrainedBARTTask(TranslationFromPretrainedBARTTask):
             raise UsageError("this task needs --langs: the pretraining's languages, in its order")
         super().__init__(args, src_dict, tgt_dict)
 
-    def _check_pair(self) -> None:
-        for language in (self.cfg.source_lang, self.cfg.target_lang):
-            if language not in self.langs:
-                _warn_of_missing_tag(language, ",".join(self.langs))
-
     def build_model(self, cfg: Any, from_checkpoint: bool = False) -> Any:
         if from_checkpoint and getattr(cfg, "langs", None):
             check_languages(self.langs, cfg.langs.split(","), "the checkpoint")
@@ -45,5 +40,7 @@ class TpuTranslationFromPretrainedBARTTask(TranslationFromPretrainedBARTTask):
 
     def batch_source(self, dataset: Any, model: Any, training: bool) -> TokenSource:
         # Not earlier, so that a short --langs first meets the error that shows the right one.
-        self._check_pair()
+        for language in (self.cfg.source_lang, self.cfg.target_lang):
+            if language not in self.langs:
+                _warn_of_missing_tag(language, ",".join(self.langs))
         return TokenSource(dataset, self.tgt_dict)

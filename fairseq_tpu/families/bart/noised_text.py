@@ -212,9 +212,8 @@ class NoisedSource(TokenSource):
 
     def in_another_epoch(self) -> Any:
         """Random crops keep their epoch in a data set that a copy would share."""
-        crops = any(
-            hasattr(language.blocks.dataset, "epoch") for language in self.dataset.languages
-        )
+        texts = [language.blocks.dataset for language in self.dataset.languages]
+        crops = any(hasattr(text, "epoch") for text in texts)
         return None if crops else copy.copy(self.dataset)
 
     def _fitted(
@@ -250,12 +249,6 @@ class NoisedSource(TokenSource):
             targets += [target for _, target in pairs]
             truncated.append(cut)
         source, target = Ragged.of(sources), Ragged.of(targets)
-        return Examples(
-            [
-                {"src_tokens": source},
-                {"target": target, "prev_output_tokens": target.shifted(None)},
-            ],
-            target.lengths,
-            source.lengths,
-            truncated=np.concatenate(truncated),
-        )
+        before = target.shifted(None)
+        fields = [{"src_tokens": source}, {"target": target, "prev_output_tokens": before}]
+        return Examples(fields, target.lengths, source.lengths, truncated=np.concatenate(truncated))
