@@ -33,12 +33,8 @@ def _choice(model: StaticModel, batch: dict[str, Tensor], logits: Tensor) -> dic
 def _regression(model: StaticModel, batch: dict[str, Tensor], values: Tensor) -> dict[str, Tensor]:
     real = below(batch["nsentences"], len(values))
     errors = values.float() - _target_of(model, batch, values).reshape(values.shape)
-    size = batch["nsentences"] * values.size(1)
-    return {
-        "loss": (errors * errors * real[:, None]).sum(),
-        "sample_size": size,
-        "nsentences": size,
-    }
+    loss, size = (errors * errors * real[:, None]).sum(), batch["nsentences"] * values.size(1)
+    return {"loss": loss, "sample_size": size, "nsentences": size}
 
 
 class SentencePrediction(Objective):
@@ -56,13 +52,10 @@ class SentencePrediction(Objective):
         self.statistics += () if criterion.regression_target else ("ncorrect",)
 
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        head = self.criterion.classification_head_name
-        logits, _ = model.root(
-            **net_input(batch), features_only=True, classification_head_name=head
-        )
-        scores = (_regression if self.criterion.regression_target else _choice)(
-            model, batch, logits
-        )
+        inputs, head = net_input(batch), self.criterion.classification_head_name
+        logits, _ = model.root(**inputs, features_only=True, classification_head_name=head)
+        score = _regression if self.criterion.regression_target else _choice
+        scores = score(model, batch, logits)
         for name, method in self._penalties.items():
             scores[name] = getattr(model.root, method)() * batch["real"]
             scores["loss"] = scores["loss"] + scores[name]

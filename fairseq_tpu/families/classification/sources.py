@@ -14,8 +14,6 @@ from fairseq_tpu.data.sources.tokens import TokenSource, token_source
 from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.user_code.foreign import is_foreign
 
-_LENGTH_FLAGS = "--max-positions and --shorten-method"
-
 
 def _no_labels(dataset: Any, folder: str) -> np.ndarray:
     """The labels of a batch without rows."""
@@ -35,17 +33,19 @@ class _Unlabelled(BaseWrapperDataset):
         return {**self.dataset.collater(samples), "target": None}
 
 
-class LabelledSource(TokenSource):
-    length_flags = _LENGTH_FLAGS
+class _LineSource(Source):
+    length_flags = "--max-positions and --shorten-method"
 
+    def describe(self, example: int) -> str:
+        return f"line {example + 1}"
+
+
+class LabelledSource(_LineSource, TokenSource):
     def __init__(self, dataset: Any, dictionary: Any, folder: str) -> None:
         # Beside a text of its own size, a label would pass for a language model's target.
         super().__init__(_Unlabelled(dataset), dictionary)
         self.dataset, self._empty = dataset, _no_labels(dataset, folder)
         self.collater, self._shared["['target']"] = dataset.collater, "target"
-
-    def describe(self, example: int) -> str:
-        return f"line {example + 1}"
 
     def pad(self, sample: Sample | None, batch: Batch, shape: Shape) -> list[Arrays]:
         labels = _padded_labels(sample, self._empty, shape)
@@ -80,9 +80,7 @@ def labelled_source(task: Any, dataset: Any, model: Any, training: bool) -> Sour
     return LabelledSource(dataset, task.dictionary, task.cfg.data)
 
 
-class OptionSource(Source):
-    length_flags = _LENGTH_FLAGS
-
+class OptionSource(_LineSource):
     def __init__(self, task: Any, dataset: Any, model: Any, training: bool) -> None:
         super().__init__(dataset)
         if type(model) is BARTModel:
@@ -99,19 +97,16 @@ class OptionSource(Source):
     def lengths(self, max_positions: Any) -> np.ndarray:
         return self.dataset.sizes[0].astype(np.int32)[:, None]
 
-    def describe(self, example: int) -> str:
-        return f"line {example + 1}"
-
     def collate(self, batch: Batch, shape: Shape, seed: tuple[int, ...]) -> Sample:
         return self.dataset.collater([self.dataset[n] for n in batch.examples.tolist()])
 
     def pad(self, sample: Sample | None, batch: Batch, shape: Shape) -> list[Arrays]:
         options = np.full((len(self._names), shape.rows, *shape.lengths), self._pad)
         options[:, :, 0] = self._eos
-        for padded, name in zip(options, self._names if sample else (), strict=False):
-            assert sample is not None
-            tokens = sample[name]["src_tokens"].numpy()
-            padded[: len(tokens), : tokens.shape[1]] = tokens
+        if sample:
+            for padded, name in zip(options, self._names, strict=True):
+                tokens = sample[name]["src_tokens"].numpy()
+                padded[: len(tokens), : tokens.shape[1]] = tokens
         return [{"options": options, "target": _padded_labels(sample, self._empty, shape)}]
 
     def count(self, sample: Sample, batch: Batch, shape: Shape) -> dict[str, int]:

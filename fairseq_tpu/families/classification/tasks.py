@@ -1,10 +1,10 @@
 """The stock tasks, with their labels checked. XLA would take a label beyond the classes."""
 
-import contextlib
 import io
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +26,6 @@ def _check_classes(classes: int | None) -> None:
         raise UsageError("give --num-classes: how many classes, options or values an example has")
 
 
-def _label_lines(path: Path, read: Reader, wanted: str) -> Iterator[str]:
-    for number, line in enumerate(read_lines(path, lone_returns=True), 1):
-        if (plain := read(line.strip())) is None:
-            raise UsageError(f"{path}, line {number}: {line[:60]!r} is not {wanted}")
-        yield plain + "\n"
-
-
 def _check_counts(prefixes: Sequence[Path], combine: bool, labels: Path | None) -> None:
     counts = {}
     for prefix in prefixes:
@@ -45,13 +38,16 @@ def _check_counts(prefixes: Sequence[Path], combine: bool, labels: Path | None) 
         raise UsageError(f"every file needs one line for each example, but {listed}")
 
 
-@contextlib.contextmanager
-def _reading_labels(stock: type, read: Reader, wanted: str) -> Iterator[None]:
-    def open_labels(path: str) -> io.StringIO:
-        return io.StringIO("".join(_label_lines(Path(path), read, wanted)))
+def _reading_labels(stock: type, read: Reader, wanted: str) -> AbstractContextManager[None]:
+    def open_labels(name: str) -> io.StringIO:
+        path, lines = Path(name), []
+        for number, line in enumerate(read_lines(path, lone_returns=True), 1):
+            if (plain := read(line.strip())) is None:
+                raise UsageError(f"{path}, line {number}: {line[:60]!r} is not {wanted}")
+            lines.append(plain + "\n")
+        return io.StringIO("".join(lines))
 
-    with replaced(sys.modules[stock.__module__], "open", open_labels):
-        yield
+    return replaced(sys.modules[stock.__module__], "open", open_labels)
 
 
 def _require(prefixes: Sequence[Path], why: str) -> None:
