@@ -80,16 +80,12 @@ CLASSIFYING = replace(
 
 
 def _has_pieces(job: Outgoing) -> bool:
-    found = (
-        x
-        for x in job.folders
-        if tokenizer_files.has_hub_tokenizer(x) or tokenizer_files.pieces_in(x)
-    )
-    folder = next(found, None)
-    original = folder and folder / tokenizer_files.ORIGINAL / "tokenizer.json"
-    if original and original.exists():
-        return json.loads(original.read_bytes())["model"]["type"] == "Unigram"
-    return bool(folder and tokenizer_files.pieces_in(folder))
+    for folder in job.folders:
+        if (original := folder / tokenizer_files.ORIGINAL / "tokenizer.json").exists():
+            return json.loads(original.read_bytes())["model"]["type"] == "Unigram"
+        if tokenizer_files.has_hub_tokenizer(folder) or tokenizer_files.pieces_in(folder):
+            return bool(tokenizer_files.pieces_in(folder))
+    return False
 
 
 class Roberta(Bridge):
@@ -132,10 +128,8 @@ class Roberta(Bridge):
         vocabulary_out.export_tokenizer(job, self.their_class.config_class(), limits, folder)
         weights[_TYPES] = job.imported.get(_TYPES, torch.zeros(1, width))
         if self._classifies:
-            config |= {
-                **heads.export_labels(job),
-                "classifier_dropout": job.model.args.pooler_dropout,
-            }
+            config |= heads.export_labels(job)
+            config["classifier_dropout"] = job.model.args.pooler_dropout
         else:
             weights["lm_head.bias"] = weights["lm_head.decoder.bias"]
         sizes = {"vocab_size": len(dictionary), "type_vocab_size": len(weights[_TYPES])}

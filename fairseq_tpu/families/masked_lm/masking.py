@@ -21,14 +21,7 @@ _ENTRIES = {
     "nsentences": (data.NumSamplesDataset,),
     "ntokens": (data.NumelDataset, *_MASKED),
 }
-_SHARED = (
-    "dataset",
-    "seed",
-    "mask_prob",
-    "mask_whole_words",
-    "mask_multiple_length",
-    "mask_stdev",
-)
+_SHARED = ("dataset", "seed", "mask_prob", "mask_whole_words", "mask_multiple_length", "mask_stdev")
 """What source and target must agree on, to mask the same places."""
 
 
@@ -82,10 +75,8 @@ class _Masker:
         if (text.values == stock.mask_idx).any() or not begins[text.starts].all():
             return None  # Stock refuses these.
         words = Ragged(np.flatnonzero(begins), text.count(begins))
-        places, runs, numbers = zip(
-            *map(self._draw, indices.tolist(), words.lengths.tolist(), text.lengths.tolist()),
-            strict=True,
-        )
+        drawn = map(self._draw, indices.tolist(), words.lengths.tolist(), text.lengths.tolist())
+        places, runs, numbers = zip(*drawn, strict=True)
         masked = self._masked_words(words, Ragged.of(places), runs)
         owners, uniform = words.ends.searchsorted(masked, "right"), Ragged.of(numbers)
         draw_places = (uniform.starts - words.starts)[owners] + masked
@@ -99,9 +90,8 @@ class _Masker:
         source[hidden[np.repeat(~kept, sizes)]] = stock.mask_idx
         if replaced.any():
             counts = np.bincount(np.repeat(owners[replaced], sizes[replaced]), None, len(indices))
-            draws = uniform.values[
-                spread(uniform.starts + self._draws_per_word * words.lengths, counts)
-            ]
+            firsts = uniform.starts + self._draws_per_word * words.lengths
+            draws = uniform.values[spread(firsts, counts)]
             source[hidden[np.repeat(replaced, sizes)]] = self._ladder.searchsorted(draws, "right")
         tensors = {"src_tokens": source, "target": target}
         return Examples([{n: Ragged(x, text.lengths) for n, x in tensors.items()}], text.lengths)

@@ -19,7 +19,5 @@ class MaskedLm(Objective):
         if not isinstance(scores, Projection):  # A head that we do not know has scored every place.
             scores = gather_places(scores, batch)
         counted = target != self.criterion.padding_idx
-        return {
-            "loss": token_loss(scores, target, counted, 0.0, model).loss,
-            "sample_size": counted.sum(),
-        }
+        loss = token_loss(scores, target, counted, 0.0, model).loss
+        return {"loss": loss, "sample_size": counted.sum()}

@@ -26,9 +26,8 @@ class MaskedSource(TokenSource):
 
     def capacity(self, shape: Shape) -> int:
         expected = shape.slots * self._share
-        return min(
-            shape.slots, round_up(math.ceil(expected + 6 * math.sqrt(expected * self._run)), 8)
-        )
+        most = math.ceil(expected + 6 * math.sqrt(expected * self._run))
+        return min(shape.slots, round_up(most, 8))
 
     def items(self, batch: Batch) -> list[dict[str, Any]]:
         # It would give the last few examples the masks that they had in the epoch before.
@@ -38,6 +37,12 @@ class MaskedSource(TokenSource):
     def bulk_reader(self) -> BulkReader | None:
         return masked_reader(self.dataset)
 
+    def _listed(self, targets: np.ndarray, places: np.ndarray, room: int) -> Arrays:
+        return {
+            "masked_places": pad_to(places, (room,), 0),
+            "masked_targets": pad_to(targets[places], (room,), self.pad_index),
+        }
+
     def pad_in_bulk(self, batches: Sequence[Batch], shape: Shape) -> Stacked | None:
         if (stacked := super().pad_in_bulk(batches, shape)) is None:
             return None
@@ -45,13 +50,9 @@ class MaskedSource(TokenSource):
         masked = [np.flatnonzero(target != self.pad_index) for target in targets]
         if max(map(len, masked)) > room:
             return None
-        pairs = zip(targets, masked, strict=True)
-        stacked.arrays["masked_places"] = np.stack(
-            [pad_to(places, (room,), 0) for places in masked]
-        )
-        stacked.arrays["masked_targets"] = np.stack(
-            [pad_to(target[places], (room,), self.pad_index) for target, places in pairs]
-        )
+        lists = [self._listed(*pair, room) for pair in zip(targets, masked, strict=True)]
+        for name in lists[0]:
+            stacked.arrays[name] = np.stack([listed[name] for listed in lists])
         return stacked
 
     def pad(self, sample: Sample | None, batch: Batch, shape: Shape) -> list[Arrays]:
@@ -62,16 +63,9 @@ class MaskedSource(TokenSource):
         # More than `room` is all but impossible. Then the batch runs again, for the rest of them.
         for start in range(0, max(1, len(masked)), room):
             places = masked[start : start + room]
-            listed = np.full_like(targets, self.pad_index)
-            listed[places] = targets[places]
-            micro_steps.append(
-                {
-                    **arrays,
-                    "target": listed.reshape(arrays["target"].shape),
-                    "masked_places": pad_to(places, (room,), 0),
-                    "masked_targets": pad_to(targets[places], (room,), self.pad_index),
-                }
-            )
+            target = np.full(arrays["target"].shape, self.pad_index, targets.dtype)
+            target.flat[places] = targets[places]
+            micro_steps.append({**arrays, "target": target, **self._listed(targets, places, room)})
         return micro_steps
 
 

@@ -21,13 +21,12 @@ def _require_tag_first(job: Incoming, vocabulary: Vocabulary) -> None:
     tokenizer = vocabulary.tokenizer
     *before, last = tokenizer("").input_ids
     if (len(before), last) != (bool(vocabulary.languages), tokenizer.eos_token_id):
-        fix = "; set legacy_behaviour to false in its tokenizer_config.json"
+        is_legacy = getattr(tokenizer, "legacy_behaviour", False)
+        fix = "; set legacy_behaviour to false in its tokenizer_config.json" if is_legacy else ""
         raise UsageError(
             f"the tokenizer of {job.name} frames a sentence with "
             f"{' '.join(tokenizer.convert_ids_to_tokens([*before, last]))}, where M2M-100 and NLLB "
-            "have the language's tag before it and </s> after it"
-            + fix
-            * bool(getattr(tokenizer, "legacy_behaviour", False))
+            f"have the language's tag before it and </s> after it{fix}"
         )
 
 
@@ -83,10 +82,9 @@ class PostNorm(PreNorm):
     def describe(self, job: Outgoing, weights: Weights) -> dict[str, Any]:
         ours, task = job.model, job.cfg.task
         rows, width = max(ours.max_positions()) + 2, ours.cfg.encoder.embed_dim
+        pad = ours.encoder.padding_idx
         for side in SIDES:
-            sines = SinusoidalPositionalEmbedding.get_embedding(
-                rows, width, ours.encoder.padding_idx
-            )
+            sines = SinusoidalPositionalEmbedding.get_embedding(rows, width, pad)
             weights[f"model.{side}.embed_positions.weight"] = sines
         return {
             "langs": [getattr(task, f"{side}_lang", None) or side for side in ("source", "target")],
