@@ -54,9 +54,8 @@ def parse_line(
     """`width` counts the empty columns that a spreadsheet adds to every row."""
     if delimiter == "\t" and width == _FIELDS and _PLAIN_ROW.fullmatch(line):
         fields = line.split("\t")  # Criteo's own form, which has up to billions of rows.
-        return [int(x or 0) for x in fields[: 1 + DENSE]] + [
-            int(x or "0", 16) for x in fields[1 + DENSE :]
-        ]
+        numbers, hashes = fields[: 1 + DENSE], fields[1 + DENSE :]
+        return [int(x or 0) for x in numbers] + [int(x or "0", 16) for x in hashes]
     fields = split_fields(line, delimiter)
     values = [_value(place, field) for place, field in enumerate(fields[:_FIELDS])]
     if len(fields) != width or any(fields[_FIELDS:]):
@@ -102,12 +101,9 @@ def prepare_criteo(path: Path, out: Path, max_index: int | None) -> None:
             records = np.zeros(len(values), record_type(DENSE, TABLES, 1))
             records["target"] = values[:, 0]
             records["dense"] = np.log1p(values[:, 1 : 1 + DENSE].clip(min=0))
-            for table, (number, hashes) in enumerate(
-                zip(columns, values[:, 1 + DENSE :].T, strict=True)
-            ):
-                records["indices"][:, table, 0] = number(
-                    (hashes % (max_index or 2**32)).astype(np.uint32)
-                )
+            for table, numbering in enumerate(columns):
+                hashes = values[:, 1 + DENSE + table] % (max_index or 2**32)
+                records["indices"][:, table, 0] = numbering(hashes.astype(np.uint32))
             file.write(records.tobytes())
             total += len(records)
         last_day = total // _DAYS
@@ -120,5 +116,4 @@ def prepare_criteo(path: Path, out: Path, max_index: int | None) -> None:
             "table_sizes": [len(column.values) for column in columns],
             "splits": {"train": [0, held_out], "test": [held_out, valid], "valid": [valid, total]},
         }
-        file.flush()
     print(f"wrote {out}: {total} rows, and tables of {sum(description['table_sizes'])} rows in all")

@@ -31,9 +31,8 @@ class DlrmCriterionConfig(FairseqDataclass):
 
 def score_histogram(logits: Tensor, target: Tensor) -> np.ndarray:
     """[class, bin]. Unlike an AUC, histograms add up over batches and hosts."""
-    places = (logits.float().nan_to_num().cpu().numpy() + _WIDEST_LOGIT) * (
-        _BINS / 2 / _WIDEST_LOGIT
-    )
+    scores = logits.float().nan_to_num().cpu().numpy()
+    places = (scores + _WIDEST_LOGIT) * (_BINS / 2 / _WIDEST_LOGIT)
     bins = places.clip(0, _BINS - 1).astype(np.int64) + _BINS * (target.cpu().numpy() > 0.5)
     return np.bincount(bins, minlength=2 * _BINS).reshape(2, _BINS)
 
@@ -106,11 +105,8 @@ class Dlrm(Objective):
     details = ("logits",)
 
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        logits, target = (
-            model.root(batch["dense"], batch["indices"], batch["bag_sizes"]).float(),
-            batch["target"],
-        )
-        real = batch["bag_sizes"][:, 0] > 0
+        logits = model.root(batch["dense"], batch["indices"], batch["bag_sizes"]).float()
+        target, real = batch["target"], batch["bag_sizes"][:, 0] > 0
         return {
             "loss": (self.criterion.losses(logits, target) * real).sum(),
             "correct": (((logits > 0).float() == target) & real).sum(),

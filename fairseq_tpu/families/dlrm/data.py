@@ -30,9 +30,8 @@ class RandomRows:
         tables = np.array(self.table_sizes)[:, None]
         sizes = np.full((len(tables), rows), self.bag)
         if not self.fixed:
-            sizes = np.rint(
-                np.maximum(1, random.random(sizes.shape) * np.minimum(tables, self.bag))
-            )
+            most = np.minimum(tables, self.bag)
+            sizes = np.rint(np.maximum(1, random.random(sizes.shape) * most))
         indices = np.empty((rows, len(tables), self.bag), np.int32)
         for number, size in enumerate(self.table_sizes):
             places = random.random((rows, self.bag))
@@ -67,11 +66,8 @@ class _Rows(FairseqDataset):
         if not len(examples):
             return {}
         inputs = {name: torch.from_numpy(values) for name, values in self.arrays(examples).items()}
-        return {
-            "id": torch.from_numpy(examples),
-            "target": inputs.pop("target"),
-            "net_input": inputs,
-        }
+        target = inputs.pop("target")
+        return {"id": torch.from_numpy(examples), "target": target, "net_input": inputs}
 
     def size(self, index: int) -> int:
         return 1
@@ -97,9 +93,8 @@ class RandomData(_Rows):
         return self._count
 
     def arrays(self, examples: np.ndarray) -> Arrays:
-        return self._rows.draw(
-            np.random.default_rng([*self._seed, int(examples[0])]), len(examples)
-        )
+        random = np.random.default_rng([*self._seed, int(examples[0])])
+        return self._rows.draw(random, len(examples))
 
 
 class PreparedData(_Rows):
@@ -112,18 +107,15 @@ class PreparedData(_Rows):
     ) -> None:
         """After the epoch `in_order_until`, each mixes the rows anew."""
         self._in_order_until, self._epoch = in_order_until, 1
-        if split not in description["splits"]:
-            raise UsageError(
-                f"{folder} has no split {split!r}, only {', '.join(description['splits'])}"
-            )
+        splits = description["splits"]
+        if split not in splits:
+            raise UsageError(f"{folder} has no split {split!r}, only {', '.join(splits)}")
         path, self._bag = folder / "rows.bin", description["bag"]
         record = record_type(description["dense_width"], len(description["table_sizes"]), self._bag)
-        expected = record.itemsize * max(end for _, end in description["splits"].values())
-        if path.stat().st_size != expected:
-            raise UsageError(
-                f"{path} has {path.stat().st_size} bytes, not {expected}; copy it again"
-            )
-        self._records = np.memmap(path, record, "r")[slice(*description["splits"][split])]
+        expected = record.itemsize * max(end for _, end in splits.values())
+        if (size := path.stat().st_size) != expected:
+            raise UsageError(f"{path} has {size} bytes, not {expected}; copy it again")
+        self._records = np.memmap(path, record, "r")[slice(*splits[split])]
 
     def __len__(self) -> int:
         return len(self._records)
@@ -141,10 +133,8 @@ class PreparedData(_Rows):
         return np.random.default_rng([np.random.randint(2**31), self._epoch]).permutation(len(self))
 
     def arrays(self, examples: np.ndarray) -> Arrays:
-        records = self._records[examples]
-        arrays = {
-            name: np.array(records[name], order="C") for name in ("dense", "indices", "target")
-        }
+        records, names = self._records[examples], ("dense", "indices", "target")
+        arrays = {name: np.array(records[name], order="C") for name in names}
         return {**arrays, "bag_sizes": np.full(arrays["indices"].shape[:2], self._bag, np.int32)}
 
 
@@ -171,6 +161,5 @@ class RowSource(Source):
         return [{name: pad_to(x, (shape.rows, *x.shape[1:]), 0) for name, x in arrays.items()}]
 
     def count(self, sample: Sample, batch: Batch, shape: Shape) -> dict[str, int]:
-        return dict.fromkeys(
-            ("ntokens", "nsentences", "real_slots", "used_slots"), len(batch.examples)
-        )
+        rows = len(batch.examples)
+        return {"ntokens": rows, "nsentences": rows, "real_slots": rows, "used_slots": rows}

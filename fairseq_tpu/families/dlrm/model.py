@@ -55,10 +55,8 @@ class DlrmModel(BaseFairseqModel):
     def __init__(self, cfg: DlrmConfig, table_sizes: list[int], seed: int) -> None:
         super().__init__()
         width, vectors = cfg.arch_sparse_feature_size, len(table_sizes) + 1
-        bottom, top = (
-            sizes_in(cfg.arch_mlp_bot, "--arch-mlp-bot"),
-            sizes_in(cfg.arch_mlp_top, "--arch-mlp-top"),
-        )
+        bottom = sizes_in(cfg.arch_mlp_bot, "--arch-mlp-bot")
+        top = sizes_in(cfg.arch_mlp_top, "--arch-mlp-top")
         if bottom[-1] != width:
             raise UsageError(f"--arch-mlp-bot must end in {width}, the --arch-sparse-feature-size")
         if top[-1] != 1:
@@ -72,9 +70,8 @@ class DlrmModel(BaseFairseqModel):
         self.dot = str(cfg.arch_interaction_op) == "dot"
         self.register_buffer("pairs", pairs, persistent=False)
         self.bottom = _mlp(bottom, last_relu=True)
-        self.top = _mlp(
-            [width + len(pairs) if self.dot else width * vectors, *top], last_relu=False
-        )
+        interactions = width + len(pairs) if self.dot else width * vectors
+        self.top = _mlp([interactions, *top], last_relu=False)
         if not self.top[0].weight.is_meta:
             self._initialise(np.random.RandomState(seed))
 
@@ -87,10 +84,8 @@ class DlrmModel(BaseFairseqModel):
                 rows.copy_(torch.from_numpy(random.uniform(-bound, bound, rows.shape)))
         for layer in (step for step in (*self.bottom, *self.top) if isinstance(step, nn.Linear)):
             outputs, inputs = layer.weight.shape
-            for tensor, variance in (
-                (layer.weight, 2 / (outputs + inputs)),
-                (layer.bias, 1 / outputs),
-            ):
+            variances = [(layer.weight, 2 / (outputs + inputs)), (layer.bias, 1 / outputs)]
+            for tensor, variance in variances:
                 tensor.data.copy_(torch.from_numpy(random.normal(0, variance**0.5, tensor.shape)))
 
     @classmethod
@@ -102,9 +97,8 @@ class DlrmModel(BaseFairseqModel):
     def forward(self, dense: Tensor, indices: Tensor, bag_sizes: Tensor) -> Tensor:
         """Each row's logit."""
         dense_vector = self.bottom(dense)
-        vectors = torch.cat(
-            [dense_vector[:, None], self.tables(indices, bag_sizes).to(dense_vector.dtype)], dim=1
-        )
+        pooled = self.tables(indices, bag_sizes).to(dense_vector.dtype)
+        vectors = torch.cat([dense_vector[:, None], pooled], dim=1)
         if not self.dot:
             return self.top(vectors.flatten(1))[:, 0]
         products = (vectors @ vectors.transpose(1, 2)).flatten(1).index_select(1, self.pairs)

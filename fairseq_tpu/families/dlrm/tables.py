@@ -54,11 +54,8 @@ class Tables(SeparateWeights):
 
     def _bags(self, inputs: MicroBatch, split: tuple[str | None]) -> tuple[Tensor, Tensor]:
         indices, sizes = enter(lay_out([inputs[name] for name in BAG_INPUTS], split), split)
-        rows = [
-            of_table + start
-            for of_table, start in zip(indices.unbind(-2), self._starts, strict=False)
-        ]
-        return torch.stack(rows, dim=-2), sizes
+        tables = zip(indices.unbind(-2), self._starts, strict=False)
+        return torch.stack([rows + start for rows, start in tables], dim=-2), sizes
 
     def look_up(self, tensors: Sequence[Tensor], inputs: MicroBatch) -> dict[str, Tensor]:
         """In a trace: the pooled vectors of one replica's bags."""
@@ -79,25 +76,21 @@ class Tables(SeparateWeights):
         rows, sizes = self._bags(bags, (None,))
         grads = enter(lay_out(F.pad(gradient, (0, self._spare)), by_columns), by_columns)
         rate = enter(rate)
-        changes = torch.where(
-            bag_mask(rows, sizes)[..., None] & (rate != 0), grads[..., None, :] * -rate, 0.0
-        )
+        counted = bag_mask(rows, sizes)[..., None] & (rate != 0)
+        changes = torch.where(counted, grads[..., None, :] * -rate, 0.0)
         table = enter(table, _COLUMNS).index_add(0, rows.flatten(), changes.flatten(end_dim=-2))
         return {"table": leave(table, _COLUMNS)}
 
     def copy_to_host(self) -> None:
         for tensor in self.tensors:
-            joined = self._downloads(tensor)
-            for weight, rows in zip(
-                self._weights, joined.split([len(w) for w in self._weights]), strict=True
-            ):
+            tables = self._downloads(tensor).split([len(weight) for weight in self._weights])
+            for weight, rows in zip(self._weights, tables, strict=True):
                 weight.data = rows[:, : self._width].contiguous()
 
 
 def _dense(self: Any, indices: Tensor, bag_sizes: Tensor) -> Tensor:
-    return torch.stack(
-        [pool(t.weight, indices[:, n], bag_sizes[:, n]) for n, t in enumerate(self)], dim=1
-    )
+    pooled = [pool(table.weight, indices[:, n], bag_sizes[:, n]) for n, table in enumerate(self)]
+    return torch.stack(pooled, dim=1)
 
 
 def _looked_up(static: StaticModel, self: Any, indices: Tensor, bag_sizes: Tensor) -> Tensor:

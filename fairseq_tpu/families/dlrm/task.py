@@ -82,10 +82,9 @@ class DlrmTask(FairseqTask):
     def load_dataset(self, split: str, **kwargs: Any) -> None:
         cfg = self.cfg
         if cfg.data_dir is not None:
+            folder = Path(cfg.data_dir)
             in_order_until = cfg.curriculum if split == cfg.train_subset else math.inf
-            self.datasets[split] = PreparedData(
-                Path(cfg.data_dir), self._description, split, in_order_until
-            )
+            self.datasets[split] = PreparedData(folder, self._description, split, in_order_until)
             return
         rows = RandomRows(
             self.table_sizes,
@@ -95,9 +94,8 @@ class DlrmTask(FairseqTask):
             cfg.round_targets,
         )
         batches = cfg.num_batches * self.replicas if split == cfg.train_subset else _VALID_BATCHES
-        self.datasets[split] = RandomData(
-            rows, batches * cfg.batch_size, (self.seed, zlib.crc32(split.encode()))
-        )
+        seed = (self.seed, zlib.crc32(split.encode()))
+        self.datasets[split] = RandomData(rows, batches * cfg.batch_size, seed)
 
     def batch_source(self, dataset: Any, model: Any, training: bool) -> RowSource:
         return RowSource(dataset)
