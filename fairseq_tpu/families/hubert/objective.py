@@ -7,8 +7,7 @@ from torch import Tensor
 
 from fairseq_tpu.criterions.objective import Objective
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.families.speech.cosines import unit
-from fairseq_tpu.families.speech.encoder import contextualize, extract, feature_penalty, real_frames
+from fairseq_tpu.families.speech import encoder
 from fairseq_tpu.modules.static_model import StaticModel
 
 
@@ -17,11 +16,10 @@ def _score(model: StaticModel, x: Tensor, vectors: Tensor, units: Tensor) -> tup
     root = model.root
     vectors = root.target_glu(vectors) if root.target_glu else vectors
     with torch.autocast("xla", enabled=False):
-        logits = unit(x) @ unit(vectors).t() / root.logit_temp
+        logits = encoder.unit(x) @ encoder.unit(vectors).t() / root.logit_temp
     model.count_products(x.numel() * len(vectors))
-    is_target = units[..., None] == torch.arange(
-        len(vectors), dtype=units.dtype, device=units.device
-    )
+    all_units = torch.arange(len(vectors), dtype=units.dtype, device=units.device)
+    is_target = units[..., None] == all_units
     margins = logits - torch.where(is_target, logits, 0.0).sum(dim=-1, keepdim=True)
     best = margins.detach().amax(dim=-1)
     return (margins - best[..., None]).exp().sum(dim=-1).log() + best, best <= 0
@@ -55,9 +53,9 @@ class UnitPrediction(Objective):
 
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         root = model.root
-        features = extract(model, root, batch)
-        x = root.final_proj(contextualize(root, root.layer_norm(features), batch))
-        real, masked = real_frames(batch, x.size(1)), batch["masked_frames"]
+        features = encoder.extract(model, root, batch)
+        x = root.final_proj(encoder.contextualize(root, root.layer_norm(features), batch))
+        real, masked = encoder.real_frames(batch, x.size(1)), batch["masked_frames"]
         counted = {"m": real & masked, "u": real & ~masked}
         tables = root.label_embs_concat.split(root.num_classes)
         parts = x.chunk(len(tables), dim=-1) if root.untie_final_proj else [x] * len(tables)
@@ -72,6 +70,7 @@ class UnitPrediction(Objective):
         sizes = [counted[side].sum() for side, weight in self._weights.items() if weight > 0]
         size = torch.stack(sizes).sum().float()
         if self._penalty:
-            scores["loss_features_pen"] = self._penalty * feature_penalty(features, batch) * size
-            terms.append(scores["loss_features_pen"])
+            penalty = self._penalty * encoder.feature_penalty(features, batch) * size
+            scores["loss_features_pen"] = penalty
+            terms.append(penalty)
         return {**scores, "loss": torch.stack(terms).sum(), "sample_size": size, "ntokens": size}

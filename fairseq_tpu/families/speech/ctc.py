@@ -11,13 +11,8 @@ from torch import Tensor
 
 from fairseq_tpu.criterions.objective import Objective
 from fairseq_tpu.errors import UnsupportedError, untouchable
+from fairseq_tpu.families.speech import encoder
 from fairseq_tpu.families.speech.ctc_loss import ctc_loss
-from fairseq_tpu.families.speech.encoder import (
-    contextualize,
-    extract,
-    real_frames,
-    refuse_other_arguments,
-)
 from fairseq_tpu.modules.static_model import StaticModel
 from fairseq_tpu.patches import replaced
 
@@ -28,22 +23,19 @@ def collapse(best_letters: Tensor, blank: int) -> list[int]:
 
 def letter_scores(model: StaticModel, batch: dict[str, Tensor]) -> Tensor:
     """[row, frame, letter]"""
-    root, encoder = model.root, model.root.w2v_encoder
-    frozen = model.updates < encoder.freeze_finetune_updates
+    root, head = model.root, model.root.w2v_encoder
+    frozen = model.updates < head.freeze_finetune_updates
     padding = untouchable("it reads the waveform's padding, which a batch does not carry")
 
     def forward(source: Tensor, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        refuse_other_arguments(type(encoder).forward, args, kwargs, padding_mask=padding)
+        encoder.refuse_other_arguments(type(head).forward, args, kwargs, padding_mask=padding)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
-            features = extract(model, encoder.w2v_model, batch | {"source": source})
-            x = contextualize(encoder.w2v_model, encoder.w2v_model.layer_norm(features), batch)
-        logits = encoder.proj(encoder.final_dropout(x)).float()
-        return {
-            "encoder_out": logits.transpose(0, 1),
-            "padding_mask": ~real_frames(batch, x.size(1)),
-        }
+            features = encoder.extract(model, head.w2v_model, batch | {"source": source})
+            x = encoder.contextualize(head.w2v_model, head.w2v_model.layer_norm(features), batch)
+        logits = head.proj(head.final_dropout(x)).float().transpose(0, 1)
+        return {"encoder_out": logits, "padding_mask": ~encoder.real_frames(batch, x.size(1))}
 
-    with replaced(encoder, "forward", forward):
+    with replaced(head, "forward", forward):
         logits = root(source=batch["source"], padding_mask=padding)["encoder_out"].transpose(0, 1)
     if not getattr(root, "blank_weight", 0):
         return logits
@@ -61,28 +53,22 @@ class Ctc(Objective):
 
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         criterion, logits = self.criterion, letter_scores(model, batch)
-        size = logits.size(1)
-        losses = ctc_loss(
-            logits.log_softmax(dim=-1),
-            batch["target"],
-            size - batch["padding_counts"],
-            batch["target_lengths"],
-            criterion.blank_idx,
-            criterion.zero_infinity,
-        )
+        size, blank = logits.size(1), criterion.blank_idx
+        log_probs, frames = logits.log_softmax(dim=-1), size - batch["padding_counts"]
+        labels, lengths = batch["target"], batch["target_lengths"]
+        losses = ctc_loss(log_probs, labels, frames, lengths, blank, criterion.zero_infinity)
         best = logits.argmax(dim=-1).int()
         return {
             "loss": losses.sum(),
             "sample_size": batch["nsentences" if criterion.sentence_avg else "ntokens"],
-            "best_letters": torch.where(real_frames(batch, size), best, criterion.blank_idx),
+            "best_letters": torch.where(encoder.real_frames(batch, size), best, blank),
         }
 
     def host_statistics(self, sample: Any, details: Sequence[Tensor]) -> dict[str, Any]:
         criterion, dictionary = self.criterion, self.criterion.task.target_dictionary
         counts: Counter[str] = Counter()
-        for padded, length, best in zip(
-            sample["target"], sample["target_lengths"], details[0], strict=False
-        ):
+        rows = zip(sample["target"], sample["target_lengths"], details[0], strict=False)
+        for padded, length, best in rows:
             heard, said = collapse(best, criterion.blank_idx), padded[:length].tolist()
             heard_words, said_words = (
                 post_process(dictionary.string(letters), criterion.post_process).split()

@@ -53,12 +53,9 @@ def ctc_loss(
     may_leap = (both_states != blank) & (both_states != _shifted(both_states, 2, blank))
     starts = torch.cat([torch.zeros_like(last), count - 1 - last])
     sequences = tuple(torch.cat([x, x.flip(0, 2)], dim=1) for x in (emitted.detach(), real))
-    paths = accumulate(
-        _step,
-        torch.where(places == starts, 0.0, _IMPOSSIBLE),
-        sequences,
-        torch.where(may_leap, 0.0, _IMPOSSIBLE),
-    )
+    initial = torch.where(places == starts, 0.0, _IMPOSSIBLE)
+    leap_cost = torch.where(may_leap, 0.0, _IMPOSSIBLE)
+    paths = accumulate(_step, initial, sequences, leap_cost)
     forward, backward = paths[:, :rows], paths[:, rows:].flip(0, 2)
 
     ends = (places == last) | (places == last - 1)

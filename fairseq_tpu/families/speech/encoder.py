@@ -143,6 +143,12 @@ def feature_penalty(features: Tensor, batch: dict[str, Tensor]) -> Tensor:
     return squares / (within.sum() * features.size(2)).clamp(min=1)
 
 
+def unit(x: Tensor) -> Tensor:
+    """For losses that compare directions."""
+    x = x.float()
+    return x * (x * x).sum(dim=-1, keepdim=True).clamp(min=1e-16).rsqrt()
+
+
 def widen(model: Any, features: Tensor) -> Tensor:
     return features if model.post_extract_proj is None else model.post_extract_proj(features)
 
