@@ -6,12 +6,7 @@ from typing import Any
 
 from fairseq_tpu.config.arguments import positive
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.families.speech.commands import (
-    add_model_flags,
-    asks_for_devices,
-    chosen_devices,
-    seconds,
-)
+from fairseq_tpu.families.speech import commands as speech
 
 _WINDOW_SECONDS = 40
 """Over the longest clip of `prepare audio`, and of LibriSpeech."""
@@ -22,7 +17,8 @@ def _units(args: argparse.Namespace) -> None:
         raise UsageError("--model and --layer go together; with neither, units come from MFCCs")
     if args.model and args.sample_rate:
         raise UsageError("--sample-rate is for MFCCs; a model has its own")
-    if not args.model and (asks_for_devices(args) or args.data or args.user_dir or args.window):
+    has_model_flags = speech.asks_for_devices(args) or args.data or args.user_dir or args.window
+    if has_model_flags and not args.model:
         raise UsageError(
             "MFCCs are computed on the host. Give --model and --layer, or leave out the flags for "
             "a model and its devices."
@@ -40,7 +36,7 @@ def _units(args: argparse.Namespace) -> None:
         return
     loaded = load_model(args.model, args.data, args.user_dir)
     encoder, window = cut_after_layer(loaded, args.layer), args.window or _WINDOW_SECONDS
-    with chosen_devices(args) as devices:
+    with speech.chosen_devices(args) as devices:
         layer = LayerFeatures(Inference(encoder, loaded.task.cfg, window, devices, args.bf16))
         prepare_units(manifests, args.out, layer, args.clusters or 500, args.seed)
 
@@ -67,9 +63,9 @@ def add_parsers(commands: Any, kinds: Any) -> None:
     )
     parser.add_argument(
         "--window",
-        type=seconds,
+        type=speech.seconds,
         metavar="SECONDS",
         help=f"the model hears longer clips in overlapping windows (default: {_WINDOW_SECONDS})",
     )
-    add_model_flags(parser)
+    speech.add_model_flags(parser)
     parser.set_defaults(run=_units)

@@ -50,9 +50,8 @@ def _check_rate(clips: Clips, path: Path, labels: list[np.ndarray], rate: float)
     if (unlabelled := off & (counts == 0)).any():
         raise UsageError(mismatch(int(unlabelled.argmax())))
     if off.any():
-        logger.warning(
-            "%d labels do not fit their clips. %s", off.sum(), mismatch(int(off.argmax()))
-        )
+        first = mismatch(int(off.argmax()))
+        logger.warning("%d labels do not fit their clips. %s", off.sum(), first)
 
 
 class LabelledClips(HubertDataset):

@@ -92,13 +92,8 @@ class Clips(FileAudioDataset):
         self.sizes, self.line_numbers = np.array(sizes, np.int64), np.array(numbers, np.int64)
         self.places = np.array(places, np.int64)
         """Each clip's place among those that are listed."""
-        logger.info(
-            "%s: %d clips, and %d below --min-sample-size"
-            + " or above --max-keep-size" * bool(longest),
-            manifest,
-            len(self),
-            self.listed - len(self),
-        )
+        limits = "below --min-sample-size" + " or above --max-keep-size" * bool(longest)
+        logger.info("%s: %d clips, and %d %s", manifest, len(self), self.listed - len(self), limits)
         self.measured = measured(self.sizes, self._measure, self.describe, "samples")
         """Shapes hold these. fairseq batches by `sizes`, which are the manifest's."""
 
@@ -160,11 +155,9 @@ class Clips(FileAudioDataset):
         while len(lines) > self.listed and empty[-1:] == [len(lines)]:
             del lines[-1], empty[-1]
         if len(lines) != self.listed:
-            unpaired = (
-                f"its line {len(lines) + 2}"
-                if len(lines) < self.listed
-                else f"line {self.listed + 1} of the labels"
-            )
+            unpaired = f"line {self.listed + 1} of the labels"
+            if len(lines) < self.listed:
+                unpaired = f"its line {len(lines) + 2}"
             raise UsageError(
                 f"{path} has {len(lines)} lines, but {self.manifest} lists {self.listed} clips, so "
                 f"{unpaired} has no partner. Line N of the labels belongs to line N + 1 of the "

@@ -86,15 +86,13 @@ def _layer(
     offsets: Tensor | None,
 ) -> tuple[Tensor, tuple[None, Tensor]]:
     x = x + 0.5 * self.ffn1(x).float()
-    normed = self.self_attn_layer_norm(x)
-    if type(self.self_attn) is modules.MultiheadAttention:
-        attended, _ = self.self_attn(
-            normed, normed, normed, key_padding_mask=self_attn_padding_mask, need_weights=False
-        )
+    normed, padding = self.self_attn_layer_norm(x), self_attn_padding_mask
+    if type(attention := self.self_attn) is modules.MultiheadAttention:
+        attended = attention(normed, normed, normed, key_padding_mask=padding, need_weights=False)[
+            0
+        ]
     else:
-        attended = _espnet_attention(
-            static, self.self_attn, normed, self_attn_padding_mask, offsets
-        )
+        attended = _espnet_attention(static, attention, normed, padding, offsets)
     x = x + self.self_attn_dropout(attended)
     # A dropped layer runs all the same, and must leave its running statistics alone.
     runs = static.inputs["gates"][self.gate] if self.training and hasattr(self, "gate") else None

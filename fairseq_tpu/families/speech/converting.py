@@ -10,11 +10,7 @@ import numpy as np
 import soundfile
 from tqdm import tqdm
 
-from fairseq_tpu.families.speech.audio_files import (
-    FAIRSEQ_SUFFIXES,
-    UnreadableError,
-    decoded_length,
-)
+from fairseq_tpu.families.speech import audio_files
 from fairseq_tpu.families.speech.recordings import read_blocks
 from fairseq_tpu.families.speech.windows import cut_at_pauses
 
@@ -43,7 +39,7 @@ class Converter:
 
     def _length_as_it_is(self, name: str) -> int | None:
         """None if it needs a copy. fairseq takes the channels' mean itself."""
-        if not name.lower().endswith(FAIRSEQ_SUFFIXES):
+        if not name.lower().endswith(audio_files.FAIRSEQ_SUFFIXES):
             return None
         try:
             with soundfile.SoundFile(self.root / name) as file:
@@ -51,7 +47,7 @@ class Converter:
                 fits = file.samplerate == self.sample_rate and not is_long
                 if fits and file.format == "FLAC":
                     file.seek(max(0, file.frames - 1))  # This fails if the file is cut off.
-                return decoded_length(file) if fits else None
+                return audio_files.decoded_length(file) if fits else None
         except soundfile.LibsndfileError:  # Such as AAC in a file that is called .mp3.
             return None
 
@@ -72,7 +68,7 @@ class Converter:
             hop = max(1, self.sample_rate // _CUTS_PER_SECOND)
             pieces = cut_at_pauses(blocks, self.longest, hop, self.sample_rate)
             return [self._write(f"{name}.{n:04}.flac", name, [x]) for n, x in enumerate(pieces)]
-        except UnreadableError as error:
+        except audio_files.UnreadableError as error:
             self.failures[name] = str(error)
             return []
         except soundfile.LibsndfileError as error:

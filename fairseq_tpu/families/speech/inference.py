@@ -28,6 +28,8 @@ _SHORTEST_WINDOW = 64
 _FULL_WINDOWS_AHEAD = 4
 """For each device, this much audio is read ahead, so that clips of one shape can run together."""
 
+_Outputs = Iterator[tuple[Window, Tensor | None]]
+
 
 class Readout(Protocol):
     """What is wanted of a model for each frame. Both methods give [frame, ...]."""
@@ -74,7 +76,7 @@ class Inference:
         A window that is too short for one frame gives nothing.
         """
         run = self._on_devices if self._devices else self._on_host
-        outputs = run(readout, iter(windows))
+        outputs = run(readout, windows)
         for recording, parts in itertools.groupby(outputs, lambda pair: pair[0].recording):
             yield recording, (x[window.frames] for window, x in parts if x is not None)
 
@@ -85,9 +87,7 @@ class Inference:
         samples = torch.from_numpy(window.samples)[None]
         return F.layer_norm(samples, samples.shape) if self._normalize else samples
 
-    def _on_host(
-        self, readout: Readout, windows: Iterator[Window]
-    ) -> Iterator[tuple[Window, Tensor | None]]:
+    def _on_host(self, readout: Readout, windows: Iterable[Window]) -> _Outputs:
         for window in windows:
             with torch.no_grad():
                 heard = self._frames(window) > 0
@@ -109,9 +109,7 @@ class Inference:
             **backbone.extents(samples, frames),
         }
 
-    def _together(
-        self, program: Program, devices: Devices, windows: Sequence[Window]
-    ) -> Iterator[tuple[Window, Tensor | None]]:
+    def _together(self, program: Program, devices: Devices, windows: Sequence[Window]) -> _Outputs:
         outputs: list[Tensor | None] = [None] * len(windows)
         waiting = [n for n, window in enumerate(windows) if self._frames(window) > 0]
         waiting.sort(key=lambda n: -self._room(windows[n]))
@@ -125,9 +123,7 @@ class Inference:
                 outputs[n] = row[: self._frames(windows[n])]
         return zip(windows, outputs, strict=True)
 
-    def _on_devices(
-        self, readout: Readout, windows: Iterator[Window]
-    ) -> Iterator[tuple[Window, Tensor | None]]:
+    def _on_devices(self, readout: Readout, windows: Iterable[Window]) -> _Outputs:
         def trace(state: ModelState, inputs: dict[str, Tensor]) -> Named:
             batch = {name: rows[0] for name, rows in enter(inputs, 0).items()}
             with self._resident.on_one_device(state, batch):

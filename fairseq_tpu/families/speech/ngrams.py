@@ -78,13 +78,11 @@ def arpa_lines(sentences: Iterable[str], order: int) -> Iterator[str]:
             totals[gram[:-1]] += count
             spared[gram[:-1]] += discounts[min(count, 3) - 1]
         backoffs |= {context: spared[context] / total for context, total in totals.items()}
-        tables.append(
-            {
-                gram: (count - discounts[min(count, 3) - 1]) / totals[gram[:-1]]
-                + backoffs[gram[:-1]] * tables[-1][gram[1:]]
-                for gram, count in grams.items()
-            }
-        )
+        table = {}
+        for gram, count in grams.items():
+            discounted = (count - discounts[min(count, 3) - 1]) / totals[gram[:-1]]
+            table[gram] = discounted + backoffs[gram[:-1]] * tables[-1][gram[1:]]
+        tables.append(table)
     tables[1] = {(_UNKNOWN,): backoffs[()] * uniform, (_START,): 1e-99, **tables[1]}
     yield "\\data\\"
     yield from (f"ngram {n}={len(tables[n])}" for n in range(1, len(tables)))

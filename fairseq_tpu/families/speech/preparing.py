@@ -94,9 +94,8 @@ def _usable_clips(converter: Converter, names: list[str]) -> list[Clip]:
         print(f"copied {len(copies)} recordings to mono FLAC at {converter.sample_rate} Hz")
     if pieces := [count for count in copies.values() if count > 1]:
         print(f"cut {len(pieces)} long recordings at pauses, into {sum(pieces)} clips")
-    _report_skipped(
-        [x.recording for x in clips if x.samples < _FEWEST_SAMPLES], "that are too short"
-    )
+    too_short = [clip.recording for clip in clips if clip.samples < _FEWEST_SAMPLES]
+    _report_skipped(too_short, "that are too short")
     return [clip for clip in clips if clip.samples >= _FEWEST_SAMPLES]
 
 

@@ -26,9 +26,7 @@ def find_recordings(root: Path) -> list[str]:
         raise UsageError(f"{root} is no folder")
     names = []
     for folder, subfolders, files in os.walk(root, followlinks=True):
-        subfolders[:] = [
-            name for name in subfolders if not Path(folder, name, DESCRIPTION).exists()
-        ]
+        subfolders[:] = [x for x in subfolders if not Path(folder, x, DESCRIPTION).exists()]
         names += [
             os.path.relpath(os.path.join(folder, name), root)
             for name in files

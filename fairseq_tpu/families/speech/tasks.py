@@ -37,9 +37,8 @@ class _Speech:
         }
         if getattr(task_cfg, "binarized_dataset", False):
             return BinarizedAudioDataset(self.cfg.data, split, **options)
-        return Clips(
-            Path(self.cfg.data, f"{split}.tsv"), TextCompressor(self._compression()), **options
-        )
+        manifest = Path(self.cfg.data, f"{split}.tsv")
+        return Clips(manifest, TextCompressor(self._compression()), **options)
 
 
 class TpuAudioPretrainingTask(_Speech, AudioPretrainingTask):
@@ -94,11 +93,10 @@ def pretraining_source(task: Any, dataset: Any, model: Any, training: bool) -> S
 def labelled_source(task: Any, dataset: Any, model: Any, training: bool) -> Source:
     if not isinstance(model, Wav2VecCtc) or (backbone := backbone_of(without_head(model))) is None:
         return AnySource(dataset)
-    encoder = model.w2v_encoder
     if training and model.cfg.mask_dropout:
         logger.warning("--mask-dropout has no effect in fine-tuning, in stock fairseq either")
     letters = [len(dataset.get_label(index).split()) for index in range(len(dataset))]
-    masked = training and encoder.apply_mask
+    masked = training and model.w2v_encoder.apply_mask
     return LabelledSource(dataset, dataset.dataset, backbone, masked, letters)
 
 

@@ -54,9 +54,8 @@ class _Windows:
         places = torch.arange(size, dtype=length.dtype, device=length.device)
         windows = torch.arange(self.count, dtype=length.dtype, device=length.device)[:, None]
         per_window = self.step // stride
-        return ((places < per_window) | (windows == self.count - 1)) & (
-            windows * per_window + places < length
-        )
+        once = (places < per_window) | (windows == self.count - 1)
+        return once & (windows * per_window + places < length)
 
 
 def _group_norm(norm: Any, x: Tensor, share: Tensor) -> Tensor:

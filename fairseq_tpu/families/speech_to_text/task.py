@@ -84,7 +84,10 @@ class Utterances(SpeechToTextDataset):
         options |= {f"{name}s": column(name) for name in others}
         stated = list(map(int, column("n_frames")))
         super().__init__(split, training, cfg, self.audio_paths, stated, **options)
-        self._check_transforms()
+        transforms = getattr(self.feature_transforms, "transforms", ())
+        warps = any(getattr(transform, "time_warp_w", 0) for transform in transforms)
+        if warps and not importlib.util.find_spec("cv2"):
+            raise UsageError("SpecAugment's time_warp_W needs opencv-python; install it, or set 0")
         self._width = self._shape(0)[1:]
         self.measured = measured(np.array(stated), self._measure, self.describe, "frames")
         """Shapes hold these. fairseq batches by `n_frames`, which are the manifest's."""
@@ -93,12 +96,6 @@ class Utterances(SpeechToTextDataset):
         for number, value in zip(self._numbers, values, strict=True):
             if value not in known:
                 raise UsageError(f"{self.manifest}, line {number}: {where} lacks {value!r}")
-
-    def _check_transforms(self) -> None:
-        transforms = getattr(self.feature_transforms, "transforms", ())
-        warps = any(getattr(transform, "time_warp_w", 0) for transform in transforms)
-        if warps and not importlib.util.find_spec("cv2"):
-            raise UsageError("SpecAugment's time_warp_W needs opencv-python; install it, or set 0")
 
     def describe(self, index: int) -> str:
         return f"{self.audio_paths[index]} ({self.manifest}, line {self._numbers[index]})"
@@ -131,15 +128,13 @@ class Utterances(SpeechToTextDataset):
         window, hop = (audio.samplerate * ms // 1000 for ms in (_WINDOW_MS, _HOP_MS))
         return max(0, (audio.frames - window) // hop + 1), _BANKS
 
-    def _check_width(self, index: int, found: tuple[int, ...]) -> None:
+    def _measure(self, index: int) -> int:
+        found = self._shape(index)
         if found[1:] != self._width:
             raise UsageError(
                 f"{self.describe(index)} has the shape {list(found)}, and {self.describe(0)} has "
                 f"{list(self._shape(0))}; all need the same features for each frame"
             )
-
-    def _measure(self, index: int) -> int:
-        self._check_width(index, found := self._shape(index))
         return found[0]
 
     def get_tokenized_tgt_text(self, index: int) -> str:

@@ -66,9 +66,8 @@ class PretrainingSource(ClipSource):
         everywhere = model.negatives_from_everywhere
         pool, pool_room = (mask.shape[1], frames) if everywhere else (masked, room)
         draws = Draws(model, sample["seed"] if sample else 0)
-        arrays["masked_places"] = pad_to(
-            mask.nonzero()[1].reshape(rows, masked), (shape.rows, room), 0
-        )
+        masked_places = mask.nonzero()[1].reshape(rows, masked)
+        arrays["masked_places"] = pad_to(masked_places, (shape.rows, room), 0)
         arrays["masked_counts"] = pad_to(np.full(rows, masked), (shape.rows,), 0)
 
         # How often each candidate was drawn, so that the device needs no gather, and no scatter.
