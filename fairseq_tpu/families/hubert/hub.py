@@ -33,9 +33,8 @@ class Pretrained(speech.Speech):
         options = {"task": "hubert_pretraining", "criterion": "hubert", "label_rate": rate}
         if (units := job.our_spares.get(_UNITS)) is None:
             return options | {"labels": "[]", "final_dim": 256}
-        write_dictionary(
-            map(str, range(len(units) - len(Dictionary()))), job.folder / "dict.km.txt"
-        )
+        clusters = len(units) - len(Dictionary())
+        write_dictionary(map(str, range(clusters)), job.folder / "dict.km.txt")
         unit_options = {"labels": "['km']", "final_dim": units.size(1), "label_dir": job.folder}
         return options | unit_options
 

@@ -96,10 +96,8 @@ class Speech(Bridge):
     def encoder_options(self, job: Incoming) -> dict[str, Any]:
         config, weights = job.config, job.weights
         if config.conv_dim[-1] == config.hidden_size:  # fairseq then has no projection.
-            weight, bias = (
-                weights.pop(f"{self.prefix}feature_projection.projection.{part}")
-                for part in ("weight", "bias")
-            )
+            name = f"{self.prefix}feature_projection.projection"
+            weight, bias = weights.pop(f"{name}.weight"), weights.pop(f"{name}.bias")
             if bias.any() or not torch.equal(weight, torch.eye(len(weight))):
                 raise UsageError(
                     "feature_projection.projection has no counterpart in fairseq where the last "
@@ -171,10 +169,8 @@ class Ctc(Speech):
     def bring_in(self, job: Incoming) -> Any:
         options = self.encoder_options(job)
         style = self._import_letters(job)
-        task_options = self.fine_tuning() | {
-            name: options[name] for name in ("normalize", "sample_rate")
-        }
-        task_options["w2v_path"] = job.folder / ENCODER
+        audio = {name: options[name] for name in ("normalize", "sample_rate")}
+        task_options = {**self.fine_tuning(), **audio, "w2v_path": job.folder / ENCODER}
         same = task_options | {"post_process": style}
         job.advise("to fine-tune it", {"finetune_from_model": job.folder / "model.pt", **same})
         job.advise("to teach it another alphabet", task_options)

@@ -32,16 +32,13 @@ def _require_same_text(tokenizer: Any, symbols: dict[int, str], style: str, blan
             )
 
 
-def _their_tokenizer(job: Incoming) -> Any:
-    try:
-        return transformers.AutoTokenizer.from_pretrained(job.name, trust_remote_code=False)
-    except (OSError, TypeError, ValueError):
-        raise UsageError(f"{job.name} has no vocab.json with its letters") from None
-
-
 def import_letters(job: Incoming) -> tuple[list[int | None], str]:
     """Writes the dictionary. Returns their id of each of its symbols, and the `--post-process`."""
-    tokenizer, size = _their_tokenizer(job), job.config.vocab_size
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(job.name, trust_remote_code=False)
+    except (OSError, TypeError, ValueError):
+        raise UsageError(f"{job.name} has no vocab.json with its letters") from None
+    size = job.config.vocab_size
     # The blank is the tokenizer's padding, whatever config.json says, and fairseq's first symbol.
     order: list[int | None] = [tokenizer.pad_token_id]
     if order[0] not in range(size):

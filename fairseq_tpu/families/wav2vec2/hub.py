@@ -58,19 +58,17 @@ class Pretrained(speech.Speech):
         return {"arch": "wav2vec_ctc", "criterion": "ctc", **task}
 
     def send_out(self, job: Outgoing, weights: Weights, folder: Path) -> dict[str, Any]:
-        config, projection = super().send_out(job, weights, folder), job.model.project_q
-        widths = (projection.in_features, projection.out_features)
-        return config | dict(zip(("codevector_dim", "proj_codevector_dim"), widths, strict=True))
+        config = super().send_out(job, weights, folder)
+        config["codevector_dim"] = job.model.project_q.in_features
+        return config | {"proj_codevector_dim": job.model.project_q.out_features}
 
     def outputs(self, ours: Any, theirs: Any) -> tuple[Tensor, Tensor]:
         """The two vectors that the contrastive loss compares."""
         sound = speech.some_sound(theirs.config)
         context = ours.final_proj(ours(sound, mask=False, features_only=True)["x"])
         targets, its = ours.project_q(ours.quantize(sound)[0]), theirs(sound)
-        return (
-            torch.cat([context, targets]),
-            torch.cat([its.projected_states, its.projected_quantized_states]),
-        )
+        projected = torch.cat([its.projected_states, its.projected_quantized_states])
+        return torch.cat([context, targets]), projected
 
 
 class Ctc(speech.Ctc, Pretrained):
