@@ -1,8 +1,6 @@
 """The frames that HuBERT's units are clusters of: MFCCs, or the output of a model's layer."""
 
-import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +10,7 @@ from torchaudio.compliance import kaldi
 from torchaudio.functional import compute_deltas
 
 from fairseq_tpu.errors import UsageError
+from fairseq_tpu.families.speech.audio_files import in_threads
 from fairseq_tpu.families.speech.backbone import backbone_of, without_head
 from fairseq_tpu.families.speech.clips import Clips
 from fairseq_tpu.families.speech.encoder import contextualize, extract
@@ -21,7 +20,6 @@ from fairseq_tpu.modules.static_model import StaticModel
 
 _MFCC_SECONDS = 0.025
 """The length of one frame."""
-_CLIPS_AT_ONCE = 256
 
 
 def _units_or_frames(frames: Tensor, centroids: Tensor | None) -> Tensor:
@@ -53,13 +51,11 @@ class Mfccs:
         self, clips: Clips, indices: Sequence[int], centroids: Tensor | None = None
     ) -> Iterator[list[Tensor]]:
         """For each clip, its frames in parts; or with `centroids`, their units."""
-        cores = len(os.sched_getaffinity(0))
-        with ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,)) as threads:
-            for start in range(0, len(indices), _CLIPS_AT_ONCE):
-                yield from threads.map(
-                    lambda index: self._of(clips[index]["source"], centroids),
-                    indices[start : start + _CLIPS_AT_ONCE],
-                )
+
+        def read(index: int) -> list[Tensor]:
+            return self._of(clips[index]["source"], centroids)
+
+        return in_threads(read, indices, initializer=torch.set_num_threads, initargs=(1,))
 
 
 def cut_after_layer(loaded: Loaded, layer: int) -> Any:

@@ -1,8 +1,6 @@
 """From recordings as they come to clips that fairseq's datasets read."""
 
-import os
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,7 +13,6 @@ from fairseq_tpu.families.speech.recordings import read_blocks
 from fairseq_tpu.families.speech.windows import cut_at_pauses
 
 _CUTS_PER_SECOND = 50
-_FILES_AT_ONCE = 1000
 
 
 @dataclass(frozen=True)
@@ -76,12 +73,6 @@ class Converter:
 
     def __call__(self, names: list[str]) -> list[Clip]:
         """A recording that needs no change stays where it is."""
-        clips: list[Clip] = []
-        progress = tqdm(desc="reading", total=len(names), unit=" recordings", disable=None)
-        with progress, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-            # In parts, since a million waiting jobs would take gigabytes.
-            for start in range(0, len(names), _FILES_AT_ONCE):
-                for found in threads.map(self._clips_of, names[start : start + _FILES_AT_ONCE]):
-                    clips += found
-                    progress.update()
-        return clips
+        found = audio_files.in_threads(self._clips_of, names)
+        progress = tqdm(found, "reading", len(names), unit=" recordings", disable=None)
+        return [clip for clips in progress for clip in clips]
