@@ -13,10 +13,11 @@ from fairseq_tpu.hub.vocabulary_in import write_dictionary
 
 _THEIR_DEFAULTS = {"feat_proj_layer_norm": True, "conv_pos_batch_norm": False}
 _UNITS = "label_embs_concat"
+_USERS_UNITS = {"labels": "['km']", "label_dir": None}
 
 
 class Pretrained(speech.Speech):
-    architecture, arch, prefix = "HubertModel", "hubert", ""
+    architecture, arch, prefix, advice = "HubertModel", "hubert", "", _USERS_UNITS
     table = Table(
         speech.WEIGHTS,
         speech.OPTIONS,
@@ -37,14 +38,6 @@ class Pretrained(speech.Speech):
         write_dictionary(map(str, range(clusters)), job.folder / "dict.km.txt")
         unit_options = {"labels": "['km']", "final_dim": units.size(1), "label_dir": job.folder}
         return options | unit_options
-
-    def bring_in(self, job: Incoming) -> Any:
-        cfg = super().bring_in(job)
-        words = job.advice["to go on pretraining"]
-        words[words.index("--labels") + 1] = "['km']"
-        if "--label-dir" in words:
-            del words[(place := words.index("--label-dir")) : place + 2]
-        return cfg
 
     def fine_tuning(self) -> dict[str, Any]:
         task = {"task": "hubert_pretraining", "fine_tuning": True, "labels": "['ltr']"}

@@ -81,7 +81,7 @@ CLASSIFYING = replace(
 
 def _has_pieces(job: Outgoing) -> bool:
     for folder in job.folders:
-        if (original := folder / tokenizer_files.ORIGINAL / "tokenizer.json").exists():
+        if (original := tokenizer_files.original_json(folder)).exists():
             return json.loads(original.read_bytes())["model"]["type"] == "Unigram"
         if tokenizer_files.has_hub_tokenizer(folder) or tokenizer_files.pieces_in(folder):
             return bool(tokenizer_files.pieces_in(folder))

@@ -1,6 +1,7 @@
 """What the speech models share, to and from transformers: the encoder, and the head for CTC."""
 
 from argparse import Namespace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +86,8 @@ class Speech(Bridge):
     prefix: str
     """Of the encoder's weights in their class."""
     arch: str
+    advice: Mapping[str, Any] = {}
+    """Where the flags for further pretraining differ from the checkpoint's options."""
 
     def pretraining(self, job: Incoming) -> dict[str, Any]:
         """The task's options, and the model's beyond the table."""
@@ -123,7 +126,7 @@ class Speech(Bridge):
         options, path = self.encoder_options(job), job.folder / "model.pt"
         audio = {name: options[name] for name in ("normalize", "sample_rate")}
         job.advise("to fine-tune it", {"w2v_path": path, **self.fine_tuning(), **audio})
-        job.advise("to go on pretraining", {"finetune_from_model": path, **options})
+        job.advise("to go on pretraining", {"finetune_from_model": path, **options, **self.advice})
         return fairseq_config(job.folder, options)
 
     def encoder_config(self, cfg: Any, encoder: Any, weights: Weights) -> dict[str, Any]:
