@@ -37,10 +37,6 @@ class DlrmSchedule(FairseqLRScheduler):
         if cfg.lr_num_decay_steps and cfg.lr_decay_start_step < cfg.lr_num_warmup_steps:
             raise UsageError("--lr-decay-start-step must be at least --lr-num-warmup-steps")
 
-    def step(self, epoch: int, val_loss: float | None = None) -> float:
-        super().step(epoch, val_loss)
-        return self.optimizer.get_lr()
-
     def step_update(self, num_updates: int) -> float:
         cfg = self.cfg
         steps = (cfg.lr_num_warmup_steps, cfg.lr_decay_start_step, cfg.lr_num_decay_steps)

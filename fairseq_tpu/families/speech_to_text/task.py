@@ -167,9 +167,7 @@ class TpuSpeechToTextTask(SpeechToTextTask):
         except (FileNotFoundError, ValueError) as error:
             raise UsageError(f"{error} (see --config-yaml and --train-subset)") from None
 
-    def load_dataset(
-        self, split: str, epoch: int = 1, combine: bool = False, **kwargs: Any
-    ) -> None:
+    def load_dataset(self, split: str, epoch: int = 1, *unused: Any, **kwargs: Any) -> None:
         args = self.args
         self.datasets[split] = _Creator.from_tsv(
             *(args.data, self.data_cfg, split, self.tgt_dict),
