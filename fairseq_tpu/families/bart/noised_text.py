@@ -7,13 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from fairseq.data import (
-    FairseqDataset,
-    ResamplingDataset,
-    StripTokenDataset,
-    data_utils,
-    denoising_dataset,
-)
+from fairseq import data
+from fairseq.data import data_utils, denoising_dataset
 from fairseq.data.indexed_dataset import MMapIndexedDataset
 
 from fairseq_tpu.data.batching.ragged import Ragged
@@ -38,7 +33,7 @@ class Language:
     def block(self, index: int) -> np.ndarray:
         """What `blocks[index]` is, as one slice of the file where we can."""
         text = self.blocks.dataset
-        stripped = type(text) is StripTokenDataset
+        stripped = type(text) is data.StripTokenDataset
         file = text.dataset if stripped else text
         if type(file) is not MMapIndexedDataset:
             return self.blocks[index].numpy()
@@ -62,7 +57,7 @@ class Format:
     no_input_eos: bool = False
 
 
-class NoisedText(FairseqDataset):
+class NoisedText(data.FairseqDataset):
     def __init__(
         self,
         languages: Sequence[Language],
@@ -116,7 +111,7 @@ class NoisedText(FairseqDataset):
         if self._custom_sample:
             random = np.random.default_rng([seed % 2**63, epoch, place])
             return random.choice(size, int(np.ceil(size * ratio)), replace=ratio >= 1)
-        stock = ResamplingDataset(range(size), None, ratio >= 1, ratio, seed=seed, epoch=epoch)
+        stock = data.ResamplingDataset(range(size), None, ratio >= 1, ratio, seed=seed, epoch=epoch)
         return stock._cur_indices.array
 
     def all_sizes(self) -> list[np.ndarray]:

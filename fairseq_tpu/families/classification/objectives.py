@@ -79,12 +79,11 @@ class SentenceRanking(Objective):
         options = batch["options"]
         # One batch makes a smaller graph, but a model with state may count its calls.
         parts = options.unbind() if model.has_own_code else [options.flatten(end_dim=1)]
-        scores = [
-            model.root(
-                src_tokens=tokens,
-                src_lengths=(tokens != self.criterion.padding_idx).sum(dim=1),
-                classification_head_name=self.criterion.ranking_head_name,
-            )[0]
-            for tokens in parts
-        ]
+        head, scores = self.criterion.ranking_head_name, []
+        for tokens in parts:
+            lengths = (tokens != self.criterion.padding_idx).sum(dim=1)
+            output = model.root(
+                src_tokens=tokens, src_lengths=lengths, classification_head_name=head
+            )
+            scores.append(output[0])
         return _choice(model, batch, torch.cat(scores).reshape(options.shape[:2]).t())

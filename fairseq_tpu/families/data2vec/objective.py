@@ -44,9 +44,8 @@ def _target(cfg: Any, layers: list[Tensor], counted: Tensor) -> Tensor:
     )
     first, *others = (normalize(x.float(), *of_layer) for x in layers)
     mean = sum(others, first) / len(layers)
-    return normalize(
-        mean, (cfg.layer_norm_targets, (_CHANNELS,)), (cfg.instance_norm_targets, (along,))
-    )
+    of_mean = ((cfg.layer_norm_targets, (_CHANNELS,)), (cfg.instance_norm_targets, (along,)))
+    return normalize(mean, *of_mean)
 
 
 def _features(static: StaticModel, model: Any, batch: dict[str, Tensor]) -> Tensor:

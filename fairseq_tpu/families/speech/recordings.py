@@ -27,11 +27,9 @@ def find_recordings(root: Path) -> list[str]:
     names = []
     for folder, subfolders, files in os.walk(root, followlinks=True):
         subfolders[:] = [x for x in subfolders if not Path(folder, x, DESCRIPTION).exists()]
-        names += [
-            os.path.relpath(os.path.join(folder, name), root)
-            for name in files
-            if name.lower().endswith(SUFFIXES) and not name.startswith(".")
-        ]
+        for name in files:
+            if name.lower().endswith(SUFFIXES) and not name.startswith("."):
+                names.append(os.path.relpath(os.path.join(folder, name), root))
     if not names:
         raise UsageError(f"{root} holds no {', '.join(SUFFIXES)} file")
     return sorted(names)

@@ -31,12 +31,11 @@ def one_seed(seed: tuple[int, ...]) -> int:
 def shapes_with_labels(words: Any, longest_label: int) -> tuple[Shape, ...]:
     """A shape that names one length leaves the labels' to the data."""
     letters = round_up(longest_label + 1, 8)
-    return tuple(
-        replace(shape, lengths=(shape.lengths[0], letters))
-        if len(set(shape.lengths)) == 1
-        else shape
-        for shape in parse_shapes(words, 2)
-    )
+    shapes = list(parse_shapes(words, 2))
+    for place, shape in enumerate(shapes):
+        if len(set(shape.lengths)) == 1:
+            shapes[place] = replace(shape, lengths=(shape.lengths[0], letters))
+    return tuple(shapes)
 
 
 def require_room(length: int, room: int, longest: str, unit: str) -> None:

@@ -10,11 +10,7 @@ from typing import Any
 
 import numpy as np
 import soundfile
-from fairseq.data.audio import audio_utils
-from fairseq.data.audio.speech_to_text_dataset import (
-    SpeechToTextDataset,
-    SpeechToTextDatasetCreator,
-)
+from fairseq.data.audio import audio_utils, speech_to_text_dataset
 from fairseq.tasks.speech_to_text import SpeechToTextTask
 
 from fairseq_tpu.errors import UsageError
@@ -64,7 +60,7 @@ def _read_rows(manifest: Path) -> Rows:
     return rows
 
 
-class Utterances(SpeechToTextDataset):
+class Utterances(speech_to_text_dataset.SpeechToTextDataset):
     def __init__(
         self, manifest: Path, split: str, training: bool, cfg: Any, **options: Any
     ) -> None:
@@ -149,7 +145,7 @@ class Utterances(SpeechToTextDataset):
         return item
 
 
-class _Creator(SpeechToTextDatasetCreator):
+class _Creator(speech_to_text_dataset.SpeechToTextDatasetCreator):
     @classmethod
     def _from_tsv(
         cls, root: str, cfg: Any, split: str, tgt_dict: Any, training: bool, *others: Any

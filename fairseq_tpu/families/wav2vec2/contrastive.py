@@ -85,9 +85,9 @@ def _contrast(
     with torch.autocast("xla", enabled=False):
         cosines = joined(predictions) @ joined(pool).transpose(1, 2)
     same = (joined(own_identities)[:, :, None] == joined(identities)[:, None]).all(dim=-1)
-    cosines, same, drawn = (
-        x.reshape(*predictions.shape[:2], -1) for x in (cosines, same, batch["negatives"].float())
-    )
+    by_frame = (*predictions.shape[:2], -1)
+    cosines, same = cosines.reshape(by_frame), same.reshape(by_frame)
+    drawn = batch["negatives"].float().reshape(by_frame)
     if "codebook_negatives" in batch:
         codes = batch["codebook_negatives"]
         words = target(look_up(root.quantizer, one_hot(codes, root.quantizer.num_vars)))
