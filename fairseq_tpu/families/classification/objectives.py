@@ -82,8 +82,6 @@ class SentenceRanking(Objective):
         head, scores = self.criterion.ranking_head_name, []
         for tokens in parts:
             lengths = (tokens != self.criterion.padding_idx).sum(dim=1)
-            output = model.root(
-                src_tokens=tokens, src_lengths=lengths, classification_head_name=head
-            )
-            scores.append(output[0])
+            inputs = {"src_tokens": tokens, "src_lengths": lengths}
+            scores.append(model.root(**inputs, classification_head_name=head)[0])
         return _choice(model, batch, torch.cat(scores).reshape(options.shape[:2]).t())

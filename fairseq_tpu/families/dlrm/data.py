@@ -1,6 +1,5 @@
 """DLRM's rows, made or read a batch at a time."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -99,11 +98,7 @@ class RandomData(_Rows):
 
 class PreparedData(_Rows):
     def __init__(
-        self,
-        folder: Path,
-        description: dict[str, Any],
-        split: str,
-        in_order_until: float = math.inf,
+        self, folder: Path, description: dict[str, Any], split: str, in_order_until: float = np.inf
     ) -> None:
         """After the epoch `in_order_until`, each mixes the rows anew."""
         self._in_order_until, self._epoch = in_order_until, 1
@@ -122,7 +117,7 @@ class PreparedData(_Rows):
 
     @property
     def can_reuse_epoch_itr_across_epochs(self) -> bool:
-        return math.isinf(self._in_order_until)
+        return self._in_order_until == np.inf
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch

@@ -86,13 +86,8 @@ class DlrmTask(FairseqTask):
             in_order_until = cfg.curriculum if split == cfg.train_subset else math.inf
             self.datasets[split] = PreparedData(folder, self._description, split, in_order_until)
             return
-        rows = RandomRows(
-            self.table_sizes,
-            self._dense_width,
-            cfg.num_indices_per_lookup,
-            cfg.num_indices_per_lookup_fixed,
-            cfg.round_targets,
-        )
+        bag, fixed = cfg.num_indices_per_lookup, cfg.num_indices_per_lookup_fixed
+        rows = RandomRows(self.table_sizes, self._dense_width, bag, fixed, cfg.round_targets)
         batches = cfg.num_batches * self.replicas if split == cfg.train_subset else _VALID_BATCHES
         seed = (self.seed, zlib.crc32(split.encode()))
         self.datasets[split] = RandomData(rows, batches * cfg.batch_size, seed)

@@ -21,9 +21,10 @@ _SECONDS_OF_SLACK = 0.1
 
 def _read_labels(clips: Clips, path: Path, dictionary: Dictionary) -> list[np.ndarray]:
     kind, unknown = np.min_scalar_type(len(dictionary)), dictionary.unk()
+    codes = dictionary.indices
 
     def encode(line: str) -> np.ndarray:
-        return np.array([dictionary.indices.get(word, unknown) for word in line.split()], kind)
+        return np.array([codes.get(word, unknown) for word in line.split()], kind)
 
     labels = clips.labels(path, encode)
     if strange := [index for index, label in enumerate(labels) if (label == unknown).any()]:

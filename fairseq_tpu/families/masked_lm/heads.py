@@ -12,10 +12,8 @@ from fairseq_tpu.modules.transformer import Projection
 
 
 def gather_places(features: Tensor, batch: dict[str, Tensor]) -> Tensor:
-    features = features.flatten(end_dim=1)
-    return (
-        features.index_select(0, batch["masked_places"]) if "masked_places" in batch else features
-    )
+    features, places = features.flatten(end_dim=1), batch.get("masked_places")
+    return features if places is None else features.index_select(0, places)
 
 
 def _roberta_head(

@@ -87,13 +87,12 @@ def _layer(
 ) -> tuple[Tensor, tuple[None, Tensor]]:
     x = x + 0.5 * self.ffn1(x).float()
     normed, padding = self.self_attn_layer_norm(x), self_attn_padding_mask
-    if type(attention := self.self_attn) is modules.MultiheadAttention:
-        attended = attention(normed, normed, normed, key_padding_mask=padding, need_weights=False)[
-            0
-        ]
+    attention = self.self_attn
+    if type(attention) is modules.MultiheadAttention:
+        mixed, _ = attention(normed, normed, normed, key_padding_mask=padding, need_weights=False)
     else:
-        attended = _espnet_attention(static, attention, normed, padding, offsets)
-    x = x + self.self_attn_dropout(attended)
+        mixed = _espnet_attention(static, attention, normed, padding, offsets)
+    x = x + self.self_attn_dropout(mixed)
     # A dropped layer runs all the same, and must leave its running statistics alone.
     runs = static.inputs["gates"][self.gate] if self.training and hasattr(self, "gate") else None
     x = x + _convolve(self.conv_module, x, within, runs)

@@ -14,6 +14,7 @@ from fairseq_tpu.hub.table import Table
 from fairseq_tpu.hub.vocabulary_in import Vocabulary, import_vocabulary
 
 _SHARED = "model.shared.weight"
+_WITH_HEAD = WEIGHTS | {"decoder.output_projection": "lm_head"}
 
 
 def _require_tag_first(job: Incoming, vocabulary: Vocabulary) -> None:
@@ -32,12 +33,7 @@ def _require_tag_first(job: Incoming, vocabulary: Vocabulary) -> None:
 
 class PreNorm(EncoderDecoder):
     architecture = "M2M100ForConditionalGeneration"
-    table = Table(
-        WEIGHTS | {"decoder.output_projection": "lm_head"},
-        OPTIONS,
-        layout(True, learned=False),
-        {"pad_token_id": 1},
-    )
+    table = Table(_WITH_HEAD, OPTIONS, layout(True, learned=False), {"pad_token_id": 1})
 
     def fits(self, job: Outgoing) -> bool:
         model = job.model

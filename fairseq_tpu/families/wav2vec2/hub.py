@@ -58,9 +58,9 @@ class Pretrained(speech.Speech):
         return {"arch": "wav2vec_ctc", "criterion": "ctc", **task}
 
     def send_out(self, job: Outgoing, weights: Weights, folder: Path) -> dict[str, Any]:
-        config = super().send_out(job, weights, folder)
-        config["codevector_dim"] = job.model.project_q.in_features
-        return config | {"proj_codevector_dim": job.model.project_q.out_features}
+        config, projection = super().send_out(job, weights, folder), job.model.project_q
+        widths = (projection.in_features, projection.out_features)
+        return config | dict(zip(("codevector_dim", "proj_codevector_dim"), widths, strict=True))
 
     def outputs(self, ours: Any, theirs: Any) -> tuple[Tensor, Tensor]:
         """The two vectors that the contrastive loss compares."""
