@@ -183,7 +183,7 @@ def test_a_source_that_outgrows_its_room_keeps_its_tag_and_is_counted(multilingu
 def test_masked_places_beyond_the_gather_get_another_micro_step():
     from fairseq.benchmark.dummy_masked_lm import DummyMaskedLMConfig
 
-    from fairseq_tpu.families.synthetic.tasks import TpuDummyMaskedLMTask
+    from fairseq_tpu.families.synthetic.family import TpuDummyMaskedLMTask
 
     task = TpuDummyMaskedLMTask(
         DummyMaskedLMConfig(dict_size=99, tokens_per_sample=70, batch_size=2)
