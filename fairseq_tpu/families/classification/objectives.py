@@ -33,12 +33,8 @@ def _choice(model: StaticModel, batch: dict[str, Tensor], logits: Tensor) -> dic
 def _regression(model: StaticModel, batch: dict[str, Tensor], values: Tensor) -> dict[str, Tensor]:
     real = below(batch["nsentences"], len(values))
     errors = values.float() - _target_of(model, batch, values).reshape(values.shape)
-    size = batch["nsentences"] * values.size(1)
-    return {
-        "loss": (errors * errors * real[:, None]).sum(),
-        "sample_size": size,
-        "nsentences": size,
-    }
+    loss, size = (errors * errors * real[:, None]).sum(), batch["nsentences"] * values.size(1)
+    return {"loss": loss, "sample_size": size, "nsentences": size}
 
 
 class SentencePrediction(Objective):
@@ -56,13 +52,10 @@ class SentencePrediction(Objective):
         self.statistics += () if criterion.regression_target else ("ncorrect",)
 
     def __call__(self, model: StaticModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        head = self.criterion.classification_head_name
-        logits, _ = model.root(
-            **net_input(batch), features_only=True, classification_head_name=head
-        )
-        scores = (_regression if self.criterion.regression_target else _choice)(
-            model, batch, logits
-        )
+        inputs, head = net_input(batch), self.criterion.classification_head_name
+        logits, _ = model.root(**inputs, features_only=True, classification_head_name=head)
+        score = _regression if self.criterion.regression_target else _choice
+        scores = score(model, batch, logits)
         for name, method in self._penalties.items():
             scores[name] = getattr(model.root, method)() * batch["real"]
             scores["loss"] = scores["loss"] + scores[name]
@@ -86,12 +79,9 @@ class SentenceRanking(Objective):
         options = batch["options"]
         # One batch makes a smaller graph, but a model with state may count its calls.
         parts = options.unbind() if model.has_own_code else [options.flatten(end_dim=1)]
-        scores = [
-            model.root(
-                src_tokens=tokens,
-                src_lengths=(tokens != self.criterion.padding_idx).sum(dim=1),
-                classification_head_name=self.criterion.ranking_head_name,
-            )[0]
-            for tokens in parts
-        ]
+        head, scores = self.criterion.ranking_head_name, []
+        for tokens in parts:
+            lengths = (tokens != self.criterion.padding_idx).sum(dim=1)
+            inputs = {"src_tokens": tokens, "src_lengths": lengths}
+            scores.append(model.root(**inputs, classification_head_name=head)[0])
         return _choice(model, batch, torch.cat(scores).reshape(options.shape[:2]).t())

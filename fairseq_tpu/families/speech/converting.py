@@ -1,8 +1,6 @@
 """From recordings as they come to clips that fairseq's datasets read."""
 
-import os
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,16 +8,11 @@ import numpy as np
 import soundfile
 from tqdm import tqdm
 
-from fairseq_tpu.families.speech.audio_files import (
-    FAIRSEQ_SUFFIXES,
-    UnreadableError,
-    decoded_length,
-)
+from fairseq_tpu.families.speech import audio_files
 from fairseq_tpu.families.speech.recordings import read_blocks
 from fairseq_tpu.families.speech.windows import cut_at_pauses
 
 _CUTS_PER_SECOND = 50
-_FILES_AT_ONCE = 1000
 
 
 @dataclass(frozen=True)
@@ -43,7 +36,7 @@ class Converter:
 
     def _length_as_it_is(self, name: str) -> int | None:
         """None if it needs a copy. fairseq takes the channels' mean itself."""
-        if not name.lower().endswith(FAIRSEQ_SUFFIXES):
+        if not name.lower().endswith(audio_files.FAIRSEQ_SUFFIXES):
             return None
         try:
             with soundfile.SoundFile(self.root / name) as file:
@@ -51,7 +44,7 @@ class Converter:
                 fits = file.samplerate == self.sample_rate and not is_long
                 if fits and file.format == "FLAC":
                     file.seek(max(0, file.frames - 1))  # This fails if the file is cut off.
-                return decoded_length(file) if fits else None
+                return audio_files.decoded_length(file) if fits else None
         except soundfile.LibsndfileError:  # Such as AAC in a file that is called .mp3.
             return None
 
@@ -72,7 +65,7 @@ class Converter:
             hop = max(1, self.sample_rate // _CUTS_PER_SECOND)
             pieces = cut_at_pauses(blocks, self.longest, hop, self.sample_rate)
             return [self._write(f"{name}.{n:04}.flac", name, [x]) for n, x in enumerate(pieces)]
-        except UnreadableError as error:
+        except audio_files.UnreadableError as error:
             self.failures[name] = str(error)
             return []
         except soundfile.LibsndfileError as error:
@@ -80,12 +73,6 @@ class Converter:
 
     def __call__(self, names: list[str]) -> list[Clip]:
         """A recording that needs no change stays where it is."""
-        clips: list[Clip] = []
-        progress = tqdm(desc="reading", total=len(names), unit=" recordings", disable=None)
-        with progress, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-            # In parts, since a million waiting jobs would take gigabytes.
-            for start in range(0, len(names), _FILES_AT_ONCE):
-                for found in threads.map(self._clips_of, names[start : start + _FILES_AT_ONCE]):
-                    clips += found
-                    progress.update()
-        return clips
+        found = audio_files.in_threads(self._clips_of, names)
+        progress = tqdm(found, "reading", len(names), unit=" recordings", disable=None)
+        return [clip for clips in progress for clip in clips]

@@ -1,6 +1,7 @@
 """What the speech models share, to and from transformers: the encoder, and the head for CTC."""
 
 from argparse import Namespace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +86,8 @@ class Speech(Bridge):
     prefix: str
     """Of the encoder's weights in their class."""
     arch: str
+    advice: Mapping[str, Any] = {}
+    """Where the flags for further pretraining differ from the checkpoint's options."""
 
     def pretraining(self, job: Incoming) -> dict[str, Any]:
         """The task's options, and the model's beyond the table."""
@@ -96,10 +99,8 @@ class Speech(Bridge):
     def encoder_options(self, job: Incoming) -> dict[str, Any]:
         config, weights = job.config, job.weights
         if config.conv_dim[-1] == config.hidden_size:  # fairseq then has no projection.
-            weight, bias = (
-                weights.pop(f"{self.prefix}feature_projection.projection.{part}")
-                for part in ("weight", "bias")
-            )
+            name = f"{self.prefix}feature_projection.projection"
+            weight, bias = weights.pop(f"{name}.weight"), weights.pop(f"{name}.bias")
             if bias.any() or not torch.equal(weight, torch.eye(len(weight))):
                 raise UsageError(
                     "feature_projection.projection has no counterpart in fairseq where the last "
@@ -125,7 +126,7 @@ class Speech(Bridge):
         options, path = self.encoder_options(job), job.folder / "model.pt"
         audio = {name: options[name] for name in ("normalize", "sample_rate")}
         job.advise("to fine-tune it", {"w2v_path": path, **self.fine_tuning(), **audio})
-        job.advise("to go on pretraining", {"finetune_from_model": path, **options})
+        job.advise("to go on pretraining", {"finetune_from_model": path, **options, **self.advice})
         return fairseq_config(job.folder, options)
 
     def encoder_config(self, cfg: Any, encoder: Any, weights: Weights) -> dict[str, Any]:
@@ -171,10 +172,8 @@ class Ctc(Speech):
     def bring_in(self, job: Incoming) -> Any:
         options = self.encoder_options(job)
         style = self._import_letters(job)
-        task_options = self.fine_tuning() | {
-            name: options[name] for name in ("normalize", "sample_rate")
-        }
-        task_options["w2v_path"] = job.folder / ENCODER
+        audio = {name: options[name] for name in ("normalize", "sample_rate")}
+        task_options = {**self.fine_tuning(), **audio, "w2v_path": job.folder / ENCODER}
         same = task_options | {"post_process": style}
         job.advise("to fine-tune it", {"finetune_from_model": job.folder / "model.pt", **same})
         job.advise("to teach it another alphabet", task_options)

@@ -26,14 +26,10 @@ def find_recordings(root: Path) -> list[str]:
         raise UsageError(f"{root} is no folder")
     names = []
     for folder, subfolders, files in os.walk(root, followlinks=True):
-        subfolders[:] = [
-            name for name in subfolders if not Path(folder, name, DESCRIPTION).exists()
-        ]
-        names += [
-            os.path.relpath(os.path.join(folder, name), root)
-            for name in files
-            if name.lower().endswith(SUFFIXES) and not name.startswith(".")
-        ]
+        subfolders[:] = [x for x in subfolders if not Path(folder, x, DESCRIPTION).exists()]
+        for name in files:
+            if name.lower().endswith(SUFFIXES) and not name.startswith("."):
+                names.append(os.path.relpath(os.path.join(folder, name), root))
     if not names:
         raise UsageError(f"{root} holds no {', '.join(SUFFIXES)} file")
     return sorted(names)

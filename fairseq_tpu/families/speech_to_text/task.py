@@ -10,11 +10,7 @@ from typing import Any
 
 import numpy as np
 import soundfile
-from fairseq.data.audio import audio_utils
-from fairseq.data.audio.speech_to_text_dataset import (
-    SpeechToTextDataset,
-    SpeechToTextDatasetCreator,
-)
+from fairseq.data.audio import audio_utils, speech_to_text_dataset
 from fairseq.tasks.speech_to_text import SpeechToTextTask
 
 from fairseq_tpu.errors import UsageError
@@ -64,7 +60,7 @@ def _read_rows(manifest: Path) -> Rows:
     return rows
 
 
-class Utterances(SpeechToTextDataset):
+class Utterances(speech_to_text_dataset.SpeechToTextDataset):
     def __init__(
         self, manifest: Path, split: str, training: bool, cfg: Any, **options: Any
     ) -> None:
@@ -84,7 +80,10 @@ class Utterances(SpeechToTextDataset):
         options |= {f"{name}s": column(name) for name in others}
         stated = list(map(int, column("n_frames")))
         super().__init__(split, training, cfg, self.audio_paths, stated, **options)
-        self._check_transforms()
+        transforms = getattr(self.feature_transforms, "transforms", ())
+        warps = any(getattr(transform, "time_warp_w", 0) for transform in transforms)
+        if warps and not importlib.util.find_spec("cv2"):
+            raise UsageError("SpecAugment's time_warp_W needs opencv-python; install it, or set 0")
         self._width = self._shape(0)[1:]
         self.measured = measured(np.array(stated), self._measure, self.describe, "frames")
         """Shapes hold these. fairseq batches by `n_frames`, which are the manifest's."""
@@ -93,12 +92,6 @@ class Utterances(SpeechToTextDataset):
         for number, value in zip(self._numbers, values, strict=True):
             if value not in known:
                 raise UsageError(f"{self.manifest}, line {number}: {where} lacks {value!r}")
-
-    def _check_transforms(self) -> None:
-        transforms = getattr(self.feature_transforms, "transforms", ())
-        warps = any(getattr(transform, "time_warp_w", 0) for transform in transforms)
-        if warps and not importlib.util.find_spec("cv2"):
-            raise UsageError("SpecAugment's time_warp_W needs opencv-python; install it, or set 0")
 
     def describe(self, index: int) -> str:
         return f"{self.audio_paths[index]} ({self.manifest}, line {self._numbers[index]})"
@@ -131,15 +124,13 @@ class Utterances(SpeechToTextDataset):
         window, hop = (audio.samplerate * ms // 1000 for ms in (_WINDOW_MS, _HOP_MS))
         return max(0, (audio.frames - window) // hop + 1), _BANKS
 
-    def _check_width(self, index: int, found: tuple[int, ...]) -> None:
+    def _measure(self, index: int) -> int:
+        found = self._shape(index)
         if found[1:] != self._width:
             raise UsageError(
                 f"{self.describe(index)} has the shape {list(found)}, and {self.describe(0)} has "
                 f"{list(self._shape(0))}; all need the same features for each frame"
             )
-
-    def _measure(self, index: int) -> int:
-        self._check_width(index, found := self._shape(index))
         return found[0]
 
     def get_tokenized_tgt_text(self, index: int) -> str:
@@ -154,7 +145,7 @@ class Utterances(SpeechToTextDataset):
         return item
 
 
-class _Creator(SpeechToTextDatasetCreator):
+class _Creator(speech_to_text_dataset.SpeechToTextDatasetCreator):
     @classmethod
     def _from_tsv(
         cls, root: str, cfg: Any, split: str, tgt_dict: Any, training: bool, *others: Any
@@ -172,9 +163,7 @@ class TpuSpeechToTextTask(SpeechToTextTask):
         except (FileNotFoundError, ValueError) as error:
             raise UsageError(f"{error} (see --config-yaml and --train-subset)") from None
 
-    def load_dataset(
-        self, split: str, epoch: int = 1, combine: bool = False, **kwargs: Any
-    ) -> None:
+    def load_dataset(self, split: str, epoch: int = 1, *unused: Any, **kwargs: Any) -> None:
         args = self.args
         self.datasets[split] = _Creator.from_tsv(
             *(args.data, self.data_cfg, split, self.tgt_dict),

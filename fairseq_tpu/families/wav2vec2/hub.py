@@ -67,10 +67,8 @@ class Pretrained(speech.Speech):
         sound = speech.some_sound(theirs.config)
         context = ours.final_proj(ours(sound, mask=False, features_only=True)["x"])
         targets, its = ours.project_q(ours.quantize(sound)[0]), theirs(sound)
-        return (
-            torch.cat([context, targets]),
-            torch.cat([its.projected_states, its.projected_quantized_states]),
-        )
+        projected = torch.cat([its.projected_states, its.projected_quantized_states])
+        return torch.cat([context, targets]), projected
 
 
 class Ctc(speech.Ctc, Pretrained):
