@@ -39,6 +39,15 @@ def describe(verdict: Verdict) -> str:
     return "\n".join(lines)
 
 
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def _compare(args: argparse.Namespace, folder: Path) -> int:
     words = args.fairseq_arguments
     in_bf16, untested = any(flag in words for flag in runs.HALVES), []
@@ -69,11 +78,7 @@ def _compare(args: argparse.Namespace, folder: Path) -> int:
         else:
             advice = "look at the loss, the optimizer or rounding"
             lines.append(f"  no module differs on one example, so {advice}")
-    if args.json:
-        finite = json.loads(json.dumps(report), parse_constant=lambda _: None)  # JSON has no NaN.
-        print(json.dumps(finite, indent=1))
-    else:
-        print("\n".join(lines))
+    print(json.dumps(_finite(report), indent=1) if args.json else "\n".join(lines))
     if args.plot:
         from fairseq_tpu.parity.plot import draw
 

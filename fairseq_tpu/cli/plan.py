@@ -51,7 +51,8 @@ def describe(job: dict[str, Any]) -> str:
 
 
 def _run(args: argparse.Namespace) -> int:
-    topology, words = parse_topology(args.topology), args.fairseq_arguments
+    topology = parse_topology(args.topology)
+    words = args.fairseq_arguments
     if not words:
         raise UsageError("give the job's fairseq-train arguments after plan's own")
     if not args.shapes_only:

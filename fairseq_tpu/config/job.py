@@ -50,13 +50,19 @@ _ANNOUNCED = {
 _SHARES = (
     *(f"model.{name}dropout" for name in ("", "attention_", "activation_")),
     *(f"model.{name}layerdrop" for name in ("", "encoder_", "decoder_")),
-    *("task.mask", "task.mask_random", "task.mask_prob", "task.rotate", "task.permute_sentences"),
+    "task.mask",
+    "task.mask_random",
+    "task.mask_prob",
+    "task.rotate",
+    "task.permute_sentences",
     "criterion.label_smoothing",
     *(f"model.{name}_dropout" for name in ("pooler", "weight", "input", "adaptive_softmax")),
 )
 _POSITIVE = (
-    *("dataset.max_tokens", "dataset.max_tokens_valid"),
-    *("dataset.batch_size", "dataset.batch_size_valid"),
+    "dataset.max_tokens",
+    "dataset.max_tokens_valid",
+    "dataset.batch_size",
+    "dataset.batch_size_valid",
     "dataset.required_batch_size_multiple",
     "dataset.required_seq_len_multiple",
     "common.log_interval",

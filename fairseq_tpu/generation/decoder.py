@@ -8,6 +8,7 @@ A cache is a ring in which all rows write at the same place, whatever their age.
 import contextlib
 import functools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from fairseq_tpu.generation.beams import Beams
 from fairseq_tpu.generation.choosing import fill, places
 from fairseq_tpu.generation.rows import Cache, Memory
-from fairseq_tpu.modules.attention import AttentionMask, attend
+from fairseq_tpu.modules.attention import BLOCKED, AttentionMask, attend
 from fairseq_tpu.modules.blockwise import wide_product
 from fairseq_tpu.modules.precision import project
 from fairseq_tpu.modules.static_model import StaticModel
@@ -56,12 +57,24 @@ def empty_caches(static: StaticModel, rows: Tensor, room: int) -> list[Cache]:
     ]
 
 
+@dataclass(frozen=True)
+class _CacheMask(AttentionMask):
+    """A cache holds whatever other sentences have left, so its hidden scores are replaced."""
+
+    scaling: float = 1.0
+    """Of the scores, which are in fp32."""
+
+    def apply(self, scores: Tensor, queries: slice, keys: slice) -> Tensor:
+        assert self.hidden is not None
+        return fill(scores * self.scaling, self.hidden[:, None], BLOCKED)
+
+
 def _over_cache(
     static: StaticModel, attention: Any, x: Tensor, cache: Cache, hidden: Tensor
 ) -> tuple[Tensor, None]:
     """`x` is [sentence, hypothesis, channel]. The result is what a layer expects of attention."""
-    queries = _by_head(attention, attention.q_proj(x) * attention.scaling)
-    keys, mask = cache.keys.transpose(2, 3), AttentionMask(hidden=hidden)
+    queries, keys = _by_head(attention, attention.q_proj(x)), cache.keys.transpose(2, 3)
+    mask = _CacheMask(hidden=hidden, scaling=attention.scaling)
     # A module that sees the weights keeps `attend` from cutting these few queries into blocks.
     mixed, _ = attend(static, queries, keys, cache.values, mask, nn.Identity())
     return attention.out_proj(mixed.transpose(1, 2).flatten(2).flatten(0, 1)[None]), None
@@ -82,11 +95,10 @@ class _Step:
     def self_attention(self, layer: int, attention: Any, query: Tensor, **unused: Any) -> Any:
         x, cache = self._by_sentence(query), self.caches[layer]
         keys, values = _keys_and_values(self._static, attention, x)
-        # No mask hides a NaN in the cache, so one would spoil the row's next sentence.
+        # No mask hides a NaN among the values, so one would spoil the row's next sentence.
         # It goes into the query instead, and so ends this hypothesis, as it would in fairseq.
-        faults = (values - values) + (keys - keys).transpose(2, 3)
-        keys, values = fill(keys, faults.bool().transpose(2, 3), 0), fill(values, faults.bool(), 0)
-        x = x + faults.sum(dim=(1, 3))[..., None]
+        faults = values - values
+        values, x = fill(values, faults.bool(), 0), x + faults.sum(dim=(1, 3))[..., None]
         self.caches[layer] = Cache(
             write_at(cache.keys, keys, self._start, axis=3),
             write_at(cache.values, values, self._start, axis=2),

@@ -92,7 +92,7 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """The mix of the values, and its weights before dropout.
 
-    The tensors are [row, head, place, channel], and the queries are scaled already.
+    The tensors are [row, head, place, channel], and the queries or the mask do the scaling.
     """
     static.count_products(2 * queries.numel() * keys.size(2))
     # Unless a model uses them, a blockwise graph leaves them out.

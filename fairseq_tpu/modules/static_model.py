@@ -159,7 +159,8 @@ class StaticModel:
         self.flops += products * (6 if torch.is_grad_enabled() else 2)
 
     def knobs_at(self, updates: int) -> dict[str, Tensor]:
-        return {name: torch.tensor([float(knob(updates))]) for name, knob in self.knobs.items()}
+        values = {name: float(knob(updates)) for name, knob in self.knobs.items()}
+        return {name: torch.tensor([x], dtype=torch.float32) for name, x in values.items()}
 
     def autocast(self) -> torch.autocast:
         """Our passes cast for themselves; this reaches the modules that they leave alone."""

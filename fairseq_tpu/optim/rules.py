@@ -16,7 +16,7 @@ Updated = tuple[Tensor, Slots]
 
 
 class Rule:
-    slot_names: tuple[str, ...] = ()
+    slot_names: tuple[str, ...]
     """Of the state that has the weight's shape."""
     counts_steps = False
     """Whether fairseq stores `step` with each weight."""

@@ -72,10 +72,16 @@ def plan(
         job["notices"].append("only the largest shapes were compiled; other graphs may need more")
     for graph in graphs:
         figures = {"name": graph["name"], **processes.compile_graph(graph, topology)}
-        parts = ("argument", "new_output", "temporary", "code", "exhausted", "other")
+        parts = (
+            "argument_bytes",
+            "new_output_bytes",
+            "temporary_bytes",
+            "code_bytes",
+            "exhausted_bytes",
+        )
         # What lies on the device too, though this graph does not read it.
         figures["other_bytes"] = graph["other_bytes"]
-        figures["memory_bytes"] = sum(figures.get(f"{part}_bytes", 0) for part in parts)
+        figures["memory_bytes"] = sum(figures.get(part, 0) for part in (*parts, "other_bytes"))
         if graph["name"] in shapes:
             figures["model_flops"] = shapes[graph["name"]]["model_flops"]
             if "flops" in figures:

@@ -19,7 +19,8 @@ class _Function:
 
     def __init__(self, outputs: list[Tensor]) -> None:
         hlo, self.inputs = lower("looped", outputs)
-        builder, self._count = load_tracer().core.xla_builder, len(outputs)
+        self._count = len(outputs)
+        builder = load_tracer().core.xla_builder
         self._computation = builder.computation_from_module_proto("looped", hlo)
 
     def __call__(self, operands: dict[int, Any]) -> list[Any]:

@@ -171,7 +171,8 @@ class Trace:
         return joined
 
     def lay_out(self, placed: list[Placed]) -> list[Tensor]:
-        moved, parts = [], self._computed([x.tensor for x in placed])
+        parts = self._computed([x.tensor for x in placed])
+        moved = []
         for entry, (number, _) in zip(placed, parts, strict=True):
             array = self._new_array(entry.tensor.shape, entry.tensor.dtype, spec_of(entry.split))
             self.composition.steps.append(Move(number, self._wholes[id(array)]))

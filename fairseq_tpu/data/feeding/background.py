@@ -12,7 +12,8 @@ from typing import Generic, TypeVar
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
-_SECONDS_AT_EXIT, _POLL_SECONDS = 2, 0.1
+_SECONDS_AT_EXIT = 2
+_POLL_SECONDS = 0.1
 _started: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 

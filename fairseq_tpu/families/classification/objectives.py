@@ -33,7 +33,8 @@ def _choice(model: StaticModel, batch: dict[str, Tensor], logits: Tensor) -> dic
 def _regression(model: StaticModel, batch: dict[str, Tensor], values: Tensor) -> dict[str, Tensor]:
     real = below(batch["nsentences"], len(values))
     errors = values.float() - _target_of(model, batch, values).reshape(values.shape)
-    loss, size = (errors * errors * real[:, None]).sum(), batch["nsentences"] * values.size(1)
+    loss = (errors * errors * real[:, None]).sum()
+    size = batch["nsentences"] * values.size(1)
     return {"loss": loss, "sample_size": size, "nsentences": size}
 
 
@@ -79,7 +80,8 @@ class SentenceRanking(Objective):
         options = batch["options"]
         # One batch makes a smaller graph, but a model with state may count its calls.
         parts = options.unbind() if model.has_own_code else [options.flatten(end_dim=1)]
-        head, scores = self.criterion.ranking_head_name, []
+        head = self.criterion.ranking_head_name
+        scores = []
         for tokens in parts:
             lengths = (tokens != self.criterion.padding_idx).sum(dim=1)
             inputs = {"src_tokens": tokens, "src_lengths": lengths}

@@ -40,7 +40,8 @@ def _check_counts(prefixes: Sequence[Path], combine: bool, labels: Path | None) 
 
 def _reading_labels(stock: type, read: Reader, wanted: str) -> AbstractContextManager[None]:
     def open_labels(name: str) -> io.StringIO:
-        path, lines = Path(name), []
+        path = Path(name)
+        lines = []
         for number, line in enumerate(read_lines(path, lone_returns=True), 1):
             if (plain := read(line.strip())) is None:
                 raise UsageError(f"{path}, line {number}: {line[:60]!r} is not {wanted}")

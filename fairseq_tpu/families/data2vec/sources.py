@@ -17,6 +17,7 @@ from fairseq_tpu.data.sources.source import Sample, Source
 from fairseq_tpu.errors import UnsupportedError, UsageError
 from fairseq_tpu.families.speech.backbone import Backbone
 from fairseq_tpu.families.speech.sources import ClipSource
+from fairseq_tpu.family import acts_as
 from fairseq_tpu.patches import replaced
 
 NAME = "data2vec_audio"
@@ -24,13 +25,16 @@ _RELEASED = Path(fairseq.__file__).parent / f"examples/data2vec/models/{NAME}.py
 
 
 class Data2vec(Backbone):
-    name = NAME
     fewest_spans = 1
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         if not filecmp.cmp(path := inspect.getfile(MODEL_REGISTRY[NAME]), _RELEASED, shallow=False):
             raise UnsupportedError(f"we know the {NAME} of {_RELEASED}, and {path} differs from it")
+
+    @classmethod
+    def describes(cls, model: Any) -> bool:
+        return acts_as(model, MODEL_REGISTRY.get(NAME))
 
     def pretraining_source(self, task: Any, dataset: Any, training: bool) -> Source:
         # With one positional convolution, fairseq cannot copy the encoder to make a teacher.

@@ -128,7 +128,8 @@ class PreparedData(_Rows):
         return np.random.default_rng([np.random.randint(2**31), self._epoch]).permutation(len(self))
 
     def arrays(self, examples: np.ndarray) -> Arrays:
-        records, names = self._records[examples], ("dense", "indices", "target")
+        records = self._records[examples]
+        names = ("dense", "indices", "target")
         arrays = {name: np.array(records[name], order="C") for name in names}
         return {**arrays, "bag_sizes": np.full(arrays["indices"].shape[:2], self._bag, np.int32)}
 

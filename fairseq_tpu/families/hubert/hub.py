@@ -1,5 +1,6 @@
 """HuBERT, to and from transformers, which has no head for its pretraining."""
 
+from types import MappingProxyType
 from typing import Any
 
 from fairseq.data import Dictionary
@@ -13,11 +14,11 @@ from fairseq_tpu.hub.vocabulary_in import write_dictionary
 
 _THEIR_DEFAULTS = {"feat_proj_layer_norm": True, "conv_pos_batch_norm": False}
 _UNITS = "label_embs_concat"
-_USERS_UNITS = {"labels": "['km']", "label_dir": None}
 
 
 class Pretrained(speech.Speech):
-    architecture, arch, prefix, advice = "HubertModel", "hubert", "", _USERS_UNITS
+    architecture, arch, prefix = "HubertModel", "hubert", ""
+    advice = MappingProxyType({"labels": "['km']", "label_dir": None})
     table = Table(
         speech.WEIGHTS,
         speech.OPTIONS,

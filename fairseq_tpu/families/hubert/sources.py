@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from fairseq.models.hubert import HubertCtc
+from fairseq.models.hubert import HubertCtc, HubertModel
 
 from fairseq_tpu.data.batching.padding import pad_to
 from fairseq_tpu.data.batching.shapes import Shape
@@ -23,7 +23,7 @@ def _in_chunks(sizes: np.ndarray, samples: int, frames: int) -> Frames:
 
 
 class Hubert(Backbone):
-    name = "hubert"
+    stock_class = HubertModel
 
     def frames(self, sizes: np.ndarray, samples: int) -> Frames:
         return _in_chunks(sizes, samples, frames_of(self.model, samples))

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 from fairseq.data import data_utils
-from fairseq.models import MODEL_REGISTRY
 from fairseq.models.hubert import HubertCtc
 from fairseq.models.wav2vec import TransformerEncoder, Wav2VecCtc
 from fairseq.modules.conformer_layer import ConformerEncoderLayer
@@ -71,8 +70,7 @@ class Frames:
 class Backbone:
     """Each family that has such a model says in a subclass how it differs."""
 
-    name: str
-    """Of the model, in fairseq's registry. data2vec is there only once its user dir is read."""
+    stock_class: type
     calls: tuple[str, ...] = ()
     """The model's methods that a subclass may replace."""
     fewest_spans = 2
@@ -82,7 +80,7 @@ class Backbone:
 
     @classmethod
     def describes(cls, model: Any) -> bool:
-        return acts_as(model, MODEL_REGISTRY.get(cls.name), cls.calls)
+        return acts_as(model, cls.stock_class, cls.calls)
 
     def pretraining_source(self, task: Any, dataset: Any, training: bool) -> Source:
         raise UnsupportedError(f"it does not pretrain {type(self.model).__name__}")

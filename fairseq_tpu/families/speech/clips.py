@@ -66,7 +66,7 @@ class Clips(FileAudioDataset):
         longest: int | None = None,
         **options: Any,
     ) -> None:
-        """Clips over `longest` are left out."""
+        """By default all that it lists, whole and unscaled. Clips over `longest` are left out."""
         RawAudioDataset.__init__(self, **options)
         if not manifest.is_file():
             raise UsageError(

@@ -74,5 +74,5 @@ class Converter:
     def __call__(self, names: list[str]) -> list[Clip]:
         """A recording that needs no change stays where it is."""
         found = audio_files.in_threads(self._clips_of, names)
-        progress = tqdm(found, "reading", len(names), unit=" recordings", disable=None)
+        progress = tqdm(found, desc="reading", total=len(names), unit=" recordings", disable=None)
         return [clip for clips in progress for clip in clips]

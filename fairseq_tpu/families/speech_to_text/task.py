@@ -80,10 +80,7 @@ class Utterances(speech_to_text_dataset.SpeechToTextDataset):
         options |= {f"{name}s": column(name) for name in others}
         stated = list(map(int, column("n_frames")))
         super().__init__(split, training, cfg, self.audio_paths, stated, **options)
-        transforms = getattr(self.feature_transforms, "transforms", ())
-        warps = any(getattr(transform, "time_warp_w", 0) for transform in transforms)
-        if warps and not importlib.util.find_spec("cv2"):
-            raise UsageError("SpecAugment's time_warp_W needs opencv-python; install it, or set 0")
+        self._check_transforms()
         self._width = self._shape(0)[1:]
         self.measured = measured(np.array(stated), self._measure, self.describe, "frames")
         """Shapes hold these. fairseq batches by `n_frames`, which are the manifest's."""
@@ -92,6 +89,12 @@ class Utterances(speech_to_text_dataset.SpeechToTextDataset):
         for number, value in zip(self._numbers, values, strict=True):
             if value not in known:
                 raise UsageError(f"{self.manifest}, line {number}: {where} lacks {value!r}")
+
+    def _check_transforms(self) -> None:
+        transforms = getattr(self.feature_transforms, "transforms", ())
+        warps = any(getattr(transform, "time_warp_w", 0) for transform in transforms)
+        if warps and not importlib.util.find_spec("cv2"):
+            raise UsageError("SpecAugment's time_warp_W needs opencv-python; install it, or set 0")
 
     def describe(self, index: int) -> str:
         return f"{self.audio_paths[index]} ({self.manifest}, line {self._numbers[index]})"
@@ -163,7 +166,9 @@ class TpuSpeechToTextTask(SpeechToTextTask):
         except (FileNotFoundError, ValueError) as error:
             raise UsageError(f"{error} (see --config-yaml and --train-subset)") from None
 
-    def load_dataset(self, split: str, epoch: int = 1, *unused: Any, **kwargs: Any) -> None:
+    def load_dataset(
+        self, split: str, epoch: int = 1, combine: bool = False, **kwargs: Any
+    ) -> None:
         args = self.args
         self.datasets[split] = _Creator.from_tsv(
             *(args.data, self.data_cfg, split, self.tgt_dict),

@@ -1,7 +1,7 @@
 """wav2vec 2.0's negatives and Gumbel noise, as a function of one seed per batch."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -21,15 +21,18 @@ _NEGATIVES, _CODES, _GUMBEL = range(2, 5)
 def seeded(wav2vec: Any, seed: int, gumbel_too: bool) -> Iterator[None]:
     """Has the stock model arrive at the same `Draws`."""
 
+    def from_stream(purpose: int, draw: Callable[..., Any]) -> Callable[..., Any]:
+        return stream(seed, purpose)(draw)
+
     def gumbel_on_host(logits: torch.Tensor, **options: Any) -> torch.Tensor:
-        return stream(seed, _GUMBEL)(F.gumbel_softmax)(logits.cpu(), **options).to(logits.device)
+        return from_stream(_GUMBEL, F.gumbel_softmax)(logits.cpu(), **options).to(logits.device)
 
     draws = [(wav2vec, "sample_negatives", _NEGATIVES)]
     if wav2vec.quantizer is not None:
         draws.append((wav2vec.quantizer, "sample_from_codebook", _CODES))
     with contextlib.ExitStack() as stack:
         for owner, name, purpose in draws:
-            stack.enter_context(replaced(owner, name, stream(seed, purpose)(getattr(owner, name))))
+            stack.enter_context(replaced(owner, name, from_stream(purpose, getattr(owner, name))))
         if gumbel_too:
             functions = SimpleNamespace(gumbel_softmax=gumbel_on_host)
             stack.enter_context(replaced(gumbel_vector_quantizer, "F", functions))

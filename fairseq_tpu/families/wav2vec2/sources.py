@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from fairseq.models.wav2vec import Wav2Vec2Model
 
 from fairseq_tpu.config.options import PluginConfig
 from fairseq_tpu.data.batching.padding import pad_to
@@ -18,7 +19,7 @@ from fairseq_tpu.families.wav2vec2.draws import Draws, seeded
 
 
 class Wav2vec2(Backbone):
-    name = "wav2vec2"
+    stock_class = Wav2Vec2Model
     calls = ("forward", "get_extra_losses")
 
     def kept_frames(self, samples: Any) -> Any:

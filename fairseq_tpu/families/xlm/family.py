@@ -39,9 +39,11 @@ class _LanguageSource(TokenSource):
 
 
 class TpuCrossLingualLMTask(CrossLingualLMTask):
-    def load_dataset(self, split: str, epoch: int = 1, *args: Any, **kwargs: Any) -> None:
+    def load_dataset(
+        self, split: str, epoch: int = 1, combine: bool = False, **kwargs: Any
+    ) -> None:
         # There is one folder, but stock would look for a second when it resumes in epoch 2.
-        super().load_dataset(split, 1, *args, **kwargs)
+        super().load_dataset(split, 1, combine, **kwargs)
         self.datasets[split] = _Languages(self.datasets[split].datasets, self.seed)
 
     def build_model(self, args: Any, from_checkpoint: bool = False) -> Any:
