@@ -5,6 +5,7 @@ import contextlib
 import gc
 import importlib
 import json
+import multiprocessing
 import os
 import re
 import shlex
@@ -118,6 +119,8 @@ def _keep_digits():
 
 def _child(command, arguments, environment, folder, log):
     gc.freeze()  # Or each collection walks, and so copies, all that was imported before the fork.
+    # As in a process of its own. Otherwise a DataLoader would start a server, and import anew.
+    multiprocessing.set_start_method("fork", force=True)
     os.environ.update(environment)
     os.setpgrp()
     os.chdir(folder)

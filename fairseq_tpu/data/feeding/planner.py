@@ -255,7 +255,8 @@ class Planner:
         survey, steps = splits[-1]
         if self.training and isinstance(steps, StockSteps):
             rng, batches = np.random.default_rng(0), steps.batches_from(0)
-            for _ in range(_MOST_SAMPLED * together // len(steps) - 1):
+            # An update ends with its epoch, however large --update-freq is.
+            for _ in range(_MOST_SAMPLED * min(together, len(steps)) // len(steps) - 1):
                 shuffled = [batches[n] for n in rng.permutation(len(batches))]
                 splits.append((survey, replace(steps, in_order=shuffled)))
         updates: list[np.ndarray] = []
