@@ -7,7 +7,7 @@ from pathlib import Path
 import fairseq
 import numpy as np
 import pytest
-from support.commands import run, shell, train, xla
+from support.commands import OPTIMISED, run, shell, train, xla
 from support.comparisons import assert_parity, assert_same_run, assert_same_updates, load
 from support.examples import assert_stocks_examples
 from support.jobs import CTC, WAV2VEC
@@ -198,4 +198,5 @@ def test_each_pretraining_update_has_stocks_clips(speech):
 
 def test_each_update_of_ctc_is_stocks(speech, pretrained):
     job = (speech, CTC.replace("--apply-mask", ""), "--w2v-path", pretrained)
-    assert_same_run(job, "--lr 1e-3 --max-tokens 200000 --required-batch-size-multiple 1")
+    flags = "--lr 1e-3 --max-tokens 200000 --required-batch-size-multiple 1"
+    assert_same_run(job, flags, env=OPTIMISED)
