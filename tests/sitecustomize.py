@@ -7,5 +7,5 @@ takes a sixth of such a short run, and two more seconds at the exit.
 import atexit
 import gc
 
-gc.set_threshold(1_000_000)
+gc.set_threshold(100_000)
 atexit.register(gc.freeze)
