@@ -37,8 +37,9 @@ def is_number(value: Any) -> bool:
 
 def out_of_place(func: Any, args: Sequence[Any]) -> Any:
     """`+=` gives a name a new number, and leaves its other names alone."""
-    name = getattr(func, "__name__", "")
-    return _IN_PLACE.get(name, func) if args and is_number(args[0]) else func
+    if args and is_number(args[0]):
+        return _IN_PLACE.get(getattr(func, "__name__", ""), func)
+    return func
 
 
 def is_arithmetic_on_numbers(func: Any, args: Sequence[Any]) -> bool:

@@ -3,23 +3,21 @@
 import torch
 from torch import Tensor, nn
 
+from fairseq_tpu.modules.masks import below
+
 BAG_INPUTS = ("indices", "bag_sizes")
 """[row, table, place], and [row, table]: how many of a bag's places count."""
-
-
-def bag_mask(indices: Tensor, sizes: Tensor) -> Tensor:
-    return torch.arange(indices.size(-1), dtype=sizes.dtype, device=sizes.device) < sizes[..., None]
 
 
 class Bags(nn.ModuleList):
     """Tables of one width, each of which sums the rows of one bag."""
 
     def forward(self, indices: Tensor, bag_sizes: Tensor) -> Tensor:
-        counted, starts = bag_mask(indices, bag_sizes), bag_sizes.cumsum(dim=0) - bag_sizes
+        counted, starts = below(bag_sizes, indices.size(-1)), bag_sizes.cumsum(dim=0) - bag_sizes
         pooled = [table(indices[:, n][counted[:, n]], starts[:, n]) for n, table in enumerate(self)]
         return torch.stack(pooled, dim=1)
 
 
 def pool(table: Tensor, indices: Tensor, sizes: Tensor) -> Tensor:
     rows = table.index_select(0, indices.flatten()).unflatten(0, indices.shape)
-    return (rows * bag_mask(indices, sizes)[..., None]).sum(dim=-2)
+    return (rows * below(sizes, indices.size(-1))[..., None]).sum(dim=-2)

@@ -17,7 +17,8 @@ from torch import Tensor
 from fairseq_tpu.data.batching.shapes import round_up
 from fairseq_tpu.data.feeding.groups import MicroBatch
 from fairseq_tpu.errors import UsageError
-from fairseq_tpu.families.dlrm.bags import BAG_INPUTS, Bags, bag_mask, pool
+from fairseq_tpu.families.dlrm.bags import BAG_INPUTS, Bags, pool
+from fairseq_tpu.modules.masks import below
 from fairseq_tpu.modules.separate_weights import SeparateWeights
 from fairseq_tpu.modules.static_model import StaticModel, override
 from fairseq_tpu.xla.devices import Array, Devices
@@ -76,7 +77,7 @@ class Tables(SeparateWeights):
         rows, sizes = self._bags(bags, (None,))
         grads = enter(lay_out(F.pad(gradient, (0, self._spare)), by_columns), by_columns)
         rate = enter(rate)
-        counted = bag_mask(rows, sizes)[..., None] & (rate != 0)
+        counted = below(sizes, rows.size(-1))[..., None] & (rate != 0)
         changes = torch.where(counted, grads[..., None, :] * -rate, 0.0)
         table = enter(table, _COLUMNS).index_add(0, rows.flatten(), changes.flatten(end_dim=-2))
         return {"table": leave(table, _COLUMNS)}

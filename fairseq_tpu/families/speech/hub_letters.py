@@ -11,7 +11,7 @@ from fairseq.data.data_utils import post_process
 from fairseq_tpu.errors import UsageError
 from fairseq_tpu.families.speech.decoding import with_spaces
 from fairseq_tpu.hub.bridge import Incoming
-from fairseq_tpu.hub.vocabulary_in import write_dictionary
+from fairseq_tpu.hub.vocabulary_in import load_tokenizer, write_dictionary
 
 _WORD_ENDS = {"letter": "|", "silence": "<SIL>"}
 """By `--post-process`. The first becomes a space, and the second is left out."""
@@ -35,7 +35,7 @@ def _require_same_text(tokenizer: Any, symbols: dict[int, str], style: str, blan
 def import_letters(job: Incoming) -> tuple[list[int | None], str]:
     """Writes the dictionary. Returns their id of each of its symbols, and the `--post-process`."""
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(job.name, trust_remote_code=False)
+        tokenizer = load_tokenizer(job.name)
     except (OSError, TypeError, ValueError):
         raise UsageError(f"{job.name} has no vocab.json with its letters") from None
     size = job.config.vocab_size
